@@ -1,0 +1,30 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: help demo test quick lint generate cluster-demo
+
+help:  ## List the targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-14s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
+
+# torch goes first and by its exact version, so that a CPU build already at hand is taken.
+.venv/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet -r constraints.txt
+	$(BIN)/pip install --quiet -c constraints.txt -e '.[dev]'
+	touch $@
+
+demo: .venv/installed  ## Train digits on two processes, with no cluster
+	rm -rf runs/demo
+	$(BIN)/kubetrain run manifests/examples/digits.yaml --output runs/demo
+
+lint: .venv/installed  ## ruff, mypy and import-linter
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+quick: .venv/installed  ## The tests for everyday work, in under a minute
+	$(BIN)/pytest -q -m 'not slow and not cluster'
+
+test: lint  ## Everything, the cluster's tests included where a cluster can run
+	$(BIN)/pytest -q -m 'not cluster'

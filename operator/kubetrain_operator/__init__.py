@@ -1,0 +1,1 @@
+"""The operator: watch, queue, plan, apply."""

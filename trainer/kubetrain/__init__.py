@@ -1,0 +1,1 @@
+"""PyTorch training on Kubernetes."""

@@ -1,0 +1,1 @@
+"""The contract between job files, the operator, the agent and the trainer. Standard library only."""

@@ -1,0 +1,75 @@
+"""What an agent is told, by the operator or by `kubetrain run`, and how it answers.
+
+`python3 -m kubetrain.agent FOLDER` reads two JSON files in FOLDER. In a pod, both are annotations that the downward
+API projects, so no text in them is ever expanded.
+"""
+
+import re
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, fields, replace
+
+from kubetrain.api.fields import default_of
+from kubetrain.api.spec import Spec
+from kubetrain.api.spec.pods import PodFields
+
+ASSIGNMENT_FILE = "assignment"
+MEMBERSHIP_FILE = "membership"
+
+AGENT_PORT = 8476
+"""Serves /heartbeat and /metrics, and /join for the job's other agents."""
+TORCHRUN_PORT = 29500
+OUTPUT_VARIABLE = "KUBETRAIN_OUTPUT"
+
+EXIT_FINISHED = 0
+EXIT_FAILED = 1
+EXIT_MISCONFIGURED = 2
+EXIT_INTERRUPTED = 143
+
+
+@dataclass(frozen=True, kw_only=True)
+class Assignment:
+    """Fixed for the life of a pod."""
+
+    job: str  # The UID: agents refuse those of any other job.
+    name: str
+    namespace: str
+    replica: int
+    spec: Spec
+    host: str = "0.0.0.0"
+    port: int = AGENT_PORT
+    last_word: str = "/dev/termination-log"  # Where the final heartbeat goes.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Membership:
+    """Which pods make up the job. The agent waits until the file is there and names replica 0."""
+
+    generation: int
+    replicas: int
+    leader: str | None = None  # The IP address of replica 0.
+    leader_port: int = AGENT_PORT
+
+
+def for_agent(spec: Spec) -> Spec:
+    """The spec without what only the operator reads, and with the devices worked out."""
+    blank = {field.name: default_of(field) for field in fields(PodFields)}
+    blank.update(accelerator=spec.device_type.lower(), devices=spec.device_count, replicas=spec.replicas)
+    return replace(spec, **blank)
+
+
+def torchrun_variables(spec: Spec, replica: int, leader: str, port: int = TORCHRUN_PORT) -> dict[str, str]:
+    """With these set, a bare `torchrun train.py` joins the other pods of a `command` job."""
+    return {
+        "PET_NNODES": str(spec.replicas),
+        "PET_NPROC_PER_NODE": str(spec.device_count),
+        "PET_NODE_RANK": str(replica),
+        "PET_MASTER_ADDR": leader,
+        "PET_MASTER_PORT": str(port),
+    }
+
+
+def rewrite_word(word: str, names: Collection[str], variable: Callable[[str], str], text: Callable[[str], str]) -> str:
+    """Map the parts of one word of a command: `$(NAME)`, for one of `names`, is a variable, and all else is text."""
+    known = "|".join(map(re.escape, names)) or "(?!)"
+    parts = re.split(rf"\$\(({known})\)", word)
+    return "".join(variable(part) if index % 2 else text(part) for index, part in enumerate(parts))

@@ -1,0 +1,29 @@
+"""Errors in what the user asked for. Trying again cannot mend them."""
+
+import difflib
+from collections.abc import Iterable
+
+FieldPath = tuple[str | int, ...]
+
+
+class MisconfigurationException(Exception):
+    """A setting is wrong, or cannot work with another."""
+
+
+class FieldError(MisconfigurationException):
+    """One field is wrong. Its path lets the command line point at the line."""
+
+    def __init__(self, path: FieldPath, problem: str) -> None:
+        super().__init__(path, problem)
+        self.path, self.problem = path, problem
+
+    def __str__(self) -> str:
+        where = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in self.path).removeprefix(".")
+        return f"{where}: {self.problem}" if where else self.problem
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    """A sentence, with a space before it, that offers the closest known word; empty if none is close."""
+    by_lower_case = {name.lower(): name for name in known}
+    close = difflib.get_close_matches(word[:200].lower(), by_lower_case, n=1)
+    return f' Did you mean "{by_lower_case[close[0]]}"?' if close else ""

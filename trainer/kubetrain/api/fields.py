@@ -1,0 +1,66 @@
+"""Describes the contract's fields once, for the decoder, the CRD and the field reference."""
+
+import dataclasses
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Pattern:
+    """What a text must look like. The expression has to mean the same to Python and to RE2, and is matched whole."""
+
+    expression: str
+    advice: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class About:
+    """A field's description and limits. `max_length` and `pattern` also apply to each text in a list."""
+
+    description: str = ""
+    minimum: float | None = None
+    maximum: float | None = None
+    max_length: int | None = None
+    min_items: int | None = None
+    max_items: int | None = None
+    pattern: Pattern | None = None
+
+
+@dataclass(frozen=True)
+class Rule:
+    """A condition over several fields of one object, in CEL for the API server and in Python for everything else.
+
+    A dataclass lists its rules in a class variable named RULES; those of its base classes apply too.
+    """
+
+    cel: str
+    holds: Callable[[Any], bool]
+    message: str
+
+
+def described(description: str, default: Any = dataclasses.MISSING, **limits: Any) -> Any:
+    """A dataclass field. With no default it is required; a callable default is a factory."""
+    metadata = {"about": About(description=description, **limits)}
+    if callable(default):
+        return dataclasses.field(default_factory=default, metadata=metadata)
+    return dataclasses.field(default=default, metadata=metadata)
+
+
+def about(field: "dataclasses.Field[Any]") -> About:
+    found: About = field.metadata.get("about", About())
+    return found
+
+
+def default_of(field: "dataclasses.Field[Any]") -> Any:
+    """The field's default, or `dataclasses.MISSING` if it is required."""
+    return field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
+
+
+def rules_of(kind: type) -> list[Rule]:
+    return [rule for base in reversed(kind.__mro__) for rule in vars(base).get("RULES", ())]
+
+
+def camel_case(name: str) -> str:
+    first, *rest = name.split("_")
+    return first + "".join(word.capitalize() for word in rest)

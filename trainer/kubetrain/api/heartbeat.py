@@ -1,0 +1,104 @@
+"""What an agent says of its pod: served at /heartbeat, and left as the container's termination message."""
+
+import json
+import re
+from dataclasses import dataclass, replace
+from typing import TypeGuard
+
+from kubetrain.api.codec import decode, encode
+from kubetrain.api.enums import TrainerState
+from kubetrain.api.errors import FieldError
+from kubetrain.api.fields import described
+
+MAX_BYTES = 32 * 1024
+TERMINATION_MESSAGE_BYTES = 4096  # The kubelet's limit, which shrinks in a pod with more than three containers.
+MAX_METRICS = 64
+MAX_METRIC_NAME = 64
+MAX_MESSAGE = 2000
+MAX_WARNINGS = 8
+MAX_WARNING = 400
+_LARGEST = 2**53
+
+MISCONFIGURED = "Misconfigured"
+"""A setting is wrong, so another try would fail in the same way."""
+WORKER_ERROR = "WorkerError"
+"""A worker raised an exception, or exited before it had finished."""
+WORKER_KILLED = "WorkerKilled"
+"""A signal ended a worker."""
+GPU_OUT_OF_MEMORY = "GPUOutOfMemory"
+NON_FINITE = "NonFinite"
+"""Many iterations in a row had a loss or gradients that were not finite."""
+PEER_LOST = "PeerLost"
+"""A worker lost touch with another: the effect of a fault elsewhere, not its cause."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Progress:
+    iteration: int = described("Iterations completed.", 0, minimum=0, maximum=_LARGEST)
+    iterations: int | None = described("Iterations in the whole run, if known.", None, minimum=0, maximum=_LARGEST)
+    epoch: int = described("Epochs completed.", 0, minimum=0, maximum=_LARGEST)
+    eta_seconds: int | None = described("An estimate of the time left.", None, minimum=0, maximum=_LARGEST)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fault:
+    reason: str = described("One word for the kind of fault.", max_length=64)
+    message: str = described("The cause in one line, then the end of the traceback.", "", max_length=MAX_MESSAGE)
+    rank: int | None = described("The worker's rank.", None, minimum=0, maximum=2**31 - 1)
+    exit_code: int | None = described("The worker's exit code; 128 + N for signal N.", None, minimum=0, maximum=255)
+    time: float = described(
+        "When it happened by the pod's clock, in seconds since 1970.", 0.0, minimum=0, maximum=2**40
+    )
+
+    @property
+    def blame_order(self) -> tuple[bool, float]:
+        """Sorts the cause before its effects, even where the clocks of two nodes differ."""
+        return self.reason == PEER_LOST, self.time
+
+
+@dataclass(frozen=True, kw_only=True)
+class Heartbeat:
+    """Progress, metrics and the checkpoint come from rank 0, so only replica 0 has them."""
+
+    job: str = described("The job's UID.", "", max_length=64)
+    generation: int = described("The generation that the pod belongs to.", 0, minimum=0, maximum=_LARGEST)
+    state: TrainerState = described("The trainer's state.", TrainerState.INITIALIZING)
+    progress: Progress | None = described("How far the run is.", None)
+    metrics: dict[str, str] = described("The latest values.", dict, max_items=MAX_METRICS, max_length=MAX_METRIC_NAME)
+    checkpoint: str | None = described("The last good checkpoint.", None, max_length=1100)
+    warnings: list[str] = described("What the user should know.", list, max_items=MAX_WARNINGS, max_length=MAX_WARNING)
+    fault: Fault | None = described("The first thing that went wrong in this pod.", None)
+
+    def to_bytes(self, limit: int = MAX_BYTES) -> bytes:
+        """JSON of at most `limit` bytes: what matters least is left out until it fits."""
+        beat = self
+        while len(data := json.dumps(encode(beat), separators=(",", ":")).encode()) > limit:
+            beat = beat._shortened()
+        return data
+
+    def _shortened(self) -> "Heartbeat":
+        if self.warnings and len(self.metrics) <= MAX_METRICS // 2:
+            return replace(self, warnings=self.warnings[:-1])
+        if len(self.metrics) > 8 or (self.metrics and not (self.fault and self.fault.message)):
+            return replace(self, metrics=dict(list(self.metrics.items())[:-1]))
+        if self.fault and self.fault.message:
+            message = self.fault.message[: len(self.fault.message) * 3 // 4]
+            return replace(self, fault=replace(self.fault, message=message))
+        if self.checkpoint:
+            return replace(self, checkpoint=None)
+        raise ValueError("no heartbeat fits in so few bytes")
+
+    @staticmethod
+    def parse(data: bytes | str) -> "Heartbeat | None":
+        """Read untrusted input. None unless it is a heartbeat within all limits."""
+        if len(data) > MAX_BYTES:
+            return None
+        try:
+            beat = decode(Heartbeat, json.loads(data), lenient=True)
+        except (ValueError, RecursionError, FieldError):
+            return None
+        return replace(beat, metrics={name: value for name, value in beat.metrics.items() if _is_number(value)})
+
+
+def _is_number(text: object) -> TypeGuard[str]:
+    return isinstance(text, str) and re.fullmatch(r"-?([0-9]+\.?[0-9]*(e[-+]?[0-9]+)?|inf|nan)", text) is not None

@@ -1,0 +1,31 @@
+"""Where an output lives: a path, or a folder on a PersistentVolumeClaim."""
+
+import os
+from pathlib import Path
+
+from kubetrain.api.fields import Pattern
+
+CLAIMS_VARIABLE = "KUBETRAIN_CLAIMS"
+"""Names the folder under which each claim is mounted by its name. Unset, it is the current folder."""
+
+_CLAIM_SCHEME = "pvc://"
+_CLAIM_NAME = r"[a-z0-9]([-.a-z0-9]*[a-z0-9])?"
+_FOLDER_OTHER_THAN_PARENT = r"([^/.][^/]*|\.[^/.][^/]*|\.\.[^/]+|\.)?"
+_PATH = r"[^:]+|[^:]*/.*"
+
+LOCATION = Pattern(
+    rf"{_CLAIM_SCHEME}{_CLAIM_NAME}(/{_FOLDER_OTHER_THAN_PARENT})*|{_PATH}",
+    "write pvc://CLAIM/FOLDER (the claim's name in lower case, and no .. in the folder) or a path",
+)
+
+
+def claim_of(location: str) -> str | None:
+    """The name of the claim that a location is on, if it is on one."""
+    return location.removeprefix(_CLAIM_SCHEME).partition("/")[0] if location.startswith(_CLAIM_SCHEME) else None
+
+
+def resolve(location: str, claims: str | None = None) -> str:
+    """The location as a program opens it, with claims mounted under the folder `claims`."""
+    if claim_of(location) is None:
+        return location
+    return str(Path(claims or os.environ.get(CLAIMS_VARIABLE, "."), location.removeprefix(_CLAIM_SCHEME)))

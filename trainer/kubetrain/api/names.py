@@ -1,0 +1,10 @@
+"""The names by which Kubernetes knows a TrainingJob and its pods."""
+
+GROUP = "kubetrain.dev"
+VERSION = "v1alpha1"
+API_VERSION = f"{GROUP}/{VERSION}"
+KIND = "TrainingJob"
+PLURAL = "trainingjobs"
+
+JOB_LABEL = f"{GROUP}/job"
+REPLICA_LABEL = f"{GROUP}/replica"

@@ -1,0 +1,33 @@
+"""The spec of a TrainingJob: one file for each group of fields."""
+
+from dataclasses import dataclass, fields
+from typing import ClassVar
+
+from kubetrain.api.fields import Rule, camel_case, default_of
+from kubetrain.api.spec.pods import PodFields
+from kubetrain.api.spec.training import SavingFields, TrainingFields
+from kubetrain.api.spec.workload import WorkloadFields
+
+
+def _needs_a_task(name: str, default: object) -> Rule:
+    return Rule(
+        f"has(self.task) || !has(self.{camel_case(name)})",
+        lambda spec: bool(spec.task) or getattr(spec, name) == default,
+        f"{camel_case(name)} applies to a task, and a command would ignore it: remove it, or pass it in the command",
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Spec(SavingFields, TrainingFields, PodFields, WorkloadFields):
+    RULES: ClassVar[tuple[Rule, ...]] = (
+        Rule(
+            "!has(self.task) || has(self.epochs) || has(self.iterations)",
+            lambda spec: not spec.task or bool(spec.epochs or spec.iterations),
+            "say how long to train: write epochs, iterations or both",
+        ),
+        *(
+            _needs_a_task(field.name, default_of(field))
+            for field in (*fields(TrainingFields), *fields(SavingFields))
+            if field.name != "output"
+        ),
+    )

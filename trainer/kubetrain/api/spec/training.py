@@ -1,0 +1,71 @@
+"""How a task is trained. These are also the arguments of `Trainer`."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from kubetrain.api.fields import Pattern, described
+from kubetrain.api.location import LOCATION
+from kubetrain.api.spec.workload import IMPORT_PATH
+
+TRIGGER = Pattern(
+    r" *[1-9][0-9]* +(?i:iteration|epoch|second|minute|hour)[sS]? *",
+    'write a whole number and a unit, such as "100 iterations", "1 epoch" or "5 minutes"',
+)
+_TYPE = Pattern(rf"[A-Za-z_][A-Za-z0-9_]*|{IMPORT_PATH}", "write a built-in's class name, or module:Name")
+_LARGEST = 2**31 - 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Validation:
+    trigger: str = described("When to evaluate, besides the end of the run.", "1 epoch", max_length=32, pattern=TRIGGER)
+    batch_size: int | None = described(
+        "Samples evaluated at once, over all ranks. Default: `batchSize`.", None, minimum=1
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class PluginEntry:
+    type: str = described("The class, as `module:Name`.", max_length=512, pattern=_TYPE)
+    options: dict[str, Any] = described("Arguments of its constructor.", dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExtensionEntry:
+    type: str = described(
+        "A built-in's class name, or a class or function as `module:Name`.", max_length=512, pattern=_TYPE
+    )
+    name: str | None = described("Its name in messages and checkpoints. Default: its own.", None, max_length=128)
+    trigger: str | None = described("When it runs. Default: its own trigger.", None, max_length=32, pattern=TRIGGER)
+    options: dict[str, Any] = described("Arguments of its constructor.", dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainingFields:
+    strategy: str = described("A name from the strategy registry, in any letter case.", "auto", max_length=128)
+    strategy_options: dict[str, Any] = described("Arguments of the strategy.", dict)
+    batch_size: int = described("Samples in an iteration, over all ranks.", 32, minimum=1, maximum=_LARGEST)
+    micro_batch_size: int | None = described(
+        "Samples in a forward pass. Default: the batch divided among the ranks.", None, minimum=1, maximum=_LARGEST
+    )
+    epochs: int | None = described("Stop after this many passes over the data.", None, minimum=1, maximum=_LARGEST)
+    iterations: int | None = described("Stop after this many iterations.", None, minimum=1, maximum=_LARGEST)
+    seed: int = described(
+        "Decides the first weights, the data order and every random draw.", 0, minimum=0, maximum=2**53
+    )
+    shuffle: bool = described("Whether each epoch has a new random order.", True)
+    loader_workers: int = described("Processes that load data, for each rank.", 0, minimum=0, maximum=256)
+    validation: Validation | None = described("When and how the task's `val_data` is evaluated.", None)
+    extensions: list[ExtensionEntry] = described("Extensions to add.", list, max_items=64)
+    plugins: list[PluginEntry] = described("Plugins to add.", list, max_items=64)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SavingFields:
+    output: str | None = described(
+        "Where results go: `pvc://CLAIM/FOLDER`, or a path in the container.", None, max_length=1024, pattern=LOCATION
+    )
+
+    @property
+    def locations(self) -> list[str]:
+        """Every location that the job opens, so that their claims can be mounted."""
+        return [location for location in (self.output,) if location]

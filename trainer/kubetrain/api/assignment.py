@@ -14,6 +14,8 @@ from kubetrain.api.spec.pods import PodFields
 
 ASSIGNMENT_FILE = "assignment"
 MEMBERSHIP_FILE = "membership"
+PORT_FILE = "port"
+"""Where an agent that was assigned port 0 writes the port that it got."""
 
 AGENT_PORT = 8476
 """Serves /heartbeat and /metrics, and /join for the job's other agents."""

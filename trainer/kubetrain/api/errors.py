@@ -1,4 +1,4 @@
-"""Errors in what the user asked for. Trying again cannot mend them."""
+"""Errors whose message says it all."""
 
 import difflib
 from collections.abc import Iterable
@@ -7,7 +7,11 @@ FieldPath = tuple[str | int, ...]
 
 
 class MisconfigurationException(Exception):
-    """A setting is wrong, or cannot work with another."""
+    """A setting is wrong, or cannot work with another. Trying again cannot mend it."""
+
+
+class NonFiniteError(ArithmeticError):
+    """Too many iterations in a row were skipped, as their loss or gradients were not finite."""
 
 
 class FieldError(MisconfigurationException):

@@ -1,4 +1,4 @@
-"""Where an output lives: a path, or a folder on a PersistentVolumeClaim."""
+"""Where an output lives: a path, a folder on a PersistentVolumeClaim, or a prefix in an object store."""
 
 import os
 from pathlib import Path
@@ -11,11 +11,12 @@ CLAIMS_VARIABLE = "KUBETRAIN_CLAIMS"
 _CLAIM_SCHEME = "pvc://"
 _CLAIM_NAME = r"[a-z0-9]([-.a-z0-9]*[a-z0-9])?"
 _FOLDER_OTHER_THAN_PARENT = r"([^/.][^/]*|\.[^/.][^/]*|\.\.[^/]+|\.)?"
-_PATH = r"[^:]+|[^:]*/.*"
+_OBJECT_STORE = r"(s3|gs|az|abfs)://[^/]+(/.*)?"
+_PATH = r"([^:]|:+[^:/]|:+/[^:/])+"
 
 LOCATION = Pattern(
-    rf"{_CLAIM_SCHEME}{_CLAIM_NAME}(/{_FOLDER_OTHER_THAN_PARENT})*|{_PATH}",
-    "write pvc://CLAIM/FOLDER (the claim's name in lower case, and no .. in the folder) or a path",
+    rf"{_CLAIM_SCHEME}{_CLAIM_NAME}(/{_FOLDER_OTHER_THAN_PARENT})*|{_OBJECT_STORE}|{_PATH}",
+    "write pvc://CLAIM/FOLDER (the claim's name in lower case, and no .. in the folder), s3://BUCKET/PREFIX or a path",
 )
 
 

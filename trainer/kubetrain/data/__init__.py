@@ -1,0 +1,1 @@
+"""Which samples each iteration holds, and how they are loaded."""

@@ -24,6 +24,17 @@ class Validation:
 
 
 @dataclass(frozen=True, kw_only=True)
+class GradientClip:
+    algorithm: str = described(
+        "`norm` scales all gradients to a global norm of at most `value`; `value` clamps each element.",
+        "norm",
+        max_length=16,
+        pattern=Pattern("(?i:norm|value)", "write norm or value"),
+    )
+    value: float = described("The limit.", minimum=1e-30)
+
+
+@dataclass(frozen=True, kw_only=True)
 class PluginEntry:
     type: str = described("The class, as `module:Name`.", max_length=512, pattern=_TYPE)
     options: dict[str, Any] = described("Arguments of its constructor.", dict)
@@ -54,18 +65,54 @@ class TrainingFields:
     )
     shuffle: bool = described("Whether each epoch has a new random order.", True)
     loader_workers: int = described("Processes that load data, for each rank.", 0, minimum=0, maximum=256)
+    precision: str = described(
+        "`fp32`, `bf16`, or `fp16` with loss scaling.",
+        "fp32",
+        max_length=16,
+        pattern=Pattern("(?i:fp32|bf16|fp16)", "write fp32, bf16 or fp16"),
+    )
+    amp: str = described(
+        "For half precision: `native` is autocast; `apex` is a half-precision model with fp32 master weights.",
+        "native",
+        max_length=16,
+        pattern=Pattern("(?i:native|apex)", "write native or apex"),
+    )
+    gradient_clip: GradientClip | None = described("Clip gradients before each step.", None)
+    compile: bool = described("Whether the loss function runs under `torch.compile`.", False)
     validation: Validation | None = described("When and how the task's `val_data` is evaluated.", None)
     extensions: list[ExtensionEntry] = described("Extensions to add.", list, max_items=64)
     plugins: list[PluginEntry] = described("Plugins to add.", list, max_items=64)
 
 
 @dataclass(frozen=True, kw_only=True)
+class CheckpointPolicy:
+    trigger: str = described(
+        "When to save, besides the end of the run and a stop.", "5 minutes", max_length=32, pattern=TRIGGER
+    )
+    keep: int = described("How many checkpoints to keep.", 3, minimum=1, maximum=_LARGEST)
+
+
+@dataclass(frozen=True, kw_only=True)
 class SavingFields:
     output: str | None = described(
-        "Where results go: `pvc://CLAIM/FOLDER`, or a path in the container.", None, max_length=1024, pattern=LOCATION
+        "Where results go: `pvc://CLAIM/FOLDER`, `s3://BUCKET/PREFIX`, or a path in the container.",
+        None,
+        max_length=1024,
+        pattern=LOCATION,
+    )
+
+    checkpoint: CheckpointPolicy | None = described("When checkpoints are taken, and how many stay.", None)
+    init_from: str | None = described(
+        "First weights of a new run: another output, or a safetensors file.", None, max_length=1024, pattern=LOCATION
+    )
+    resume: str = described(
+        "`strict` refuses an output that another task, params, batch size, seed or data made; `allowChanges` goes on.",
+        "strict",
+        max_length=16,
+        pattern=Pattern("(?i:strict|allow_?changes)", "write strict or allowChanges"),
     )
 
     @property
     def locations(self) -> list[str]:
         """Every location that the job opens, so that their claims can be mounted."""
-        return [location for location in (self.output,) if location]
+        return [location for location in (self.output, self.init_from) if location]

@@ -1,0 +1,44 @@
+"""Describes an exception for the job's status."""
+
+import re
+import time
+import traceback
+
+from kubetrain.api import heartbeat
+from kubetrain.api.errors import MisconfigurationException, NonFiniteError
+
+_LOST_PEER = re.compile(
+    r"gloo/transport/.*(closed by peer|reset by peer|Broken pipe|Read error|Connection closed|Connection refused)"
+    r"|NCCL.*(remote process exited|communicator was aborted)|Gloo connectFullMesh failed",
+    re.DOTALL,
+)
+_HEADLINE_LENGTH = 900
+
+
+def fault_from(error: BaseException, rank: int | None) -> heartbeat.Fault:
+    is_misconfiguration = isinstance(error, MisconfigurationException)
+    is_explained = is_misconfiguration or isinstance(error, NonFiniteError)
+    headline = (str(error) if is_explained else f"{type(error).__name__}: {error}")[:_HEADLINE_LENGTH]
+    # Of a misconfiguration, only a failure in the user's own code has a traceback worth reading.
+    traced = error.__cause__ if is_explained else error
+    lines = [] if traced is None else traceback.format_tb(traced.__traceback__)
+    trace = "".join(line for line in lines if not re.search(r'"<frozen|/importlib/|/kubetrain/api/', line)).rstrip()
+    room = heartbeat.MAX_MESSAGE - len(headline) - 1
+    if len(trace) > room:
+        trace = trace[-room:].partition("\n")[2]
+    message = f"{headline}\n{trace}".rstrip().encode(errors="replace").decode()
+    exit_code = 2 if is_misconfiguration else 1
+    return heartbeat.Fault(reason=_reason(error), message=message, rank=rank, exit_code=exit_code, time=time.time())
+
+
+def _reason(error: BaseException) -> str:
+    if isinstance(error, MisconfigurationException):
+        return heartbeat.MISCONFIGURED
+    if isinstance(error, NonFiniteError):
+        return heartbeat.NON_FINITE
+    # By name, as this module does not import torch.
+    if type(error).__name__ == "OutOfMemoryError":
+        return heartbeat.GPU_OUT_OF_MEMORY
+    if type(error).__name__ in ("DistNetworkError", "DistStoreError") or _LOST_PEER.search(str(error)):
+        return heartbeat.PEER_LOST
+    return heartbeat.WORKER_ERROR

@@ -1,0 +1,31 @@
+"""Randomness is derived from where the run is, so none of it has to be saved."""
+
+import hashlib
+import random
+
+import numpy
+import torch
+
+
+def derive(seed: int, *place: int | str) -> int:
+    """A 63-bit seed for one place in the run. Changing this would change the model of every resumed job."""
+    digest = hashlib.blake2b(repr((seed, *place)).encode(), digest_size=8).digest()
+    return int.from_bytes(digest, "little") >> 1
+
+
+def seed_host(seed: int) -> None:
+    """Seed torch's CPU generator, `random` and NumPy. `torch.manual_seed` visits every back end, and is far slower."""
+    torch.default_generator.manual_seed(seed)
+    random.seed(seed)
+    numpy.random.seed(seed & 0xFFFFFFFF)
+
+
+def seed_device(seed: int, device: torch.device) -> None:
+    seed_host(seed)
+    if device.type == "cuda":
+        torch.cuda.default_generators[device.index].manual_seed(seed)
+
+
+def seed_everything(seed: int) -> None:
+    torch.manual_seed(seed)
+    seed_host(seed)

@@ -1,0 +1,70 @@
+"""`report`, and the observation that collects what an iteration reported."""
+
+from collections.abc import Iterator, Mapping, MutableMapping
+from typing import Any
+
+
+class _Destination:
+    values: MutableMapping[str, Any] | None = None
+
+
+destination = _Destination()
+"""The trainer points this at the micro-batch or the iteration in progress."""
+
+
+def report(values: Mapping[str, Any] | None = None, /, **named: Any) -> None:
+    """Record numbers, or tensors of one element, for the log, the job's status and Prometheus.
+
+    In a loss function each value is the mean over the micro-batch; the trainer averages it over micro-batches and
+    ranks. Anywhere else in an iteration it goes into `trainer.observation` as it is. Outside training it is dropped.
+    """
+    if destination.values is not None:
+        if values:
+            destination.values.update(values)
+        destination.values.update(named)
+
+
+def as_number(name: object, value: Any) -> float:
+    """The reported value as a float. For a tensor on a device, this waits for the device."""
+    if not isinstance(name, str):
+        raise TypeError(f"report: the name {name!r} is not text.")
+    try:
+        if not isinstance(value, str | bytes):
+            return float(value.item() if hasattr(value, "item") else value)
+    except (TypeError, ValueError, RuntimeError):
+        pass
+    found = f"shape {tuple(value.shape)}. Report its mean" if hasattr(value, "shape") else type(value).__name__
+    raise TypeError(f"report: {name} must be one number, but got {found}.")
+
+
+class Observation(MutableMapping[str, float]):
+    """Names and numbers. A tensor that an extension reports stays one until it is read."""
+
+    def __init__(self, numbers: Mapping[str, float] | None = None) -> None:
+        self.unread: dict[str, Any] = dict(numbers or {})
+
+    def __getitem__(self, name: str) -> float:
+        value = self.unread[name]
+        if type(value) is not float:
+            value = self.unread[name] = as_number(name, value)
+        return value
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        is_scalar_tensor = hasattr(value, "detach") and value.numel() == 1 and isinstance(name, str)
+        # A copy, or a tensor that is later changed in place would rewrite history.
+        self.unread[name] = value.detach().clone() if is_scalar_tensor else as_number(name, value)
+
+    def __delitem__(self, name: str) -> None:
+        del self.unread[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.unread
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.unread)
+
+    def __len__(self) -> int:
+        return len(self.unread)
+
+    def __repr__(self) -> str:
+        return repr(dict(self))

@@ -1,0 +1,1 @@
+"""Plugins: the base class, and the precisions."""

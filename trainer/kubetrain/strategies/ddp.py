@@ -1,0 +1,82 @@
+"""Every rank holds the whole model, and DistributedDataParallel averages the gradients."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+
+from kubetrain.api.enums import DistributedType
+from kubetrain.strategies.registry import Registry
+from kubetrain.strategies.strategy import Forward, Root, Strategy
+
+
+class DDPStrategy(Strategy):
+    distributed_backend: str | None = DistributedType.DDP
+
+    def __init__(self, find_unused_parameters: bool = True, bucket_cap_mb: int = 25) -> None:
+        self.find_unused_parameters, self.bucket_cap_mb = find_unused_parameters, bucket_cap_mb
+        self._ddp: DistributedDataParallel | None = None
+        self._trainable: list[bool] = []
+
+    @classmethod
+    def register_strategies(cls, registry: Registry) -> None:
+        registry.register("ddp", cls, "DistributedDataParallel: one process per device, each with the whole model")
+        registry.register("auto", cls, "single_device on one device, else ddp; ddp_spawn if nothing has launched it")
+
+    def bind(self, model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
+        if len(optimizers) > 1 and not self.find_unused_parameters:
+            raise self.refusal("needs findUnusedParameters for a task with several objectives. Remove that option.")
+        super().bind(model, optimizers)
+        self.in_lockstep = any(isinstance(module, nn.SyncBatchNorm) for module in model.modules())
+
+    def clear_gradients(self, optimizer: Optimizer) -> None:
+        super().clear_gradients(optimizer)
+        # DDP reduces only what was trainable when it was built, so a layer unfrozen later needs a new one.
+        trainable = [parameter.requires_grad for parameter in self._parameters]
+        if trainable != self._trainable and self.world.size > 1:
+            self._ddp, self._trainable = None, trainable
+            self._ddp = self._wrap()
+
+    def train_pass(self, forward: Forward, last: bool) -> None:
+        if self._ddp is None:
+            super().train_pass(forward, last)
+        elif last:
+            self._ddp(forward).backward()
+        else:
+            with self._ddp.no_sync():
+                self._ddp(forward).backward()
+
+    def _wrap(self) -> DistributedDataParallel:
+        root = Root(self.model)
+        if self.find_unused_parameters and self.device.type == "cpu":
+            # Keeps DDP from advising against a flag that the user never set. On a GPU this would cost a device wait.
+            root.unused = nn.Parameter(torch.zeros(1))
+        return DistributedDataParallel(
+            root,
+            find_unused_parameters=self.find_unused_parameters,
+            bucket_cap_mb=self.bucket_cap_mb,
+            gradient_as_bucket_view=True,
+        )
+
+
+class DDPCPUStrategy(DDPStrategy):
+    distributed_backend = DistributedType.DDP_CPU
+
+    @classmethod
+    def register_strategies(cls, registry: Registry) -> None:
+        registry.register("ddp_cpu", cls, "ddp, held to the CPU and gloo")
+
+    def check(self) -> None:
+        if self.device.type != "cpu":
+            raise self.refusal("would leave the GPUs idle. Write ddp, or set accelerator to cpu.")
+
+
+class DDPSpawnStrategy(DDPStrategy):
+    distributed_backend = DistributedType.DDP_SPAWN
+    spawns = True
+
+    @classmethod
+    def register_strategies(cls, registry: Registry) -> None:
+        registry.register("ddp_spawn", cls, "ddp, with the processes started by fit() itself")

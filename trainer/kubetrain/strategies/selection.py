@@ -1,0 +1,116 @@
+"""From a strategy's name and the devices asked for to a configured strategy, or to a refusal."""
+
+import functools
+import importlib.metadata
+import importlib.util
+import logging
+import sys
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from kubetrain.api.construct import check_arguments
+from kubetrain.api.enums import DeviceType, DistributedType
+from kubetrain.api.errors import FieldError, did_you_mean
+from kubetrain.api.spec.training import TrainingFields
+from kubetrain.plugins.precision import precision_for
+from kubetrain.strategies.registry import StrategyRegistry, call_register_strategies
+from kubetrain.strategies.strategy import Strategy
+from kubetrain.strategies.world import World
+
+ENTRY_POINTS = "kubetrain.strategies"
+
+log = logging.getLogger("kubetrain")
+
+
+@functools.cache
+def register_entry_points() -> None:
+    """Let installed packages add theirs. Each entry point names a module."""
+    for entry_point in importlib.metadata.entry_points(group=ENTRY_POINTS):
+        try:
+            call_register_strategies(sys.prefix, entry_point.module)
+        except Exception as error:
+            log.warning(f"The strategies in {entry_point.module} did not load: {type(error).__name__}: {error}")
+
+
+def registered_name(name: str) -> str:
+    """The name as the registry spells it."""
+    if name not in StrategyRegistry:
+        register_entry_points()
+    spellings = [known for known in StrategyRegistry if known.lower() == name.lower()]
+    if not spellings:
+        known = ", ".join(sorted(StrategyRegistry))
+        hint = did_you_mean(name, StrategyRegistry)
+        raise FieldError(("strategy",), f'no strategy named "{name}".{hint} The known strategies are: {known}.')
+    return name if name in spellings else spellings[0]
+
+
+def missing_modules(kind: type) -> list[str]:
+    return [module for module in getattr(kind, "requires", ()) if importlib.util.find_spec(module) is None]
+
+
+def select(settings: TrainingFields, accelerator: DeviceType, devices: int | None, given: Strategy | None) -> Strategy:
+    """`given` is an instance to use instead of the name in `settings`."""
+    name = type(given).__name__ if given else registered_name(settings.strategy)
+    if name == "auto" and not settings.strategy_options and not World.is_launched():
+        name = "ddp_spawn" if (devices or 1) > 1 else "single_device"
+    strategy = given or _build(name, settings.strategy_options)
+    if name == "auto":
+        strategy.spawns = True
+    device_type = "cuda" if accelerator == DeviceType.GPU else "cpu"
+    world = World.of_this_process(device_type, (devices or 1) if strategy.drives_all_devices else 1)
+    if not World.is_launched() and not strategy.drives_all_devices:
+        world = replace(world, size=devices or 1, local_size=devices or 1)
+    _check_gpus(world)
+    precision = precision_for(settings.precision, settings.amp, device_type)
+    strategy.configure(name, world, precision, settings.gradient_clip)
+    strategy.check()
+    _check_launch(strategy, devices)
+    return strategy
+
+
+def _build(name: str, options: Mapping[str, Any]) -> Strategy:
+    kind, preset = StrategyRegistry[name]["strategy"], StrategyRegistry[name]["init_params"]
+    if not (isinstance(kind, type) and issubclass(kind, Strategy)):
+        raise FieldError(("strategy",), f'"{name}" is registered as {kind!r}, which is not a kubetrain.Strategy.')
+    if missing := missing_modules(kind):
+        raise FieldError(
+            ("strategy",), f"{name} needs a package that is not installed: pip install {' '.join(missing)}"
+        )
+    return kind(**check_arguments(kind, options, ("strategyOptions",), preset))
+
+
+def _check_gpus(world: World) -> None:
+    needed = world.local_size * len(world.devices)
+    if world.device.type == "cuda" and (present := torch.cuda.device_count()) < needed:
+        why = "" if torch.backends.cuda.is_built() else f" This torch ({torch.__version__}) was built without CUDA."
+        raise FieldError(
+            ("accelerator",),
+            f"the job asks for {needed} GPU(s) here, but torch finds {present or 'no'} CUDA device(s).{why} "
+            "Check the node's driver and device plugin and the image, or write cpu.",
+        )
+
+
+def _check_launch(strategy: Strategy, devices: int | None) -> None:
+    world, kind = strategy.world, DistributedType.from_str(str(strategy.distributed_backend))
+    if World.is_launched():
+        if devices and not strategy.drives_all_devices and devices != world.local_size:
+            started = f"{world.local_size} process(es) were started on this machine"
+            raise FieldError(
+                ("devices",), f"{devices} were asked for, but {started}. Make them agree, or remove devices."
+            )
+    elif _is_interactive() and kind and not kind.is_interactive_compatible() and not strategy.spawns:
+        usable = [str(each) for each in DistributedType.interactive_compatible_types() if each in StrategyRegistry]
+        raise strategy.refusal(f"is not compatible with an interactive session. These are: {', '.join(usable)}.")
+    elif world.size > 1 and not strategy.spawns:
+        raise strategy.refusal(
+            f"needs its {world.size} processes started for it, by `kubetrain run` or torchrun. "
+            "With ddp_spawn or ddp_sharded_spawn, fit() starts them."
+        )
+
+
+def _is_interactive() -> bool:
+    in_ipython = "IPython" in sys.modules and sys.modules["IPython"].get_ipython() is not None
+    return in_ipython or hasattr(sys, "ps1") or bool(sys.flags.interactive)

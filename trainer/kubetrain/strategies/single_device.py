@@ -1,0 +1,10 @@
+"""One process on one device."""
+
+from kubetrain.strategies.registry import Registry
+from kubetrain.strategies.strategy import Strategy
+
+
+class SingleDeviceStrategy(Strategy):
+    @classmethod
+    def register_strategies(cls, registry: Registry) -> None:
+        registry.register("single_device", cls, "One process on one device")

@@ -1,0 +1,156 @@
+"""The base of all strategies. By itself it trains on one device."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from kubetrain.api.errors import FieldError
+from kubetrain.api.spec.training import GradientClip
+from kubetrain.plugins.plugin import Plugin, Replacement
+from kubetrain.plugins.precision import Precision
+from kubetrain.strategies import gradients
+from kubetrain.strategies.world import World
+
+if TYPE_CHECKING:
+    from kubetrain.strategies.registry import Registry
+
+Forward = Callable[[], Tensor]
+"""Runs this rank's micro-batches of one pass, and returns their weighted loss."""
+
+
+class Root(nn.Module):
+    """Gives wrappers such as DDP a `forward` to hook into, though a task has loss functions instead."""
+
+    def __init__(self, task: nn.Module) -> None:
+        super().__init__()
+        self.task = task
+
+    def forward(self, run: Forward) -> Tensor:
+        return run()
+
+
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+class Strategy(Plugin):
+    """The trainer calls `configure`, `check`, `connect` and `bind` in that order, and then the step's methods."""
+
+    distributed_backend: str | None = None
+    """The `DistributedType` that this is a kind of; None for one device."""
+    requires: tuple[str, ...] = ()
+    """Modules that must be installed."""
+    spawns = False
+    """Whether `fit()` starts the processes, unless something else already has."""
+    drives_all_devices = False
+    """Whether one process uses all the devices of its pod."""
+    needs_process_group = False
+    """Whether even a single process needs torch.distributed."""
+    in_lockstep = False
+    """Whether a forward pass holds collectives, so that all ranks must run equally many."""
+
+    name: str
+    world: World
+    precision: Precision
+    gradient_clip: GradientClip | None
+    model: nn.Module
+
+    @classmethod
+    def register_strategies(cls, registry: "Registry") -> None:
+        """Override this to register the names under which the class is offered."""
+
+    def configure(self, name: str, world: World, precision: Precision, gradient_clip: GradientClip | None) -> None:
+        self.name, self.world, self.precision, self.gradient_clip = name, world, precision, gradient_clip
+
+    def check(self) -> None:
+        """Refuse what this strategy cannot honour."""
+        if self.distributed_backend is None and self.world.size > 1:
+            raise self.refusal(f"trains on one device, but there are {self.world.size}. Write ddp, or ask for one.")
+
+    def refusal(self, why: str) -> FieldError:
+        return FieldError(("strategy",), f"{self.name} {why}")
+
+    def building(self) -> AbstractContextManager[Any]:
+        """Entered while the trainer builds a task from its class."""
+        return nullcontext()
+
+    def connect(self, model: nn.Module, *args: Any, **kwargs: Any) -> Replacement | None:
+        """Put the task on its device, and shard it. The optimizers are made afterwards."""
+        model.to(self.world.device)
+        self.share([*model.parameters(), *model.buffers()])
+        return None
+
+    def bind(self, model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
+        """Receive what will be trained, now that no plugin can replace it."""
+        self.model = model
+        self._parameters = list(model.parameters())
+
+    def share(self, tensors: Sequence[Tensor]) -> None:
+        """Give every rank the values that rank 0 has."""
+        if self.world.size > 1:
+            for tensor in tensors:
+                dense = tensor.data.contiguous()
+                dist.broadcast(dense, src=0)
+                tensor.data.copy_(dense)
+
+    def on_lane(self, lane: int) -> AbstractContextManager[Any]:
+        """Entered around the forward pass on each device of this process but the first."""
+        raise NotImplementedError(f"{self.name} sets drives_all_devices, so it must define on_lane")
+
+    def clear_gradients(self, optimizer: Optimizer) -> None:
+        # Another objective's backward pass may have reached any parameter, and an optimizer may hold some of its own.
+        for parameter in (*self._parameters, *parameters_of(optimizer)):
+            parameter.grad = None
+
+    def train_pass(self, forward: Forward, last: bool) -> None:
+        """Forward and backward. After the `last` pass, each gradient must be the mean over the ranks."""
+        forward().backward()
+
+    def evaluation_pass(self, forward: Forward) -> None:
+        forward()
+
+    def unscale_and_check(self, optimizer: Optimizer, scale: float) -> Tensor | float:
+        """Above zero if any of this rank's gradients is not finite."""
+        present = [parameter.grad for parameter in parameters_of(optimizer) if parameter.grad is not None]
+        return gradients.unscale_and_check(present, scale)
+
+    def clip(self, optimizer: Optimizer) -> None:
+        if self.gradient_clip:
+            gradients.clip(parameters_of(optimizer), self.gradient_clip)
+
+    def step(self, optimizer: Optimizer) -> None:
+        optimizer.step()
+
+    def skip(self, optimizer: Optimizer) -> None:
+        """Called instead of `clip` and `step` when the gradients are not finite."""
+
+    def unsharded(self, *, only_first: bool = False) -> AbstractContextManager[Any]:
+        """Within this the task has whole weights; with `only_first`, rank 0 alone need have them, read-only."""
+        return nullcontext()
+
+    def weights(self, task: nn.Module) -> dict[str, Any]:
+        """For a checkpoint: the task's state, in whole tensors or DTensors."""
+        return task.state_dict(keep_vars=True)
+
+    def load_weights(self, task: nn.Module, weights: dict[str, Any]) -> None:
+        task.load_state_dict(weights)
+
+    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        """For a checkpoint: what `state_dict` would give if the optimizer were not sharded, or DTensors."""
+        return optimizer.state_dict()
+
+    def load_optimizer_state(self, optimizer: Optimizer, state: dict[str, Any]) -> None:
+        optimizer.load_state_dict(state)
+
+    def parameter_groups(self, optimizer: Optimizer) -> list[list[Tensor]]:
+        """The task's parameters, in the order in which `optimizer_state` numbers them."""
+        return [group["params"] for group in optimizer.param_groups]
+
+    @property
+    def device(self) -> torch.device:
+        return self.world.device

@@ -1,0 +1,106 @@
+"""The processes that train together, and how they agree on small things."""
+
+import atexit
+import functools
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from kubetrain.api.errors import MisconfigurationException
+
+T = TypeVar("T")
+
+
+@dataclass
+class World:
+    """Agreements go through gloo on the host, so they never wait for a device."""
+
+    devices: list[torch.device]
+    """This process's devices: one, unless the strategy drives several."""
+    rank: int = 0
+    size: int = 1
+    local_rank: int = 0
+    local_size: int = 1
+    _host_group: Any = None
+
+    @staticmethod
+    def is_launched() -> bool:
+        """Whether an agent, torchrun or the like has already started the processes."""
+        return dist.is_initialized() or {"RANK", "WORLD_SIZE"} <= os.environ.keys()
+
+    @staticmethod
+    def of_this_process(device_type: str, lanes: int) -> "World":
+        rank, size, local_rank, local_size = 0, 1, 0, 1
+        if World.is_launched():
+            rank = dist.get_rank() if dist.is_initialized() else int(os.environ["RANK"])
+            size = dist.get_world_size() if dist.is_initialized() else int(os.environ["WORLD_SIZE"])
+            local_rank = int(os.environ.get("LOCAL_RANK", rank))
+            local_size = int(os.environ.get("LOCAL_WORLD_SIZE", size))
+        indices = range(local_rank * lanes, (local_rank + 1) * lanes)
+        devices = [torch.device("cuda", index) if device_type == "cuda" else torch.device("cpu") for index in indices]
+        return World(devices, rank, size, local_rank, local_size)
+
+    @property
+    def device(self) -> torch.device:
+        return self.devices[0]
+
+    def join(self, *, even_alone: bool = False) -> None:
+        on_gpu = self.device.type == "cuda"
+        if on_gpu:
+            torch.cuda.set_device(self.device)
+        if not dist.is_initialized() and (self.size > 1 or even_alone):
+            meeting: dict[str, Any] = {} if self.size > 1 else {"store": dist.HashStore()}
+            # gloo beside NCCL serves the tensors that a strategy offloads to the host.
+            backend = "cpu:gloo,cuda:nccl" if on_gpu else "gloo"
+            dist.init_process_group(backend, rank=self.rank, world_size=self.size, **meeting)
+            atexit.register(_leave)
+        if self.size > 1 and self._host_group is None and dist.get_backend() != "gloo":
+            self._host_group = dist.new_group(backend="gloo")
+
+    @functools.cached_property
+    def background_group(self) -> Any:
+        """For a thread's collectives, which would cross with training's in any other group. None for one rank."""
+        return dist.new_group(backend="gloo") if self.size > 1 else None
+
+    def sum(self, numbers: Sequence[float]) -> list[float]:
+        if self.size == 1:
+            return list(numbers)
+        tensor = torch.tensor(numbers, dtype=torch.float64, device="cpu")
+        dist.all_reduce(tensor, group=self._host_group)
+        return tensor.tolist()
+
+    def barrier(self) -> None:
+        self.sum([0])
+
+    def any(self, flag: bool) -> bool:
+        return self.sum([flag])[0] > 0
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, on every rank."""
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, group=self._host_group)
+        return values
+
+    def by_first(self, action: Callable[[], T]) -> T:
+        """Rank 0 acts while the others wait. All get its result, or all refuse as it did."""
+        result: Any = None
+        refusal = None
+        try:
+            result = action() if self.rank == 0 else None
+        except MisconfigurationException as error:
+            refusal = error
+        shared: T
+        shared, shared_refusal = self.gather((result, refusal))[0]
+        if shared_refusal:
+            raise refusal or shared_refusal
+        return shared
+
+
+def _leave() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()

@@ -1,0 +1,1 @@
+"""The output: its storage, its one writer, its checkpoints and its model file."""

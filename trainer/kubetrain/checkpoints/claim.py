@@ -1,0 +1,133 @@
+"""An output has one writer: whoever keeps its claim file fresh."""
+
+import contextlib
+import json
+import os
+import socket
+import threading
+import time
+import uuid
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+from kubetrain.api.codec import decode
+from kubetrain.api.errors import FieldError, MisconfigurationException
+from kubetrain.checkpoints.storage import Storage
+
+CLAIM_FILE = ".claim.json"
+RENEWAL_SECONDS = 2.0
+EXPIRY_SECONDS = 30.0
+_CLOCK_TOLERANCE_SECONDS = 600.0
+
+
+class ClaimLost(RuntimeError):
+    """Another writer has the output now."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Holder:
+    name: str
+    job: str = ""
+    """Shared by a job's restarts, which need not wait for each other."""
+    generation: int = 0
+    token: str = ""
+    machine: str = ""
+    pid: int = 0
+    renewed: float = 0.0
+
+    def is_known_dead(self) -> bool:
+        if not self.machine or self.machine != _this_machine():
+            return False
+        try:
+            return Path(f"/proc/{self.pid}/stat").read_text().rpartition(")")[2].split()[0] == "Z"
+        except OSError:
+            return True
+
+
+def _this_machine() -> str:
+    """Tells whether a process id means the same to two processes. Empty where that cannot be known."""
+    try:
+        return Path("/proc/sys/kernel/random/boot_id").read_text().strip() + str(Path("/proc/self/ns/pid").readlink())
+    except OSError:
+        return ""
+
+
+class Claim:
+    def __init__(self, storage: Storage, holder: Holder | None) -> None:
+        holder = holder or Holder(name=f"process {os.getpid()} on {socket.gethostname()}")
+        self._storage = storage
+        self.holder = replace(holder, token=uuid.uuid4().hex, machine=_this_machine(), pid=os.getpid())
+        self._released = threading.Event()
+        self._renewer = threading.Thread(target=self._keep_fresh, name="claim", daemon=True)
+
+    def take(self) -> None:
+        """Refuse if the holder shows life. That is judged by watching its file, as two machines' clocks may differ."""
+        first_seen, since = None, time.monotonic()
+        while True:
+            if (data := self._storage.read_if_there(CLAIM_FILE)) is None:
+                try:
+                    self._write(must_be_new=True)
+                    break
+                except FileExistsError:
+                    if not self._storage.exists(CLAIM_FILE):
+                        raise
+                    continue
+            other = _parse(data)
+            if (other and self._outranks(other)) or time.monotonic() - since > EXPIRY_SECONDS:
+                self._write()
+                break
+            if other and first_seen and other != first_seen:
+                raise MisconfigurationException(
+                    f"output: {self._storage.location} is in use by {other.name}. "
+                    "Wait for that to end, or choose another output."
+                )
+            first_seen = first_seen or other
+            time.sleep(RENEWAL_SECONDS / 8)
+        self._renewer.start()
+
+    def confirm(self) -> None:
+        """Call this before anything that would harm another writer."""
+        other = _parse(self._storage.read_if_there(CLAIM_FILE))
+        if other is None or other.token != self.holder.token:
+            raise ClaimLost(f"{self._storage.location} was taken over by {other.name if other else 'another writer'}.")
+
+    def release(self) -> None:
+        self._released.set()
+        if self._renewer.is_alive():
+            self._renewer.join()
+        with contextlib.suppress(ClaimLost, OSError):  # A claim that stays behind expires.
+            self.confirm()
+            self._storage.remove(CLAIM_FILE)
+
+    def _outranks(self, other: Holder) -> bool:
+        if self.holder.job and other.job == self.holder.job:
+            return self.holder.generation >= other.generation
+        return other.is_known_dead() or time.time() - other.renewed > _CLOCK_TOLERANCE_SECONDS
+
+    def _write(self, *, must_be_new: bool = False) -> None:
+        data = json.dumps(asdict(replace(self.holder, renewed=time.time()))).encode()
+        self._storage.write(CLAIM_FILE, [data], must_be_new=must_be_new)
+
+    def _keep_fresh(self) -> None:
+        with contextlib.suppress(ClaimLost):
+            while not self._released.wait(RENEWAL_SECONDS):
+                with contextlib.suppress(OSError):  # An outage of the store is the checkpoints' to report.
+                    self.confirm()
+                    self._write()
+
+
+def token_in(storage: Storage) -> str | None:
+    holder = _parse(storage.read_if_there(CLAIM_FILE))
+    return holder.token if holder else None
+
+
+def _parse(data: bytes | None) -> Holder | None:
+    try:
+        return decode(Holder, json.loads(data or b""), lenient=True)
+    except (ValueError, FieldError):
+        return None
+
+
+def has_live_holder(storage: Storage) -> bool:
+    holder = _parse(storage.read_if_there(CLAIM_FILE))
+    return holder is not None and not holder.is_known_dead()

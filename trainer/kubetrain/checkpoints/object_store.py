@@ -1,0 +1,90 @@
+"""Storage in an object store, through fsspec. Credentials and the endpoint come from the store's usual variables."""
+
+import contextlib
+import tempfile
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import fsspec
+
+from kubetrain.checkpoints.storage import Bytes, Storage, chunks_of
+
+_BLOCK_BYTES = 16 * 2**20
+
+
+class ObjectStore(Storage):
+    def __init__(self, location: str) -> None:
+        super().__init__(location)
+        scheme, _, self._root = self.location.partition("://")
+        # Other processes write here too, so no listing may be remembered.
+        self._files = fsspec.filesystem(scheme, use_listings_cache=False, skip_instance_cache=True)
+        self._copies = tempfile.TemporaryDirectory(prefix="kubetrain-")
+
+    def read(self, name: str, start: int = 0, size: int | None = None) -> bytes:
+        with self._at(name) as path:
+            span = {} if size is None and not start else {"start": start, "end": size and start + size}
+            try:
+                data: bytes = self._files.cat_file(path, **span)
+            except OSError:
+                if span and self._files.size(path) <= start:
+                    return b""  # As a disk answers for a file that was cut short.
+                raise
+            return data
+
+    def write(self, name: str, chunks: Iterable[Bytes], *, must_be_new: bool = False) -> None:
+        with self._at(name) as path:
+            if must_be_new:
+                self._files.pipe_file(path, b"".join(chunks), mode="create")
+                return
+            file = self._files.open(path, "wb", block_size=_BLOCK_BYTES, autocommit=False)
+            try:
+                for chunk in chunks:
+                    for start in range(0, len(chunk), _BLOCK_BYTES):
+                        file.write(chunk[start : start + _BLOCK_BYTES])
+                file.close()
+                file.commit()
+            except BaseException:
+                with contextlib.suppress(Exception):
+                    file.discard()
+                file.closed = True
+                raise
+
+    def exists(self, name: str) -> bool:
+        with contextlib.suppress(FileNotFoundError), self._at(name) as path:
+            return bool(self._files.info(path))
+        return False
+
+    def names_in(self, folder: str) -> list[str]:
+        with contextlib.suppress(FileNotFoundError), self._at(folder) as path:
+            return sorted(entry.rstrip("/").rpartition("/")[2] for entry in self._files.ls(path, detail=False))
+        return []
+
+    def remove(self, name: str) -> None:
+        with contextlib.suppress(FileNotFoundError), self._at(name) as path:
+            # One by one: fsspec's rm would read brackets and stars in the user's prefix as a pattern.
+            for file in self._files.find(path):
+                self._files.rm_file(file)
+
+    def local_copy(self, name: str, *, fetch: bool = True) -> Path:
+        copy = Path(self._copies.name, name)
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        if fetch and not copy.exists() and self.exists(name):
+            with self._at(name) as path:
+                self._files.get_file(path, str(copy))
+        return copy
+
+    def publish(self, name: str) -> None:
+        copy = Path(self._copies.name, name)
+        for file in (copy, *copy.rglob("*")):
+            if file.is_file():
+                self.write(file.relative_to(self._copies.name).as_posix(), chunks_of(file))
+
+    @contextlib.contextmanager
+    def _at(self, name: str) -> Iterator[str]:
+        try:
+            yield f"{self._root}/{name}"
+        except OSError:
+            raise
+        except Exception as error:  # Each store's client has errors of its own.
+            kind = PermissionError if "Credentials" in type(error).__name__ else ConnectionError
+            raise kind(f"{self.location}/{name}: {type(error).__name__}: {error}") from error

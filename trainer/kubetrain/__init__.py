@@ -1,1 +1,76 @@
-"""PyTorch training on Kubernetes."""
+"""PyTorch training on Kubernetes. The names here are the whole public interface of the library.
+
+They load on first use, so that the operator and the agent can import `kubetrain.api` without torch.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from kubetrain.api.enums import AMPType as AMPType
+    from kubetrain.api.enums import AutoRestartBatchKeys as AutoRestartBatchKeys
+    from kubetrain.api.enums import CaseInsensitiveEnum as CaseInsensitiveEnum
+    from kubetrain.api.enums import DeviceType as DeviceType
+    from kubetrain.api.enums import DistributedType as DistributedType
+    from kubetrain.api.enums import GradClipAlgorithmType as GradClipAlgorithmType
+    from kubetrain.api.enums import TrainerState as TrainerState
+    from kubetrain.api.errors import MisconfigurationException as MisconfigurationException
+    from kubetrain.data.streams import ShardedStream as ShardedStream
+    from kubetrain.extensions.evaluation import Evaluation as Evaluation
+    from kubetrain.extensions.extension import PRIORITY_EDITOR as PRIORITY_EDITOR
+    from kubetrain.extensions.extension import PRIORITY_READER as PRIORITY_READER
+    from kubetrain.extensions.extension import PRIORITY_WRITER as PRIORITY_WRITER
+    from kubetrain.extensions.extension import Extension as Extension
+    from kubetrain.extensions.extension import make_extension as make_extension
+    from kubetrain.extensions.heartbeat import Heartbeat as Heartbeat
+    from kubetrain.extensions.log import Log as Log
+    from kubetrain.extensions.progress_bar import ProgressBar as ProgressBar
+    from kubetrain.extensions.prometheus import Prometheus as Prometheus
+    from kubetrain.extensions.snapshot import Snapshot as Snapshot
+    from kubetrain.plugins.plugin import Plugin as Plugin
+    from kubetrain.reporting import report as report
+    from kubetrain.strategies.ddp import DDPStrategy as DDPStrategy
+    from kubetrain.strategies.registry import StrategyRegistry as StrategyRegistry
+    from kubetrain.strategies.registry import call_register_strategies as call_register_strategies
+    from kubetrain.strategies.registry import is_register_strategies_overridden as is_register_strategies_overridden
+    from kubetrain.strategies.strategy import Strategy as Strategy
+    from kubetrain.training.state import trainer_state as trainer_state
+    from kubetrain.training.task import Objective as Objective
+    from kubetrain.training.task import Task as Task
+    from kubetrain.training.trainer import Trainer as Trainer
+
+_NAMES_BY_MODULE = {
+    "api.enums": (
+        "AMPType AutoRestartBatchKeys CaseInsensitiveEnum DeviceType DistributedType GradClipAlgorithmType TrainerState"
+    ),
+    "api.errors": "MisconfigurationException",
+    "data.streams": "ShardedStream",
+    "extensions.evaluation": "Evaluation",
+    "extensions.extension": "PRIORITY_EDITOR PRIORITY_READER PRIORITY_WRITER Extension make_extension",
+    "extensions.heartbeat": "Heartbeat",
+    "extensions.log": "Log",
+    "extensions.progress_bar": "ProgressBar",
+    "extensions.prometheus": "Prometheus",
+    "extensions.snapshot": "Snapshot",
+    "plugins.plugin": "Plugin",
+    "reporting": "report",
+    "strategies.ddp": "DDPStrategy",
+    "strategies.registry": "StrategyRegistry call_register_strategies is_register_strategies_overridden",
+    "strategies.strategy": "Strategy",
+    "training.state": "trainer_state",
+    "training.task": "Objective Task",
+    "training.trainer": "Trainer",
+}
+_HOMES = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names.split()}
+
+if not TYPE_CHECKING:
+    __all__ = sorted(_HOMES)
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'kubetrain' has no attribute {name!r}")
+        value = globals()[name] = getattr(importlib.import_module(f"kubetrain.{_HOMES[name]}"), name)
+        return value
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *_HOMES})

@@ -1,0 +1,123 @@
+"""A trainer's extensions, in the order in which they run."""
+
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from kubetrain.api.errors import MisconfigurationException
+from kubetrain.extensions.extension import Extension
+from kubetrain.extensions.triggers import Trigger, TriggerLike, make_trigger
+
+if TYPE_CHECKING:
+    from kubetrain.training.trainer import Trainer
+
+log = logging.getLogger("kubetrain")
+
+
+@dataclass
+class Entry:
+    name: str
+    extension: Any
+    trigger: Trigger
+    priority: float
+    is_default: bool
+
+
+class Schedule:
+    def __init__(self) -> None:
+        self.entries: list[Entry] = []
+        self.cut_short: str | None = None
+        """The extension that has started but not ended. It and those after it are still owed this iteration."""
+
+    def add(
+        self,
+        extension: Any,
+        name: str | None = None,
+        trigger: TriggerLike | None = None,
+        priority: float | None = None,
+        *,
+        is_default: bool = False,
+    ) -> None:
+        """A user's extension takes the place of a default one of its class."""
+        if isinstance(extension, type) or not callable(extension):
+            raise MisconfigurationException(
+                f"{extension!r} is not an extension. Pass an instance of Extension, or a function of the trainer."
+            )
+        kept = [each for each in self.entries if not (each.is_default and isinstance(extension, type(each.extension)))]
+        entry = Entry(
+            _free_name(extension, name or getattr(extension, "name", None), {each.name for each in kept}),
+            extension,
+            make_trigger(getattr(extension, "trigger", Extension.trigger) if trigger is None else trigger),
+            getattr(extension, "priority", Extension.priority) if priority is None else priority,
+            is_default,
+        )
+        self.entries = sorted([*kept, entry], key=lambda each: -each.priority)
+
+    def of_type(self, kind: type) -> list[Any]:
+        return [entry.extension for entry in self.entries if isinstance(entry.extension, kind)]
+
+    def initialize(self, trainer: "Trainer") -> None:
+        for hook in self._hooks("initialize"):
+            hook(trainer)
+
+    def run(self, trainer: "Trainer", entries: list[Entry] | None = None) -> None:
+        for entry in self.entries if entries is None else entries:
+            if entry.trigger(trainer):
+                self._call(entry, trainer)
+
+    def catch_up(self, trainer: "Trainer") -> None:
+        """Finish the iteration that a stop cut short. The first one's trigger has fired already."""
+        for index, entry in enumerate(self.entries):
+            if entry.name == self.cut_short:
+                self._call(entry, trainer)
+                self.run(trainer, self.entries[index + 1 :])
+        self.cut_short = None
+
+    def conclude(self, trainer: "Trainer", error: BaseException | None) -> BaseException | None:
+        """Run every `on_error` if there is an error, then every `finalize`. Returns the first error."""
+        calls = [(hook, (trainer, error, error.__traceback__)) for hook in self._hooks("on_error")] if error else []
+        for hook, arguments in (*calls, *((hook, (trainer,)) for hook in self._hooks("finalize"))):
+            try:
+                hook(*arguments)
+            except BaseException as another:
+                if error:
+                    log.error("An extension failed too, while the run was ending.", exc_info=another)
+                error = error or another
+        return error
+
+    def state_dict(self) -> dict[str, Any]:
+        states: dict[str, Any] = {}
+        for name, part, holder in self._stateful():
+            states.setdefault(name, {})[part] = holder.state_dict()
+        return states
+
+    def load_state_dict(self, states: dict[str, Any]) -> None:
+        """An extension that the checkpoint does not know starts fresh."""
+        for name, part, holder in self._stateful():
+            if part in states.get(name, {}):
+                holder.load_state_dict(states[name][part])
+
+    def _call(self, entry: Entry, trainer: "Trainer") -> None:
+        self.cut_short = entry.name
+        entry.extension(trainer)
+        self.cut_short = None
+
+    def _hooks(self, name: str) -> list[Any]:
+        return [hook for entry in self.entries if (hook := getattr(entry.extension, name, None)) is not None]
+
+    def _stateful(self) -> Iterator[tuple[str, str, Any]]:
+        for entry in self.entries:
+            for part, holder in (("extension", entry.extension), ("trigger", entry.trigger)):
+                if hasattr(holder, "state_dict"):
+                    if not hasattr(holder, "load_state_dict"):
+                        raise MisconfigurationException(f"The {part} of {entry.name} has no load_state_dict().")
+                    yield entry.name, part, holder
+
+
+def _free_name(extension: Any, chosen: str | None, taken: set[str]) -> str:
+    if chosen in taken:
+        raise MisconfigurationException(f'There is already an extension named "{chosen}". Give this one another name.')
+    base = chosen or getattr(extension, "default_name", getattr(extension, "__name__", type(extension).__name__))
+    candidates = (f"{base}_{number}" if number else str(base) for number in range(len(taken) + 1))
+    return next(name for name in candidates if name not in taken)

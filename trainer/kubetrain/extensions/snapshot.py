@@ -1,0 +1,19 @@
+"""Takes checkpoints."""
+
+from typing import TYPE_CHECKING
+
+from kubetrain.extensions.extension import Extension
+from kubetrain.extensions.triggers import TriggerLike
+
+if TYPE_CHECKING:
+    from kubetrain.training.trainer import Trainer
+
+
+class Snapshot(Extension):
+    """On whenever there is an output. The trainer also saves at the end of the run, and on a stop."""
+
+    trigger: TriggerLike = (5, "minute")
+    priority = -(2**31)  # Last, so that a checkpoint describes a finished iteration.
+
+    def __call__(self, trainer: "Trainer") -> None:
+        trainer._run.wants_checkpoint = True

@@ -1,0 +1,144 @@
+"""A run, from start to end."""
+
+import contextlib
+import logging
+from typing import TYPE_CHECKING
+
+from kubetrain.api.enums import TrainerState
+from kubetrain.api.errors import FieldError
+from kubetrain.extensions.evaluation import Evaluation
+from kubetrain.extensions.heartbeat import Heartbeat
+from kubetrain.plugins.plugin import hooks_named
+from kubetrain.reporting import destination
+from kubetrain.training.output import Output
+from kubetrain.training.persistence import Persistence
+from kubetrain.training.stop import CutShort
+from kubetrain.training.update import Update
+
+if TYPE_CHECKING:
+    from kubetrain.training.trainer import Trainer
+
+log = logging.getLogger("kubetrain")
+
+
+class Fit:
+    def __init__(self, trainer: "Trainer") -> None:
+        self._trainer, self._parts, self._run = trainer, trainer._parts, trainer._run
+        self._extensions, self._stop, self._world = trainer._extensions, trainer._stop, trainer._parts.strategy.world
+        self._heartbeats = self._extensions.of_type(Heartbeat)
+        self._persistence: Persistence | None = None
+
+    def __call__(self) -> None:
+        with contextlib.ExitStack() as stack:
+            self._set_up(stack)
+            error = None
+            try:
+                self._extensions.initialize(self._trainer)
+                if not self._run.finished:
+                    self._train()
+            except BaseException as raised:
+                error, self._trainer.state = raised, TrainerState.INTERRUPTED
+            self._conclude(error)
+
+    def _loop(self) -> None:
+        trainer, parts, run = self._trainer, self._parts, self._run
+        update = Update(parts, run)
+        self._extensions.catch_up(trainer)
+        if self._stop.agreed(self._world) or run.stopped:
+            return
+        first = run.position.iteration + 1
+        with contextlib.closing(parts.train_batches.starting_at(run.position, parts.length.is_reached)) as batches:
+            for batch in batches:
+                destination.values = run.begin_iteration()
+                update(batch)
+                self._extensions.run(trainer)
+                if self._stop.agreed(self._world) or parts.length.is_reached(run.position):
+                    return
+                self._save_if_due(is_first=run.position.iteration == first)
+
+    def _set_up(self, stack: contextlib.ExitStack) -> None:
+        trainer, parts = self._trainer, self._parts
+        if not (parts.length.epochs or parts.length.iterations):
+            raise FieldError((), "Say how long to train: give epochs, iterations or both.")
+        for heartbeat in self._heartbeats:
+            log.addFilter(heartbeat.warnings)
+            stack.callback(log.removeFilter, heartbeat.warnings)
+        parts.join()
+        if parts.settings.output:
+            trainer._output = stack.enter_context(Output(parts.settings.output, self._world).held())
+            stack.callback(setattr, trainer, "_output", None)
+            self._persistence = Persistence(trainer, trainer._output)
+        parts.prepare()
+        if self._persistence and self._persistence.resume():
+            trainer._has_weights = True
+        trainer._connect()
+        if not parts.objectives:
+            parts.task.make_optimizer()  # Raises, saying what to define.
+        self._run.total = parts.total_from(self._run.position)
+        for stage in ("val", "test"):
+            parts.evaluation_batches(stage)  # Better to learn of a fault in them now than after training.
+        stack.enter_context(self._stop.listening(to_keyboard=self._persistence is not None))
+        stack.callback(setattr, destination, "values", destination.values)
+        destination.values = self._run.observation
+
+    def _train(self) -> None:
+        run = self._run
+        if self._persistence:
+            self._persistence.check_extensions()
+        self._parts.model.train()
+        for hook in hooks_named("pre_training", self._parts.plugins):
+            hook()
+        try:
+            self._loop()
+            run.stopped = run.stopped or self._stop.requested
+            if not self._stop.interrupts:
+                self._finish()
+                return
+        except CutShort:
+            pass
+        self._trainer.state = TrainerState.INTERRUPTED
+        if self._persistence:
+            self._persistence.save_for_later()
+        if self._world.rank == 0:
+            saved = f" Saved {run.checkpoint}." if self._persistence else " There is no output to save to."
+            log.info(f"Stopped by a signal after iteration {run.position.iteration}.{saved}")
+
+    def _save_if_due(self, *, is_first: bool) -> None:
+        is_due, self._run.wants_checkpoint = self._run.wants_checkpoint, False
+        if self._persistence:
+            saver = self._persistence.saver
+            if is_due:
+                saver.save()
+            elif is_first:
+                saver.rehearse()  # Only now does the optimizer have its state.
+            saver.check()
+
+    def _finish(self) -> None:
+        try:
+            for evaluation in self._extensions.of_type(Evaluation):
+                evaluation(self._trainer)
+            self._run.observation.update(self._trainer._evaluate("test"))
+        except Exception:
+            if self._persistence and self._world.size == 1:  # With peers, not all may have come here.
+                self._persistence.save_for_later()
+            raise
+        if self._persistence:
+            self._persistence.saver.save_and_wait()
+        for hook in hooks_named("post_training", self._parts.plugins):
+            hook()
+        if self._persistence:
+            self._persistence.write_results()
+        self._world.barrier()
+        self._run.finished = True
+
+    def _conclude(self, error: BaseException | None) -> None:
+        if self._persistence and error:
+            with contextlib.suppress(Exception):
+                self._persistence.saver.wait()
+        error = self._extensions.conclude(self._trainer, error)
+        for heartbeat in self._heartbeats:
+            heartbeat.last_word(self._trainer, error)
+        if error:
+            raise error
+        if self._stop.by_keyboard:
+            raise KeyboardInterrupt

@@ -1,0 +1,106 @@
+"""Runs a batch's micro-batches through a loss function, each with its weight and its own random draws."""
+
+import contextlib
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from kubetrain.api.errors import MisconfigurationException
+from kubetrain.data.batches import Batch, Batches
+from kubetrain.data.seeds import derive, seed_device
+from kubetrain.data.transfer import transfer
+from kubetrain.reporting import destination
+from kubetrain.strategies.strategy import Strategy
+from kubetrain.training.means import Means
+
+Loss = Callable[[Any], Tensor]
+
+
+class MicroBatch(NamedTuple):
+    number: int
+    data: Any
+    weight: float
+    """0 marks filler: another rank's micro-batch, run only so that this rank takes part in the collectives."""
+
+
+class Passes:
+    def __init__(
+        self,
+        batches: Batches,
+        strategy: Strategy,
+        weigh: Callable[[Any], Any] | None,
+        contexts: Sequence[Callable[[], Any]],
+    ) -> None:
+        self._batches, self._strategy, self._weigh, self._contexts = batches, strategy, weigh, contexts
+        self._moves = strategy.device.type != "cpu" or strategy.precision.model_dtype is not None
+        self.means = Means(strategy.world)
+
+    def plan(self, batch: Batch, at_least: int) -> tuple[list[list[MicroBatch]], float]:
+        """This rank's passes, of which there are `at_least` unless the batch's weight is 0; and that weight."""
+        weights = self._weights(batch)
+        passes = [
+            [MicroBatch(number, batch.micro_batches[number], weights[number]) for number in own if weights[number]]
+            for own in self._batches.layout.passes(len(batch.draw.items))
+        ]
+        total = sum(weights)
+        if not total:
+            return [], 0.0
+        if not self._strategy.in_lockstep:
+            passes = [each for each in passes if each] or [[]] * at_least
+        if not all(passes):
+            # Some rank runs this one for real, so it is valid, and it reaches no parameter that the batch would not.
+            number = next(number for number, weight in enumerate(weights) if weight)
+            filler = MicroBatch(number, self._batches.fetch.micro_batch(batch.draw, number), 0.0)
+            passes = [each or [filler] for each in passes]
+        return passes, total
+
+    def forward(
+        self, loss: Loss, name: str, micro_batches: list[MicroBatch], place: tuple[Any, ...], scale: float
+    ) -> Tensor:
+        """The sum of each micro-batch's loss, times its weight, times `scale`."""
+        total = None
+        for micro_batch in micro_batches:
+            value = self._loss_of(micro_batch, loss, name, derive(self._batches.seed, *place, micro_batch.number))
+            if (factor := micro_batch.weight * scale) != 1:
+                value = (value.float() if value.element_size() < 4 else value) * factor
+            total = value if total is None else total + value.to(total.device)
+        assert total is not None
+        return total
+
+    def _loss_of(self, micro_batch: MicroBatch, loss: Loss, name: str, seed: int) -> Tensor:
+        strategy, data = self._strategy, micro_batch.data
+        lane = micro_batch.number % self._batches.layout.lanes
+        device = strategy.world.devices[lane]
+        if self._moves:
+            data = transfer(data, device, strategy.precision.model_dtype)
+        outer, reported = destination.values, dict[str, Any]()
+        destination.values = reported
+        try:
+            with contextlib.ExitStack() as stack:
+                if lane:
+                    stack.enter_context(strategy.on_lane(lane))
+                for context in self._contexts:
+                    stack.enter_context(context())
+                seed_device(seed, device)
+                value = loss(data)
+        finally:
+            destination.values = outer
+        if not isinstance(value, Tensor) or value.numel() != 1:
+            found = f"a tensor of shape {tuple(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
+            raise MisconfigurationException(f"The loss function must return a tensor with one element, not {found}.")
+        if micro_batch.weight:
+            self.means.add({name: value} | reported | {name: value}, micro_batch.weight)
+        return value
+
+    def _weights(self, batch: Batch) -> list[float]:
+        spans = self._batches.layout.spans(len(batch.draw.items))
+        if self._weigh is None:
+            return [span.stop - span.start for span in spans]
+        weights = [0.0] * len(spans)
+        for number, data in batch.micro_batches.items():
+            weights[number] = float(self._weigh(data))
+            if not 0 <= weights[number] < math.inf:
+                raise MisconfigurationException(f"loss_weight() returned {weights[number]}. It must be 0 or more.")
+        return self._strategy.world.sum(weights)

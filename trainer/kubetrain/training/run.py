@@ -1,0 +1,109 @@
+"""How far a run has come."""
+
+import logging
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+from kubetrain.api.enums import AutoRestartBatchKeys
+from kubetrain.api.heartbeat import MAX_METRIC_NAME, MAX_METRICS
+from kubetrain.data.order import Position
+from kubetrain.reporting import Observation
+
+log = logging.getLogger("kubetrain")
+
+_POSITION = AutoRestartBatchKeys.PL_SAMPLERS.value
+_SAVED_AS_THEY_ARE = ("elapsed", "skipped", "skipped_in_a_row", "validated_at", "stopped", "changes")
+
+
+@dataclass(frozen=True)
+class Length:
+    """Whichever of the two ends first."""
+
+    epochs: int | None
+    iterations: int | None
+
+    def is_reached(self, position: Position) -> bool:
+        return position.epoch >= (self.epochs or math.inf) or position.iteration >= (self.iterations or math.inf)
+
+    def total(self, start: Position, epoch_size: int | None, batch_size: int) -> int | None:
+        """The run's last iteration, counted from `start` because the batch size may have been another before it."""
+        if self.epochs is None or epoch_size is None:
+            return self.iterations
+        in_this_epoch = math.ceil(max(epoch_size - start.offset, 0) / batch_size)
+        left = in_this_epoch + (self.epochs - start.epoch - 1) * math.ceil(epoch_size / batch_size)
+        return min(start.iteration + max(left, 0), self.iterations or 2**63)
+
+
+@dataclass
+class Run:
+    position: Position = field(default_factory=Position)
+    total: int | None = None
+    elapsed: float = 0.0
+    observation: Observation = field(default_factory=Observation)
+    earlier: Observation = field(default_factory=Observation)
+    """The last value of every name, from before this iteration."""
+    skipped: int = 0
+    skipped_in_a_row: int = 0
+    validated_at: int | None = None
+    stopped: bool = False
+    """Whether `trainer.stop()` has ended the run."""
+    finished: bool = False
+    changes: list[str] = field(default_factory=list)
+    """Every setting that a resume has changed."""
+    notes: list[str] = field(default_factory=list)
+    """For the next line of the log."""
+    checkpoint: str | None = None
+    wants_checkpoint: bool = False
+    _first_timed: tuple[int, float] | None = None
+    _has_warned: bool = False
+
+    def begin_iteration(self) -> Observation:
+        self.earlier.unread.update(self.observation.unread)
+        self.observation = Observation()
+        return self.observation
+
+    def headline(self) -> dict[str, float]:
+        """The latest values that fit in a status, the most telling first."""
+        latest = Observation(self.earlier.unread | self.observation.unread)
+        names = [name for name in latest if 0 < len(name) <= MAX_METRIC_NAME and name.isprintable()]
+        names.sort(key=lambda name: (name != "loss", not name.startswith(("val_", "test_"))))
+        if min(len(names), MAX_METRICS) < len(latest) and not self._has_warned:
+            self._has_warned = True
+            log.warning(
+                f"Status and Prometheus show at most {MAX_METRICS} reported names, of up to {MAX_METRIC_NAME} "
+                "printable characters. log.jsonl has them all."
+            )
+        return {name: latest[name] for name in names[:MAX_METRICS]}
+
+    def eta_seconds(self) -> int | None:
+        """From the pace since this process's first iteration, which is itself too slow to count."""
+        iteration = self.position.iteration
+        if self._first_timed is None:
+            return None
+        done, since = iteration - self._first_timed[0], self._first_timed[1]
+        return (
+            round(max(self.total - iteration, 0) * (self.elapsed - since) / done) if self.total and done > 0 else None
+        )
+
+    def end_iteration(self, position: Position, elapsed: float) -> None:
+        self.position, self.elapsed = position, elapsed
+        self._first_timed = self._first_timed or (position.iteration, elapsed)
+
+    def state_dict(self) -> dict[str, Any]:
+        state = {name: getattr(self, name) for name in _SAVED_AS_THEY_ARE}
+        return state | {
+            _POSITION: self.position._asdict(),
+            "observation": dict(self.observation),
+            "earlier": dict(self.earlier),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for name in _SAVED_AS_THEY_ARE:
+            setattr(self, name, state[name])
+        self.position = position_in(state)
+        self.observation, self.earlier = Observation(state["observation"]), Observation(state["earlier"])
+
+
+def position_in(run_state: dict[str, Any]) -> Position:
+    return Position(**run_state[_POSITION])

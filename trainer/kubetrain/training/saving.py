@@ -1,0 +1,115 @@
+"""Saves checkpoints in the background. Training waits only for a copy of its state."""
+
+import logging
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from functools import partial
+from threading import Thread
+from typing import Any
+
+from kubetrain.checkpoints import tree
+from kubetrain.checkpoints.manifest import Manifest
+from kubetrain.checkpoints.shelf import Shelf
+from kubetrain.checkpoints.staging import Share, Stage, room_for, shares_of
+from kubetrain.checkpoints.writing import write_checkpoint
+from kubetrain.extensions.log import LOG_FILE
+from kubetrain.training.assembly import Assembly
+from kubetrain.training.capture import replicated_keys
+from kubetrain.training.output import Output
+from kubetrain.training.run import Run
+
+_RETRY_PAUSES = (1.0, 4.0)
+
+log = logging.getLogger("kubetrain")
+
+
+class Saver:
+    def __init__(
+        self, output: Output, parts: Assembly, run: Run, capture: Callable[[], dict[str, Any]], keep: int
+    ) -> None:
+        self._output, self._parts, self._run, self._capture, self._keep = output, parts, run, capture, keep
+        self._world, self._shelf, self._stage = parts.strategy.world, Shelf(output.storage), Stage()
+        self._pending: Future[None] | None = None
+        self.damaged: set[int] = set()
+        self.saved_at: int | None = None
+
+    def rehearse(self) -> None:
+        """Find out now, and not at the first save, whether the state can be saved and whether its copy fits."""
+        if self._pending is None and self.saved_at != self._run.position.iteration:
+            self._start(partial(self._stage.reserve, room_for(self._shares()[1])))
+
+    def save(self) -> None:
+        """If the storage fails, training goes on with a warning: the next save may do better."""
+        write = self._staged()
+
+        def write_or_warn() -> None:
+            try:
+                write()
+            except OSError as error:
+                if self._world.rank == 0:
+                    log.warning(f"A checkpoint could not be saved, and training goes on without it: {error}")
+
+        self._start(write_or_warn)
+
+    def save_and_wait(self) -> None:
+        """For the last checkpoint. A failure reaches all ranks alike, so they try again together."""
+        write = self._staged()
+        for pause in _RETRY_PAUSES:
+            try:
+                return write()
+            except OSError as error:
+                log.info(f"The checkpoint could not be saved, and is tried again: {error}")
+                time.sleep(pause)
+        return write()
+
+    def wait(self) -> None:
+        pending, self._pending = self._pending, None
+        if pending:
+            pending.result()
+
+    def check(self) -> None:
+        """Raise what went wrong in the background, without waiting."""
+        if self._pending and self._pending.done():
+            self.wait()
+
+    def _shares(self) -> tuple[dict[str, Any], list[Share]]:
+        state, tensors = tree.split(self._capture())
+        return state, shares_of(tensors, replicated_keys(self._parts.task, state), self._world.rank, self._world.size)
+
+    def _staged(self) -> Callable[[], None]:
+        self.wait()  # There is one buffer, which bounds memory however often the trigger fires.
+        state, shares = self._shares()
+        staged, iteration = self._stage.copy(shares), self._run.position.iteration
+        group = self._world.background_group
+
+        def write() -> None:
+            folder, storage, rank = self._shelf.folder(iteration), self._output.storage, self._world.rank
+            write_checkpoint(
+                storage, folder, staged, self._commit, iteration=iteration, state=state, rank=rank, group=group
+            )
+            self.saved_at, self._run.checkpoint = iteration, self._shelf.location(iteration)
+
+        return write
+
+    def _commit(self, manifest: Manifest) -> None:
+        self._output.confirm()
+        self._output.storage.publish(LOG_FILE)
+        self._shelf.commit(manifest)
+        self.damaged.discard(manifest.iteration)
+        try:
+            self._shelf.tidy(manifest, self._keep, self.damaged)
+        except OSError as error:
+            log.warning(f"Old checkpoints could not be deleted: {error}")
+
+    def _start(self, work: Callable[[], None]) -> None:
+        pending = self._pending = Future[None]()
+
+        def run() -> None:
+            try:
+                work()
+                pending.set_result(None)
+            except BaseException as error:
+                pending.set_exception(error)
+
+        Thread(target=run, name="checkpoint", daemon=True).start()

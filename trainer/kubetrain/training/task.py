@@ -1,0 +1,82 @@
+"""What users write."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils.data import Dataset, default_collate
+
+from kubetrain.api.errors import MisconfigurationException
+
+
+@dataclass(frozen=True)
+class Objective:
+    """One of several losses, with the optimizer that it steps on every `every`-th iteration."""
+
+    name: str
+    loss: Callable[[Any], Tensor]
+    optimizer: Optimizer
+    every: int = 1
+
+
+class Task(nn.Module):
+    """A model with its data, loss and optimizer. Define `train_data`, `compute_loss` and `make_optimizer`."""
+
+    def train_data(self) -> Dataset[Any]:
+        """A Dataset, never a DataLoader. Every rank must return the same samples."""
+        raise self._must_define("train_data(self)")
+
+    def compute_loss(self, batch: Any) -> Tensor:
+        """The mean loss of a micro-batch. Also used to evaluate."""
+        raise self._must_define("compute_loss(self, batch)")
+
+    def make_optimizer(self) -> Optimizer:
+        """Called after the task has been moved and sharded."""
+        raise self._must_define("make_optimizer(self), or objectives(self)")
+
+    def val_data(self) -> Dataset[Any] | None:
+        """Evaluated at the end of each epoch and of the run."""
+        return None
+
+    def test_data(self) -> Dataset[Any] | None:
+        """Evaluated at the end of the run."""
+        return None
+
+    def prepare(self) -> None:
+        """For downloads: runs in one process of each pod, before any data is asked for. Set no attributes here."""
+
+    def collate(self, samples: list[Any]) -> Any:
+        """Make a micro-batch of samples."""
+        return default_collate(samples)
+
+    def loss_weight(self, batch: Any) -> float | Tensor:
+        """How many things, such as tokens, the loss of this micro-batch is a mean over. Default: its samples."""
+        raise self._must_define("loss_weight(self, batch) to call it")
+
+    def order_samples(self, epoch: int, generator: torch.Generator) -> Sequence[int] | Tensor | None:
+        """An epoch's indices into `train_data`, for weighted or bucketed sampling. Draw from `generator`."""
+        return None
+
+    def make_scheduler(self, optimizer: Optimizer, iterations: int) -> Any:
+        """A scheduler that is stepped once per iteration, for a run of so many iterations; or None."""
+        return None
+
+    def objectives(self) -> Sequence[Objective]:
+        """For several optimizers, in place of `make_optimizer`. They run in this order on each batch."""
+        return [Objective("loss", self.compute_loss, self.make_optimizer())]
+
+    def export(self, folder: Path) -> None:
+        """Save the finished model in a format of its own. Runs on rank 0, with whole weights."""
+
+    def _must_define(self, what: str) -> MisconfigurationException:
+        return MisconfigurationException(f"{type(self).__name__} must define {what}.")
+
+
+def defined(task: Task, method: str) -> Any:
+    """The task's method, or None if it only has the default."""
+    bound = getattr(task, method)
+    return None if getattr(bound, "__func__", None) is getattr(Task, method) else bound

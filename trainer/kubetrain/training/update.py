@@ -1,0 +1,114 @@
+"""One iteration's update: for each objective, accumulate, reduce, unscale, check, clip and step."""
+
+import logging
+import math
+import time
+from functools import partial
+
+from kubetrain.api.errors import NonFiniteError
+from kubetrain.data.batches import Batch
+from kubetrain.plugins.plugin import hooks_named
+from kubetrain.training.assembly import Assembly
+from kubetrain.training.buffers import BufferCopy
+from kubetrain.training.passes import MicroBatch, Passes
+from kubetrain.training.run import Run
+from kubetrain.training.task import Objective, defined
+
+MOST_SKIPPED_IN_A_ROW = 10
+
+log = logging.getLogger("kubetrain")
+
+
+class Update:
+    def __init__(self, parts: Assembly, run: Run) -> None:
+        self._parts, self._run, self._strategy = parts, run, parts.strategy
+        contexts = hooks_named("train_step_context", parts.plugins)
+        self._passes = Passes(parts.train_batches, parts.strategy, defined(parts.task, "loss_weight"), contexts)
+        self._before_step = hooks_named("pre_optimizer_step", parts.plugins)
+        self._after_step = hooks_named("post_optimizer_step", parts.plugins)
+        self._before_objective, self._before_filler = BufferCopy(parts.task), BufferCopy(parts.task)
+        self._clock_start = time.monotonic() - run.elapsed
+        self._elapsed = run.elapsed
+
+    def __call__(self, batch: Batch) -> None:
+        iteration, skipped_losses = batch.end.iteration, []
+        passes, weight = self._passes.plan(batch, at_least=1)
+        losses = []
+        for index, objective in enumerate(self._parts.objectives):
+            if passes and iteration % objective.every == 0:
+                self._accumulate(index, objective, passes, weight, iteration)
+                loss, is_finite = self._check(objective)
+                losses.append(loss)
+                if is_finite:
+                    self._step(index, objective)
+                else:
+                    self._strategy.skip(objective.optimizer)
+                    self._before_objective.put_back()
+                    skipped_losses.append(loss)
+        if losses:
+            self._run.observation.unread["loss"] = sum(losses)
+            self._count(skipped_losses, iteration)
+        for scheduler in self._parts.schedulers:
+            scheduler.step()
+        self._run.end_iteration(batch.end, self._elapsed)
+
+    def _accumulate(
+        self, index: int, objective: Objective, passes: list[list[MicroBatch]], weight: float, iteration: int
+    ) -> None:
+        strategy = self._strategy
+        strategy.clear_gradients(objective.optimizer)
+        self._before_objective.take()
+        # The strategy averages over the ranks, and we want the weighted sum.
+        scale = strategy.world.size * self._loss_scale() / weight
+        place = ("forward", iteration, index)
+        for number, micro_batches in enumerate(passes, start=1):
+            forward = partial(self._passes.forward, objective.loss, objective.name, micro_batches, place, scale)
+            is_filler = not micro_batches[0].weight
+            if is_filler:
+                self._before_filler.take()
+            strategy.train_pass(forward, last=number == len(passes))
+            if is_filler:
+                self._before_filler.put_back()
+
+    def _check(self, objective: Objective) -> tuple[float, bool]:
+        """The iteration's one wait for the device, which also brings the reported values and rank 0's clock."""
+        strategy = self._strategy
+        not_finite = strategy.unscale_and_check(objective.optimizer, self._loss_scale())
+        clock = 0.0 if strategy.world.rank else time.monotonic() - self._clock_start
+        means, (faults, self._elapsed) = self._passes.means.agree([not_finite, clock])
+        self._run.observation.unread.update(means)
+        return means[objective.name], faults == 0 and math.isfinite(means[objective.name])
+
+    def _step(self, index: int, objective: Objective) -> None:
+        self._strategy.clip(objective.optimizer)
+        for hook in self._before_step:
+            hook(objective.optimizer, index)
+        self._strategy.step(objective.optimizer)
+        for hook in self._after_step:
+            hook(objective.optimizer, index)
+
+    def _loss_scale(self) -> float:
+        loss_scale = self._strategy.precision.loss_scale
+        return loss_scale.value if loss_scale else 1.0
+
+    def _count(self, skipped_losses: list[float], iteration: int) -> None:
+        run, loss_scale = self._run, self._strategy.precision.loss_scale
+        # An overflow under a finite loss is how fp16 finds its scale, and no sign of divergence.
+        is_overflow = self._loss_scale() > 1 and all(map(math.isfinite, skipped_losses))
+        if loss_scale:
+            loss_scale.update(finite=not skipped_losses)
+        if not skipped_losses:
+            run.skipped_in_a_row = 0
+            return
+        run.skipped += 1
+        run.observation["skipped_iterations"] = run.skipped
+        if is_overflow:
+            return
+        run.skipped_in_a_row += 1
+        if run.skipped_in_a_row >= MOST_SKIPPED_IN_A_ROW:
+            raise NonFiniteError(
+                f"The loss or the gradients were non-finite (NaN or inf) in {run.skipped_in_a_row} iterations "
+                f"in a row, up to iteration {iteration}. Lower the learning rate, or check the data."
+            )
+        if run.skipped_in_a_row == 1 and self._strategy.world.rank == 0:
+            log.warning(f"Skipped iteration {iteration}: its loss or gradients were non-finite.")

@@ -1,0 +1,74 @@
+"""The agent's HTTP port."""
+
+import json
+import socket
+import threading
+from collections.abc import Callable
+from http import HTTPStatus
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from typing import Any
+
+from kubetrain.agent.rounds import Gathering, Refused
+from kubetrain.api.heartbeat import Heartbeat
+
+_MOST_REQUEST_BYTES = 1024
+
+
+class Server(ThreadingHTTPServer):
+    def __init__(
+        self,
+        listener: socket.socket,
+        heartbeat: Callable[[], Heartbeat],
+        metrics: Callable[[], bytes],
+        gathering: Gathering,
+    ) -> None:
+        super().__init__(listener.getsockname()[:2], _Handler, bind_and_activate=False)
+        self.socket.close()
+        self.socket, self.heartbeat, self.metrics, self.gathering = listener, heartbeat, metrics, gathering
+
+    def start(self) -> None:
+        threading.Thread(target=self.serve_forever, name="http", daemon=True).start()
+
+    def handle_error(self, request: Any, client_address: Any) -> None:
+        """A client that hangs up is no news for the pod's log."""
+
+
+class _Handler(BaseHTTPRequestHandler):
+    server: Server
+    timeout = 10
+
+    def do_GET(self) -> None:
+        route = self.path.partition("?")[0]
+        if route == "/heartbeat":
+            self._answer(HTTPStatus.OK, self.server.heartbeat().to_bytes())
+        elif route == "/metrics":
+            self._answer(HTTPStatus.OK, self.server.metrics(), "text/plain; version=0.0.4; charset=utf-8")
+        else:
+            self.send_error(HTTPStatus.NOT_FOUND)
+
+    def do_POST(self) -> None:
+        if self.path != "/join":
+            self.send_error(HTTPStatus.NOT_FOUND)
+            return
+        try:
+            length = int(self.headers["Content-Length"])
+            if not 0 < length <= _MOST_REQUEST_BYTES:
+                raise ValueError
+            question = json.loads(self.rfile.read(length))
+            port = self.server.gathering.join(question["job"], question["generation"], question["replica"])
+        except (ValueError, KeyError, TypeError, RecursionError):
+            self.send_error(HTTPStatus.BAD_REQUEST)
+        except Refused as refusal:
+            self._answer(HTTPStatus.FORBIDDEN, json.dumps({"refused": str(refusal)}).encode())
+        else:
+            self._answer(HTTPStatus.OK, json.dumps({"storePort": port}).encode())
+
+    def _answer(self, status: HTTPStatus, body: bytes, content_type: str = "application/json") -> None:
+        self.send_response(status)
+        self.send_header("Content-Type", content_type)
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        self.wfile.write(body)
+
+    def log_message(self, format: str, *args: Any) -> None:
+        pass

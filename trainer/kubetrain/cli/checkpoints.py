@@ -1,0 +1,58 @@
+"""`kubetrain checkpoints`"""
+
+import sys
+
+from kubetrain.api.errors import MisconfigurationException
+from kubetrain.checkpoints import tree
+from kubetrain.checkpoints.manifest import Damaged
+from kubetrain.checkpoints.model_file import folder_and_name, write_model
+from kubetrain.checkpoints.reading import read_tensors
+from kubetrain.checkpoints.shelf import Shelf
+from kubetrain.checkpoints.storage import open_storage
+from kubetrain.cli.table import print_table
+
+
+def _chosen(output: str, iteration: int | None) -> tuple[Shelf, list[int]]:
+    shelf = Shelf(open_storage(output))
+    present = shelf.iterations()
+    if not present:
+        raise MisconfigurationException(f"There are no checkpoints in {output}.")
+    if iteration is not None and iteration not in present:
+        raise MisconfigurationException(f"{output} has no checkpoint at iteration {iteration}. It has: {present}.")
+    return shelf, present if iteration is None else [iteration]
+
+
+def list_checkpoints(output: str, iteration: int | None, *, check: bool) -> int:
+    shelf, iterations = _chosen(output, iteration)
+    rows, is_any_damaged = [("ITERATION", "SAVED", "SIZE", "STATE")], False
+    for each in reversed(iterations):
+        saved = size = ""
+        try:
+            state = "incomplete: no manifest"
+            if manifest := shelf.manifest(each):
+                saved, size = manifest.time, f"{manifest.size / 2**20:.1f} MiB"
+                if check:
+                    shelf.verify(manifest)
+                state = ("good" if check else "complete") + (", end of the run" if shelf.is_finished(each) else "")
+        except Damaged as damage:
+            state, is_any_damaged = f"damaged: {damage}", True
+        rows.append((str(each), saved, size, state))
+    print_table(rows)
+    return int(is_any_damaged)
+
+
+def export_checkpoint(output: str, iteration: int | None, file: str) -> int:
+    shelf, iterations = _chosen(output, iteration)
+    for each in iterations:
+        try:
+            if manifest := shelf.manifest(each):
+                keys = {name: key for name, node in manifest.state["weights"].items() if (key := tree.key_of(node))}
+                tensors = read_tensors(shelf.storage, shelf.folder(each), manifest, dict.fromkeys(keys.values()))
+                folder, name = folder_and_name(file)
+                write_model(open_storage(folder), {name: tensors[key] for name, key in keys.items()}, name)
+                print(f"Wrote the weights of iteration {each} to {file}.")
+                return 0
+        except Damaged as damage:
+            print(f"The checkpoint at iteration {each} is damaged: {damage}.", file=sys.stderr)
+    print(f"There is no good checkpoint to export in {output}.", file=sys.stderr)
+    return 1

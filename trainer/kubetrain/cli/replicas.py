@@ -1,0 +1,116 @@
+"""Starts one process for each replica of a job, in place of its pods."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+import uuid
+from pathlib import Path
+
+from kubetrain.api import assignment as api
+from kubetrain.api.codec import encode
+from kubetrain.api.enums import TrainerState
+from kubetrain.api.errors import FieldError
+from kubetrain.api.heartbeat import WORKER_ERROR, WORKER_KILLED, Fault, Heartbeat
+from kubetrain.api.location import resolve
+from kubetrain.api.seat import ON_LOOPBACK, listen, usable_cpus
+from kubetrain.cli.job_file import JobFile
+
+_HOST = "127.0.0.1"
+
+
+class Replicas:
+    def __init__(self, job: JobFile, folder: Path) -> None:
+        self._job, self._folder = job, folder
+        self.processes: list[subprocess.Popen[bytes]] = []
+        self._variables = self._job_variables()
+
+    def start(self) -> None:
+        spec = self._job.spec
+        threads = max(usable_cpus() // (spec.replicas * spec.device_count), 1)
+        environment = {"OMP_NUM_THREADS": str(threads), **ON_LOOPBACK, **os.environ, **self._variables}
+        if self._job.source_files:
+            (source := self._folder / "source").mkdir()
+            for name, text in self._job.source_files.items():
+                (source / name).write_text(text, encoding="utf-8")
+            environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(source), environment.get("PYTHONPATH")]))
+        (self._start_agents if spec.task else self._start_commands)(environment)
+
+    def last_word(self, replica: int, ended_at: float) -> Heartbeat:
+        """The agent's own, or one made from the exit code."""
+        file, code = self._folder / str(replica) / "last-word", self.processes[replica].returncode
+        if file.exists() and (beat := Heartbeat.parse(file.read_bytes())):
+            return beat
+        if code == 0:
+            return Heartbeat(state=TrainerState.FINISHED)
+        reason, how = (
+            (WORKER_KILLED, f"was killed by signal {-code}") if code < 0 else (WORKER_ERROR, f"exited with code {code}")
+        )
+        exit_code = 128 - code if code < 0 else code
+        fault = Fault(reason=reason, message=f"replica {replica} {how}.", exit_code=exit_code, time=ended_at)
+        return Heartbeat(state=TrainerState.INTERRUPTED, fault=fault)
+
+    def _job_variables(self) -> dict[str, str]:
+        spec = self._job.spec
+        variables = {str(each.get("name")): str(each.get("value", "")) for each in spec.env if "valueFrom" not in each}
+        if spec.output:
+            location = resolve(spec.output)
+            variables[api.OUTPUT_VARIABLE] = (
+                location if "://" in location else str(Path(location).expanduser().absolute())
+            )
+        return variables
+
+    def _on_own_gpus(self, replica: int, environment: dict[str, str]) -> dict[str, str]:
+        """As in a pod, each replica sees only its own."""
+        spec = self._job.spec
+        if spec.device_type != "gpu":
+            return environment
+        every = ",".join(map(str, range(spec.replicas * spec.device_count)))
+        visible = environment.get("CUDA_VISIBLE_DEVICES", every).split(",")
+        own = visible[replica * spec.device_count : (replica + 1) * spec.device_count]
+        return environment | {"CUDA_VISIBLE_DEVICES": ",".join(own)}
+
+    def _start_agents(self, environment: dict[str, str]) -> None:
+        job, uid = self._job, str(uuid.uuid4())
+        folders = [self._folder / str(replica) for replica in range(job.spec.replicas)]
+        for replica, folder in enumerate(folders):
+            assignment = api.Assignment(
+                job=uid,
+                name=job.name,
+                namespace=job.namespace,
+                replica=replica,
+                spec=api.for_agent(job.spec),
+                host=_HOST,
+                port=0,
+                last_word=str(folder / "last-word"),
+            )
+            folder.mkdir()
+            (folder / api.ASSIGNMENT_FILE).write_text(json.dumps(encode(assignment)))
+            command = [sys.executable, "-m", "kubetrain.agent", str(folder)]
+            self.processes.append(subprocess.Popen(command, env=self._on_own_gpus(replica, environment)))
+        while not (port_file := folders[0] / api.PORT_FILE).exists():
+            if self.processes[0].poll() is not None:
+                return
+            time.sleep(0.01)
+        membership = api.Membership(
+            generation=1, replicas=len(folders), leader=_HOST, leader_port=int(port_file.read_text())
+        )
+        for folder in folders:
+            (folder / api.MEMBERSHIP_FILE).write_text(json.dumps(encode(membership)))
+
+    def _start_commands(self, environment: dict[str, str]) -> None:
+        spec = self._job.spec
+        with listen(_HOST) as free:
+            port = free.getsockname()[1]
+        # A pod finds its ConfigMap's files in the working folder.
+        folder = self._folder / "source" if self._job.source_files else None
+        for replica in range(spec.replicas):
+            known = api.torchrun_variables(spec, replica, _HOST, port) | self._variables
+            command = [api.rewrite_word(word, known, known.__getitem__, str) for word in spec.command]
+            try:
+                self.processes.append(
+                    subprocess.Popen(command, env=self._on_own_gpus(replica, environment | known), cwd=folder)
+                )
+            except OSError as error:
+                raise FieldError(("command",), f"cannot run {command[0]!r}: {error.strerror}.") from None

@@ -1,0 +1,108 @@
+"""Reads YAML as kubectl would, remembering the line of each field."""
+
+import codecs
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from kubetrain.api.errors import FieldPath, MisconfigurationException
+
+MAX_BYTES = 2**20
+MAX_VALUES = 100_000
+_MAX_DEPTH = 64
+
+
+class _Loader(yaml.SafeLoader):
+    pass
+
+
+# Kubernetes reads 1e-3 as a number and 2026-01-01 as text. PyYAML by itself does the opposite.
+_Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789")
+)
+for _tag in ("timestamp", "value"):
+    _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", lambda _, node: node.value)
+
+
+def _integer(loader: yaml.SafeLoader, node: yaml.ScalarNode) -> int | str:
+    return node.value if ":" in node.value else loader.construct_yaml_int(node)  # 16:9 is not a number in base 60.
+
+
+_Loader.add_constructor("tag:yaml.org,2002:int", _integer)
+
+
+@dataclass(frozen=True)
+class Document:
+    file: Path
+    value: Any
+    node: yaml.Node
+
+    def where(self, path: FieldPath) -> str:
+        """`file:line` of the field, or of the nearest thing around it that is there."""
+        node, line = self.node, self.node.start_mark.line
+        for step in path:
+            if isinstance(node, yaml.MappingNode):
+                found = [(key, value) for key, value in node.value if key.value == step]
+            else:
+                is_item = isinstance(node, yaml.SequenceNode) and isinstance(step, int) and step < len(node.value)
+                found = [(node.value[step], node.value[step])] if is_item else []
+            if not found:
+                break
+            line, node = found[-1][0].start_mark.line, found[-1][1]
+        return f"{self.file}:{line + 1}"
+
+
+def read_documents(file: Path) -> list[Document]:
+    text = _read_text(file)
+    try:
+        loader, documents, budget = _Loader(text), [], [MAX_VALUES]
+        while loader.check_node():
+            node: Any = loader.get_node()
+            _check(node, budget, 0)
+            documents.append(Document(file, loader.construct_document(node), node))
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line if error.problem_mark else 0
+        has_tab = "\t" in "".join(text.split("\n")[line : line + 1])
+        advice = " YAML is indented with spaces: replace the tab." if has_tab else ""
+        raise MisconfigurationException(f"{file}:{line + 1}: {error.problem}.{advice}") from None
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        raise MisconfigurationException(f"{file}: not YAML: {str(error).splitlines()[0]}") from None
+    return [document for document in documents if document.value is not None]
+
+
+def _read_text(file: Path) -> str:
+    try:
+        with file.open("rb") as stream:
+            data = stream.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise MisconfigurationException(f"{file}: {error.strerror}.") from None
+    if len(data) > MAX_BYTES:
+        raise MisconfigurationException(f"{file}: a job file can have at most {MAX_BYTES // 2**20} MiB.")
+    try:
+        return data.decode("utf-16" if data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise MisconfigurationException(f"{file}:{line}: this is not UTF-8. Save the file as UTF-8.") from None
+
+
+def _check(node: yaml.Node, budget: list[int], depth: int) -> None:
+    """Walks through aliases as a reader would, so a file that blows up is refused before it does."""
+    budget[0] -= 1
+    if budget[0] < 0 or depth > _MAX_DEPTH:
+        problem = f"with its aliases written out, the file has over {MAX_VALUES} values or {_MAX_DEPTH} levels"
+        raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark)
+    children = node.value if isinstance(node, yaml.SequenceNode) else []
+    if isinstance(node, yaml.MappingNode):
+        lines: dict[str, int] = {}
+        for key, value in node.value:
+            if isinstance(key, yaml.ScalarNode) and key.value != "<<":
+                if key.value in lines:
+                    problem = f"{key.value} is a duplicate of the key on line {lines[key.value]}. Remove one of them"
+                    raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+                lines[key.value] = key.start_mark.line + 1
+            children += [key, value]
+    for child in children:
+        _check(child, budget, depth + 1)

@@ -1,21 +1,29 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: help demo test quick lint generate cluster-demo
+.PHONY: help demo test quick lint generate cluster-test cluster-demo
 
 help:  ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-14s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
 
 # torch goes first and by its exact version, so that a CPU build already at hand is taken.
-.venv/installed: pyproject.toml constraints.txt
+.venv/examples: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet -r constraints.txt
-	$(BIN)/pip install --quiet -c constraints.txt -e '.[dev]'
+	$(BIN)/pip install --quiet -c constraints.txt -e '.[examples]'
 	touch $@
 
-demo: .venv/installed  ## Train digits on two processes, with no cluster
+# Without the two variables, DeepSpeed's build looks for CUDA.
+.venv/installed: .venv/examples
+	DS_BUILD_OPS=0 DS_ACCELERATOR=cpu $(BIN)/pip install --quiet -c constraints.txt -e '.[dev]'
+	touch $@
+
+demo: .venv/examples  ## Train digits on two processes, with no cluster
 	rm -rf runs/demo
 	$(BIN)/kubetrain run manifests/examples/digits.yaml --output runs/demo
+
+cluster-demo:  ## Train digits on two pods of a real cluster on this machine (needs root)
+	hack/cluster-demo
 
 lint: .venv/installed  ## ruff, mypy and import-linter
 	$(BIN)/ruff check
@@ -28,3 +36,10 @@ quick: .venv/installed  ## The tests for everyday work, in under a minute
 
 test: lint  ## Everything, the cluster's tests included where a cluster can run
 	$(BIN)/pytest -q -m 'not cluster'
+	$(MAKE) --no-print-directory cluster-test
+
+cluster-test: .venv/installed  ## Only the cluster's tests
+	hack/with-cluster $(BIN)/pytest -q tests/cluster
+
+generate: .venv/examples  ## Write the CRD, the field reference and manifests/install.yaml
+	$(BIN)/python hack/generate.py

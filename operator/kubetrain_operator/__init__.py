@@ -1,1 +1,1 @@
-"""The operator: watch, queue, plan, apply."""
+"""The operator: watch -> queue -> plan -> apply. `model`, `builders` and `plan` are pure; `runtime` does the I/O."""

@@ -25,6 +25,7 @@ class About:
     min_items: int | None = None
     max_items: int | None = None
     pattern: Pattern | None = None
+    internal: bool = False  # The reference leaves out what is inside the field, as it may change in any release.
 
 
 @dataclass(frozen=True)

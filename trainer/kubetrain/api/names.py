@@ -8,3 +8,6 @@ PLURAL = "trainingjobs"
 
 JOB_LABEL = f"{GROUP}/job"
 REPLICA_LABEL = f"{GROUP}/replica"
+ASSIGNMENT_ANNOTATION = f"{GROUP}/assignment"
+MEMBERSHIP_ANNOTATION = f"{GROUP}/membership"
+TRAINER_CONTAINER = "trainer"

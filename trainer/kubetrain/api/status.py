@@ -34,6 +34,34 @@ class Failure:
     node: str | None = described("Its node.", None)
     exit_code: int | None = described("Its exit code; 128 + N for signal N.", None)
     message: str = described("The cause, and the end of the traceback.", "")
+    time: str | None = described("When the operator saw it.", None)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Columns:
+    pods: str | None = described("Pods that run, out of `spec.replicas`.", None)
+    iteration: str | None = described("Iterations completed, out of all.", None)
+    loss: str | None = described("The latest loss, rounded.", None)
+    eta: str | None = described("An estimate of the time left.", None)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Gang:
+    """One generation of pods. The operator writes each step here before it acts, so it can be killed at any time."""
+
+    generation: int = described("Counts up from 1. It is part of each pod's name.")
+    replicas: int = described("The number of pods.")
+    fingerprint: str = described("A hash of the pod fields that they were made from.")
+    created: bool = described("All pods have existed, so one that is missing was lost.", False)
+    placed_at: str | None = described("When the start-up timeout began to run.", None)
+    started_at: str | None = described("When all were first seen running.", None)
+    finished: list[int] = described("The replicas that have succeeded.", list)
+    iteration: int = described("The lowest iteration seen. One above it shows progress.", 0)
+    suspect: str | None = described("The first pod seen to fail, while the true cause may still show up.", None)
+    suspected_at: str | None = described("When it was seen.", None)
+    closed: bool = described("The pods are being stopped, or are gone.", False)
+    retry_at: str | None = described("The next generation does not start before this.", None)
+    setbacks: int = described("Generations in a row that got nowhere. It sets the back-off.", 0)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,6 +77,18 @@ class Status:
     checkpoint: str | None = described("The last good checkpoint.", None)
     restarts: int = described("How often the job has restarted.", 0)
     failures: list[Failure] = described("The last ten failures, oldest first.", list)
+
+    # Only the operator sets the rest.
+    counted_restarts: int | None = described("The restarts that count against `maxRestarts`.", None)
+    observed_generation: int | None = described("The `metadata.generation` that this status describes.", None)
+    replicas: int | None = described("Pods that run now.", None)
+    image: str | None = described("The image, pinned at the first start.", None)
+    start_time: str | None = described("When all pods first ran.", None)
+    completion_time: str | None = described("When the job ended.", None)
+    active_seconds: float | None = described("Time counted against the deadline before `activeSince`.", None)
+    active_since: str | None = described("Since when the deadline's clock has been running.", None)
+    columns: Columns | None = described("Texts for `kubectl get`. Not for programs.", None, internal=True)
+    gang: Gang | None = described("The operator's record of the pods. Not for programs.", None, internal=True)
 
 
 def conditions_for(

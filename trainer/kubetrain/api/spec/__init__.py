@@ -4,6 +4,7 @@ from dataclasses import dataclass, fields
 from typing import ClassVar
 
 from kubetrain.api.fields import Rule, camel_case, default_of
+from kubetrain.api.spec.lifecycle import LifecycleFields
 from kubetrain.api.spec.pods import PodFields
 from kubetrain.api.spec.training import SavingFields, TrainingFields
 from kubetrain.api.spec.workload import WorkloadFields
@@ -18,7 +19,7 @@ def _needs_a_task(name: str, default: object) -> Rule:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Spec(SavingFields, TrainingFields, PodFields, WorkloadFields):
+class Spec(LifecycleFields, SavingFields, TrainingFields, PodFields, WorkloadFields):
     RULES: ClassVar[tuple[Rule, ...]] = (
         Rule(
             "!has(self.task) || has(self.epochs) || has(self.iterations)",

@@ -1,0 +1,48 @@
+# Two images:
+#   docker build --target operator -t REGISTRY/kubetrain-operator:0.1.0 .
+#   docker build --target trainer  -t REGISTRY/kubetrain-trainer:0.1.0 .
+# A base image needs pip and Python 3.11 or newer; the trainer's also needs apt.
+ARG OPERATOR_BASE=python:3.11-slim
+ARG TRAINER_BASE=python:3.11-slim
+
+# A stage of its own, so that an edit to pyproject.toml that leaves the dependencies alone reinstalls none.
+FROM ${OPERATOR_BASE} AS requirements
+COPY pyproject.toml hack/requirements.py /src/
+RUN for image in operator trainer; do python /src/requirements.py $image > /$image.txt || exit; done
+
+
+FROM ${OPERATOR_BASE} AS wheel
+RUN pip install --no-cache-dir 'setuptools>=77'
+COPY pyproject.toml /src/
+COPY operator /src/operator
+COPY trainer /src/trainer
+# The readme is left empty so that editing it rebuilds nothing.
+RUN touch /src/README.md && pip wheel --no-cache-dir --no-deps --no-build-isolation --wheel-dir /wheel /src
+
+
+FROM ${OPERATOR_BASE} AS operator
+COPY --from=requirements /operator.txt /opt/build/requirements.txt
+RUN pip install --no-cache-dir -r /opt/build/requirements.txt
+COPY --from=wheel /wheel /opt/build/wheel
+RUN pip install --no-cache-dir --no-deps /opt/build/wheel/*.whl
+USER 65532:65532
+ENTRYPOINT ["python", "-m", "kubetrain_operator"]
+
+
+FROM ${TRAINER_BASE} AS trainer
+# torch.compile needs a compiler at run time, for GPUs too.
+RUN apt-get update && apt-get install -y --no-install-recommends g++ && rm -rf /var/lib/apt/lists/* \
+    && useradd --uid 65532 --user-group --home-dir /kubetrain/home kubetrain \
+    && install -d -o kubetrain -g kubetrain /kubetrain/home /kubetrain/work
+# torch's Linux wheel brings its own CUDA libraries. It has a layer to itself, as it is large and seldom changes.
+COPY constraints.txt /opt/build/
+RUN pip install --no-cache-dir -r /opt/build/constraints.txt
+COPY --from=requirements /trainer.txt /opt/build/requirements.txt
+RUN pip install --no-cache-dir -c /opt/build/constraints.txt -r /opt/build/requirements.txt
+COPY --from=wheel /wheel /opt/build/wheel
+RUN pip install --no-cache-dir --no-deps /opt/build/wheel/*.whl
+# The driver comes from the node. Some clusters mount it under /usr/local/nvidia and leave it to the image to look there.
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility LD_LIBRARY_PATH=/usr/local/nvidia/lib:/usr/local/nvidia/lib64
+USER 65532:65532
+WORKDIR /kubetrain/work
+CMD ["kubetrain", "--help"]

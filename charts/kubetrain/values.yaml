@@ -1,0 +1,51 @@
+# The images are not published. Build both from the Dockerfile, push them, and set the two registries.
+# An empty tag is the chart's appVersion. A digest (sha256:...) wins over the tag.
+image:
+  registry: localhost
+  repository: kubetrain-operator
+  tag: ""
+  digest: ""
+  pullPolicy: IfNotPresent
+  pullSecrets: []  # [{name: SECRET}], in the release's namespace
+
+# For jobs that name no image of their own.
+trainerImage:
+  registry: localhost
+  repository: kubetrain-trainer
+  tag: ""
+  digest: ""
+  pullPolicy: IfNotPresent
+  pullSecrets: []  # [{name: SECRET}], in each job's namespace
+
+# Empty: all namespaces. Otherwise the operator has rights in these only, and ignores jobs elsewhere.
+watchNamespaces: []
+
+# The CRD, and the roles that let a namespace's viewers see jobs and its editors write them. These belong to the whole
+# cluster, so switch this off for every release but one. Uninstalling keeps the CRD, and with it all jobs.
+crd:
+  install: true
+
+# Gives each new job a NetworkPolicy that admits only its own pods, the operator and Prometheus.
+networkPolicy:
+  enabled: false
+  prometheus:  # NetworkPolicy peers
+    - namespaceSelector:
+        matchLabels:
+          kubernetes.io/metadata.name: monitoring
+      podSelector:
+        matchLabels:
+          app.kubernetes.io/name: prometheus
+
+# The operator's own pods. One leads, and the others stand by.
+replicas: 2
+resources:
+  requests:
+    cpu: 100m
+    memory: 128Mi
+  limits:
+    memory: 512Mi
+nodeSelector: {}
+tolerations: []
+affinity: {}
+priorityClassName: ""
+podAnnotations: {}

@@ -1,0 +1,80 @@
+"""`python -m kubetrain_operator`: wait for the lease, work until any part stops, then exit."""
+
+import asyncio
+import json
+import logging
+import os
+import signal
+import socket
+import sys
+from collections.abc import Coroutine
+from typing import Any
+
+from kubetrain.api.codec import decode
+from kubetrain_operator.model.settings import SETTINGS_VARIABLE, Settings
+from kubetrain_operator.runtime.client import HttpClient
+from kubetrain_operator.runtime.events import Events
+from kubetrain_operator.runtime.heartbeats import poll_heartbeats
+from kubetrain_operator.runtime.lease import Lease, LeaseLost
+from kubetrain_operator.runtime.queue import Queue
+from kubetrain_operator.runtime.reconcile import Reconciler
+from kubetrain_operator.runtime.server import start_server
+from kubetrain_operator.runtime.store import Store
+from kubetrain_operator.runtime.watch import Watcher
+
+
+async def run(settings: Settings) -> None:
+    client, queue = await HttpClient.connect(), Queue()
+    store, events = Store(queue.add), Events(client)
+    watcher = Watcher(client, store, settings)
+    # By the pod's name, so that a leader whose container restarts takes up its own lease at once.
+    lease = Lease(client, settings.namespace, settings.lease, socket.gethostname())
+    server = await start_server(store, lease, watcher.synced)
+    stop = asyncio.Event()
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stop.set)  # kopf takes the signal over, once it runs.
+
+    async def work() -> None:
+        await watcher.synced.wait()
+        await queue.run(Reconciler(client, store, settings, events.announce).reconcile)
+
+    try:
+        await _until_one_ends(stop.wait(), lease.acquire())
+        if lease.held:
+            parts = (
+                lease.keep(),
+                watcher.resync(),
+                watcher.watch(),
+                work(),
+                poll_heartbeats(store, queue),
+                events.run(),
+            )
+            await _until_one_ends(stop.wait(), *parts)
+    finally:
+        await lease.release()
+        await server.cleanup()
+        await client.close()
+
+
+async def _until_one_ends(*parts: Coroutine[Any, Any, object]) -> None:
+    tasks = [asyncio.create_task(part) for part in parts]
+    done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)
+    for task in done:
+        if not task.cancelled():
+            task.result()
+
+
+def main() -> None:
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    if SETTINGS_VARIABLE not in os.environ:
+        sys.exit(f"{SETTINGS_VARIABLE} is not set. Install the operator with its Helm chart, which sets it.")
+    try:
+        asyncio.run(run(decode(Settings, json.loads(os.environ[SETTINGS_VARIABLE]))))
+    except LeaseLost as error:
+        sys.exit(f"stopping: {error}")
+
+
+if __name__ == "__main__":
+    main()

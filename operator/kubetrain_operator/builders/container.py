@@ -1,0 +1,72 @@
+"""The container that trains."""
+
+import re
+from typing import Any
+
+from kubetrain.api.assignment import AGENT_PORT, OUTPUT_VARIABLE, rewrite_word, torchrun_variables
+from kubetrain.api.enums import DeviceType
+from kubetrain.api.errors import FieldError
+from kubetrain.api.location import CLAIMS_VARIABLE, resolve
+from kubetrain.api.names import TRAINER_CONTAINER
+from kubetrain.api.spec import Spec
+from kubetrain.api.spec.pods import GPU_RESOURCE
+from kubetrain_operator.builders.merge import merge
+from kubetrain_operator.builders.names import host_name, service_name
+from kubetrain_operator.builders.storage import AGENT_FOLDER, CLAIMS_FOLDER, HOME_FOLDER
+from kubetrain_operator.model.job import Job
+
+
+def build_trainer(job: Job, replica: int, image: str) -> dict[str, Any]:
+    spec = job.spec
+    variables = {
+        "HOME": HOME_FOLDER,
+        "USER": "kubetrain",  # torch asks for the user's name, and most images have none for our user id.
+        "PYTHONUNBUFFERED": "1",
+        CLAIMS_VARIABLE: CLAIMS_FOLDER,
+        **({OUTPUT_VARIABLE: resolve(spec.output, CLAIMS_FOLDER)} if spec.output else {}),
+        **({} if spec.task else torchrun_variables(spec, replica, f"{host_name(job, 0)}.{service_name(job)}")),
+    }
+    container: dict[str, Any] = {
+        "name": TRAINER_CONTAINER,
+        "image": image,
+        "env": [{"name": name, "value": _escaped(value)} for name, value in variables.items()],
+        "terminationMessagePolicy": "FallbackToLogsOnError",
+    }
+    if spec.task:
+        container["command"] = ["python3", "-m", "kubetrain.agent", AGENT_FOLDER]
+        container["ports"] = [{"name": "metrics", "containerPort": AGENT_PORT}]
+    written = {"env": spec.env, "envFrom": spec.env_from, "volumeMounts": spec.volume_mounts}
+    return merge(container, {**written, "resources": _resources(spec)}, ("spec",))
+
+
+def add_command(spec: Spec, trainer: dict[str, Any]) -> None:
+    """Set the command on a merged container, whose variables and limits are known by now."""
+    variables = trainer.get("env", [])
+    names = [str(variable["name"]) for variable in variables]
+    cores = _cores(trainer.get("resources", {}).get("limits", {}).get("cpu"))
+    if cores and "OMP_NUM_THREADS" not in names:
+        # Left alone, torch starts a thread for each core of the node. (For a task, the agent sees to this.)
+        threads = max(1, int(cores / spec.device_count))
+        trainer["env"] = [{"name": "OMP_NUM_THREADS", "value": str(threads)}, *variables]
+    trainer.setdefault("command", [rewrite_word(word, names, "$({})".format, _escaped) for word in spec.command])
+
+
+def _escaped(text: str) -> str:
+    """The kubelet would expand `$(NAME)`, and turn `$$` into `$`."""
+    return text.replace("$", "$$")
+
+
+def _cores(quantity: object) -> float | None:
+    match = re.fullmatch(r"([0-9]{0,6}\.?[0-9]{1,9})(m?)", str(quantity))
+    return float(match[1]) / (1000 if match[2] else 1) if match else None
+
+
+def _resources(spec: Spec) -> dict[str, Any]:
+    wanted = spec.device_count if spec.device_type == DeviceType.GPU else 0
+    if spec.requested_gpus not in (0, wanted):
+        raise FieldError(
+            ("spec", "resources"),
+            f"it asks for {spec.requested_gpus} of {GPU_RESOURCE}, but accelerator and devices ask for {wanted}. "
+            "Remove one of them, or make them agree.",
+        )
+    return merge({"limits": {GPU_RESOURCE: wanted}} if wanted else {}, spec.resources, ("spec", "resources"))

@@ -1,0 +1,44 @@
+"""Names for a job's objects. Each is a DNS label, whatever the job is called."""
+
+import hashlib
+from typing import Any
+
+from kubetrain.api.names import API_VERSION, JOB_LABEL, KIND
+from kubetrain.api.status import Gang
+from kubetrain_operator.model.job import Job
+
+_STEM_LENGTH = 44  # Leaves room for the UID's hash, a generation of seven digits and a replica of four.
+
+
+def _stem(job: Job) -> str:
+    name = job.name.replace(".", "-")
+    return (name if name[0].isalpha() else f"j{name}")[:_STEM_LENGTH].rstrip("-")
+
+
+def service_name(job: Job) -> str:
+    """With a hash of the UID, it meets neither the user's own Services nor those of an earlier job of this name."""
+    return f"{_stem(job)}-{hashlib.sha256(job.uid.encode()).hexdigest()[:5]}"
+
+
+def group_name(job: Job, gang: Gang) -> str:
+    return f"{service_name(job)}-{gang.generation}"
+
+
+def pod_names(job: Job, gang: Gang) -> list[str]:
+    """By replica. They follow from status alone, so creating a pod twice makes one pod."""
+    group = group_name(job, gang)
+    return [f"{group}-{replica}" for replica in range(gang.replicas)]
+
+
+def host_name(job: Job, replica: int) -> str:
+    return f"{_stem(job)}-{replica}"
+
+
+def child_metadata(job: Job, name: str) -> dict[str, Any]:
+    owner = {"apiVersion": API_VERSION, "kind": KIND, "name": job.name, "uid": job.uid}
+    return {
+        "name": name,
+        "namespace": job.namespace,
+        "labels": {JOB_LABEL: job.name},
+        "ownerReferences": [{**owner, "controller": True, "blockOwnerDeletion": True}],
+    }

@@ -1,0 +1,33 @@
+"""A job's headless Service, and its NetworkPolicy."""
+
+from typing import Any
+
+from kubetrain.api.assignment import AGENT_PORT
+from kubetrain.api.names import JOB_LABEL
+from kubetrain_operator.builders.names import child_metadata, service_name
+from kubetrain_operator.model.job import Job
+
+
+def build_service(job: Job) -> dict[str, Any]:
+    return {
+        "apiVersion": "v1",
+        "kind": "Service",
+        "metadata": child_metadata(job, service_name(job)),
+        # Pods look for each other before they are ready.
+        "spec": {"clusterIP": "None", "selector": {JOB_LABEL: job.name}, "publishNotReadyAddresses": True},
+    }
+
+
+def build_network_policy(job: Job, readers: list[dict[str, Any]]) -> dict[str, Any]:
+    """The job's pods reach each other on any port. `readers` reach the agent's port, and nobody else gets in."""
+    own_pods = {"podSelector": {"matchLabels": {JOB_LABEL: job.name}}}
+    return {
+        "apiVersion": "networking.k8s.io/v1",
+        "kind": "NetworkPolicy",
+        "metadata": child_metadata(job, service_name(job)),
+        "spec": {
+            **own_pods,
+            "policyTypes": ["Ingress"],
+            "ingress": [{"from": [own_pods]}, {"from": readers, "ports": [{"protocol": "TCP", "port": AGENT_PORT}]}],
+        },
+    }

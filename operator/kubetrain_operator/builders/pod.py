@@ -1,0 +1,115 @@
+"""A training pod: our defaults, then the spec's pod fields, then `podTemplate`."""
+
+import json
+from typing import Any
+
+from kubetrain.api.assignment import Assignment, Membership, for_agent
+from kubetrain.api.codec import encode
+from kubetrain.api.enums import DeviceType
+from kubetrain.api.errors import FieldError
+from kubetrain.api.names import ASSIGNMENT_ANNOTATION, JOB_LABEL, MEMBERSHIP_ANNOTATION, REPLICA_LABEL
+from kubetrain.api.spec.pods import GPU_RESOURCE
+from kubetrain.api.status import Gang
+from kubetrain_operator.builders import kueue
+from kubetrain_operator.builders.container import add_command, build_trainer
+from kubetrain_operator.builders.merge import merge
+from kubetrain_operator.builders.names import child_metadata, group_name, host_name, pod_names, service_name
+from kubetrain_operator.builders.security import restrict
+from kubetrain_operator.builders.storage import add_source, add_storage
+from kubetrain_operator.model.job import Job
+from kubetrain_operator.model.settings import Settings
+
+_TEMPLATE = ("spec", "podTemplate")
+_NODE_PATIENCE = 30  # Seconds that a pod stays on a node that is down. Kubernetes' own default is 300.
+# With these on a pod, Helm, Argo CD or `kubectl apply --prune` would take it for an object of their own.
+_TRACKING_LABELS = ("app.kubernetes.io/instance", "app.kubernetes.io/managed-by", "applyset.", "argocd.argoproj.io/")
+
+
+def build_pod(job: Job, gang: Gang, replica: int, image: str, settings: Settings) -> dict[str, Any]:
+    """The trainer is the first container. Raises FieldError where the pod fields make no sense."""
+    _check_template(job.spec.pod_template)
+    labels = {key: value for key, value in job.labels.items() if not key.startswith(_TRACKING_LABELS)}
+    base = {"metadata": {"labels": labels}, "spec": _base_spec(job, replica, image, settings)}
+    merged = merge(base, job.spec.pod_template, _TEMPLATE)
+    pod, trainer = merged["spec"], merged["spec"]["containers"][0]
+
+    add_storage(job.spec, pod, trainer)
+    if job.spec.source:
+        add_source(job.spec.source.config_map, pod, trainer)
+    if not job.spec.task:
+        add_command(job.spec, trainer)
+    restrict(pod, trainer)
+    _tolerate_briefly_a_node_that_is_down(pod)
+    if pod.get("hostNetwork"):
+        pod.setdefault("dnsPolicy", "ClusterFirstWithHostNet")
+    if not pod.get("hostPID") and (not job.spec.task or len(pod["containers"]) > 1):
+        # As process 1, a program with no handler for SIGTERM would ignore it, and sit out the grace period.
+        pod.setdefault("shareProcessNamespace", True)
+    metadata = _metadata(job, gang, replica, merged.get("metadata", {}))
+    return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": pod}
+
+
+def membership_text(gang: Gang, leader: str | None) -> str:
+    return json.dumps(encode(Membership(generation=gang.generation, replicas=gang.replicas, leader=leader)))
+
+
+def _check_template(template: dict[str, Any]) -> None:
+    for key in template.keys() - {"metadata", "spec"}:
+        raise FieldError((*_TEMPLATE, key), "no such field. Put a pod's fields under podTemplate.spec.")
+    pod = template.get("spec", {})
+    if not isinstance(pod, dict) or pod.get("containers", ()) is None:
+        raise FieldError((*_TEMPLATE, "spec"), "expected the spec of a pod.")
+    for key in pod.keys() & {"hostname", "subdomain"}:
+        raise FieldError((*_TEMPLATE, "spec", key), "the pods find each other by this, so remove it.")
+    if pod.get("restartPolicy", "Never") != "Never":
+        raise FieldError((*_TEMPLATE, "spec", "restartPolicy"), "remove it, and set failurePolicy.maxRestarts.")
+
+
+def _base_spec(job: Job, replica: int, image: str, settings: Settings) -> dict[str, Any]:
+    spec, trainer = job.spec, build_trainer(job, replica, image)
+    if not spec.image and settings.trainer_pull_policy:
+        trainer["imagePullPolicy"] = settings.trainer_pull_policy
+    gpu_nodes = [{"key": GPU_RESOURCE, "operator": "Exists", "effect": "NoSchedule"}]
+    ours = {
+        "containers": [trainer],
+        "restartPolicy": "Never",
+        "hostname": host_name(job, replica),
+        "subdomain": service_name(job),
+        "automountServiceAccountToken": False,
+        "enableServiceLinks": False,
+        "imagePullSecrets": [] if spec.image else settings.trainer_pull_secrets,
+        "tolerations": gpu_nodes if spec.device_type == DeviceType.GPU else [],
+    }
+    written = {
+        "imagePullSecrets": spec.image_pull_secrets,
+        "nodeSelector": spec.node_selector,
+        "serviceAccountName": spec.service_account_name,
+        "terminationGracePeriodSeconds": spec.termination_grace_period_seconds,
+        "tolerations": spec.tolerations,
+        "volumes": spec.volumes,
+    }
+    return merge(ours, written, ("spec",))
+
+
+def _tolerate_briefly_a_node_that_is_down(pod: dict[str, Any]) -> None:
+    chosen = pod.get("tolerations", [])
+    pod["tolerations"] = chosen + [
+        {"key": key, "operator": "Exists", "effect": "NoExecute", "tolerationSeconds": _NODE_PATIENCE}
+        for key in ("node.kubernetes.io/not-ready", "node.kubernetes.io/unreachable")
+        if all(toleration.get("key") != key for toleration in chosen)
+    ]
+
+
+def _metadata(job: Job, gang: Gang, replica: int, written: dict[str, Any]) -> dict[str, Any]:
+    """Of the template's metadata only labels and annotations count, and never in place of ours."""
+    labels = {**written.get("labels", {}), JOB_LABEL: job.name, REPLICA_LABEL: str(replica)}
+    annotations = {"kubectl.kubernetes.io/default-container": "trainer", **written.get("annotations", {})}
+    if job.spec.task:
+        spec = for_agent(job.spec)
+        assignment = Assignment(job=job.uid, name=job.name, namespace=job.namespace, replica=replica, spec=spec)
+        annotations[ASSIGNMENT_ANNOTATION] = json.dumps(encode(assignment))
+        annotations[MEMBERSHIP_ANNOTATION] = membership_text(gang, None)
+    # Also with no queue label: Kueue may add its default queue, and would then admit the pods one by one.
+    labels[kueue.GROUP_LABEL] = group_name(job, gang)
+    annotations.update(kueue.group_annotations(gang))
+    return {**child_metadata(job, pod_names(job, gang)[replica]), "labels": labels, "annotations": annotations}

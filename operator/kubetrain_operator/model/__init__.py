@@ -1,0 +1,1 @@
+"""Small frozen views of what the API server holds."""

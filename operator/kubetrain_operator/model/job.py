@@ -1,0 +1,68 @@
+"""A TrainingJob, as the planner sees it."""
+
+import hashlib
+import json
+from dataclasses import dataclass, fields
+from typing import Any
+
+from kubetrain.api.codec import decode
+from kubetrain.api.errors import FieldError
+from kubetrain.api.fields import camel_case
+from kubetrain.api.spec import Spec
+from kubetrain.api.spec.lifecycle import LifecycleFields
+from kubetrain.api.spec.pods import PodFields
+from kubetrain.api.status import Phase, Status
+
+MAX_SPEC_BYTES = 128 * 1024  # It travels in a pod's annotations, which hold 256 KiB in all.
+_POD_KEYS = [camel_case(field.name) for field in fields(PodFields)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    namespace: str
+    name: str
+    uid: str
+    version: int  # metadata.resourceVersion
+    generation: int  # metadata.generation, which counts changes of the spec. Not the generation of the pods.
+    labels: dict[str, str]
+    deleting: bool
+    spec: Spec
+    fingerprint: str  # Changes when the pods would.
+    problem: str | None  # Why the spec cannot be used. If set, `spec` holds only the life-cycle fields.
+    status: Status
+
+    @property
+    def ended(self) -> bool:
+        return self.status.phase in (Phase.SUCCEEDED, Phase.FAILED)
+
+    @staticmethod
+    def parse(body: dict[str, Any]) -> "Job":
+        metadata, written = body["metadata"], body.get("spec", {})
+        spec, problem = _read_spec(written)
+        # Hashed as written, so that a new default or field in a later operator does not restart running jobs.
+        pod_fields = json.dumps({key: written[key] for key in _POD_KEYS if key in written}, sort_keys=True)
+        return Job(
+            namespace=metadata["namespace"],
+            name=metadata["name"],
+            uid=metadata["uid"],
+            version=int(metadata["resourceVersion"]),
+            generation=metadata["generation"],
+            labels=metadata.get("labels", {}),
+            deleting="deletionTimestamp" in metadata,
+            spec=spec,
+            fingerprint=hashlib.sha256(pod_fields.encode()).hexdigest()[:12],
+            problem=problem,
+            status=decode(Status, body.get("status", {}), ("status",), lenient=True),
+        )
+
+
+def _read_spec(written: dict[str, Any]) -> tuple[Spec, str | None]:
+    try:
+        if (size := len(json.dumps(written))) > MAX_SPEC_BYTES:
+            advice = "Move data and code to a ConfigMap or a volume."
+            raise FieldError(("spec",), f"it has {size} bytes, and at most {MAX_SPEC_BYTES} fit in a pod. {advice}")
+        return decode(Spec, written, ("spec",), lenient=True), None
+    except FieldError as error:
+        return Spec(**vars(decode(LifecycleFields, written, ("spec",), lenient=True))), str(error)
+    except RecursionError:
+        return Spec(), "spec: it is nested too deeply."

@@ -1,0 +1,21 @@
+"""What the chart tells the operator."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+SETTINGS_VARIABLE = "KUBETRAIN_OPERATOR_SETTINGS"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    namespace: str  # The operator's own.
+    lease: str = "kubetrain"
+    watch_namespaces: list[str] = field(default_factory=list)  # Empty: all.
+    trainer_image: str
+    trainer_pull_policy: str | None = None
+    trainer_pull_secrets: list[dict[str, Any]] = field(default_factory=list)
+    network_policy_peers: list[dict[str, Any]] | None = None  # Who may read an agent's port. None: make no policies.
+
+    def allows_jobs_in(self, namespace: str) -> bool:
+        """A pod beside the operator could take its service account, and with it the rights in other namespaces."""
+        return namespace != self.namespace or self.watch_namespaces == [namespace]

@@ -1,0 +1,40 @@
+"""What a plan can ask for. Each action is safe to repeat."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from kubetrain_operator.model.pod import Pod
+
+
+@dataclass(frozen=True)
+class Create:
+    body: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Announce:
+    """Tell a pod who is in the job."""
+
+    pod: Pod
+    membership: str
+
+
+@dataclass(frozen=True)
+class Halt:
+    """Stop a pod's containers, and keep the pod for its logs."""
+
+    pod: Pod
+
+
+@dataclass(frozen=True)
+class Delete:
+    pod: Pod
+    force: bool = False  # Do not wait for its node to confirm.
+
+
+@dataclass(frozen=True)
+class DeleteJob:
+    pass
+
+
+Action = Create | Announce | Halt | Delete | DeleteJob

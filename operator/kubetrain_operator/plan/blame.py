@@ -1,0 +1,138 @@
+"""Finds the one cause behind a gang's failure, and says whose it is."""
+
+from dataclasses import dataclass, replace
+from enum import IntEnum
+
+from kubetrain.api import heartbeat
+from kubetrain.api.assignment import EXIT_INTERRUPTED
+from kubetrain.api.status import Failure
+from kubetrain_operator.builders.names import pod_names
+from kubetrain_operator.builders.security import USER_ID
+from kubetrain_operator.model.pod import Exit, Pod, Why
+from kubetrain_operator.model.text import clip
+from kubetrain_operator.plan.scene import Scene
+
+MAX_MESSAGE = 2400
+
+
+class Kind(IntEnum):
+    """Where a gang shows several, the lowest is the cause."""
+
+    CONFIGURATION = 0
+    INFRASTRUCTURE = 1
+    START = 2  # The trainer container never ran.
+    PROGRAM = 3
+    EFFECT = 4  # Of something else, which may not be visible yet.
+
+
+@dataclass(frozen=True)
+class Blame:
+    kind: Kind
+    failure: Failure
+    time: float = 0.0
+
+
+_DISRUPTIONS = {
+    "DeletionByTaintManager": "NodeLost",
+    "DeletionByPodGC": "NodeLost",
+    "NodeLost": "NodeLost",
+    "PreemptionByScheduler": "Preempted",
+    "Preempting": "Preempted",
+    "WorkloadEvictedDueToPreempted": "Preempted",
+}
+_HINTS = {
+    "OOMKilled": "Raise resources.limits.memory (/dev/shm counts too), or lower loaderWorkers or microBatchSize.",
+    heartbeat.GPU_OUT_OF_MEMORY: "Lower microBatchSize, which keeps the batch as it is, or use a sharded strategy.",
+}
+_PERMISSION_HINT = (
+    f"Pods run as user and group {USER_ID} unless told otherwise. Give them the folder, or set runAsUser or fsGroup "
+    "in podTemplate.spec.securityContext to its owner."
+)
+
+
+def find_cause(scene: Scene) -> Blame | None:
+    names = pod_names(scene.job, scene.gang)
+    found = [_examine(scene, replica, names[replica], pod) for replica, pod in scene.unfinished.items()]
+    blames = [blame for blame in found if blame]
+    # Silence alone is no failure, as a pod can train on while its kubelet restarts. With a failure, it is the cause.
+    for pod in scene.unfinished.values():
+        if blames and pod and pod.node_silent:
+            lost = Failure(reason="NodeLost", pod=pod.name, node=pod.node, message="the node stopped reporting")
+            blames.append(Blame(Kind.INFRASTRUCTURE, lost, scene.now))
+    # The kubelet's times are whole seconds, so ties are common. The pod that was seen to fail first wins them.
+    return min(blames, key=lambda b: (b.kind, b.time, b.failure.pod != scene.gang.suspect), default=None)
+
+
+def _examine(scene: Scene, replica: int, name: str, pod: Pod | None) -> Blame | None:
+    deleted = Failure(reason="PodDeleted", pod=name, message="the pod was deleted")
+    if pod is None:
+        return Blame(Kind.INFRASTRUCTURE, deleted, scene.now) if scene.gang.created else None
+    ended = pod.init_exit or pod.exit
+    if pod.disruption:
+        blame = _disrupted(pod.disruption, scene.now)
+    elif pod.delete_by or pod.gone or (ended and ended.why.reason == "ContainerStatusUnknown"):
+        blame = Blame(Kind.INFRASTRUCTURE, deleted, scene.now)
+    elif ended and not pod.started:
+        blame = _did_not_start(ended)
+    elif ended:
+        blame = _exited(scene, replica, ended)
+    elif pod.terminal:
+        blame = _disrupted(Why("Failed", "the pod ended, and the kubelet did not say why"), scene.now)
+    else:
+        return None
+    failure = replace(blame.failure, pod=name, node=pod.node, message=_with_hint(blame.failure))
+    return replace(blame, failure=failure)
+
+
+def _disrupted(why: Why, now: float) -> Blame:
+    message = f"{why.reason}: {why.message}" if why.message else why.reason
+    # A pod that outgrew its own limits, or a deadline in its template, would do so again on any node.
+    own_doing = why.reason == "DeadlineExceeded" or (why.reason == "Evicted" and " limit" in why.message)
+    failure = Failure(reason=_DISRUPTIONS.get(why.reason, "Evicted"), message=message)
+    return Blame(Kind.PROGRAM if own_doing else Kind.INFRASTRUCTURE, failure, 0.0 if own_doing else now - 1)
+
+
+def _did_not_start(ended: Exit) -> Blame:
+    if ended.why.reason in ("StartError", "ContainerCannotRun"):
+        no_program = "exec: " in ended.why.message  # As opposed to a fault of the node, such as its GPU driver's.
+        message = f"container {ended.container} could not start: {ended.why.message}"
+        failure = Failure(reason=heartbeat.MISCONFIGURED if no_program else "StartError", message=message)
+        return Blame(Kind.CONFIGURATION if no_program else Kind.START, failure, ended.time)
+    message = _with_log(f"init container {ended.container} exited with code {ended.code}", ended)
+    return Blame(Kind.START, Failure(reason="InitContainerFailed", exit_code=ended.code, message=message), ended.time)
+
+
+def _exited(scene: Scene, replica: int, ended: Exit) -> Blame:
+    fault = ended.last_word.fault if ended.last_word and scene.is_current(ended.last_word) else None
+    only_rank = replica if scene.job.spec.device_count == 1 else None
+    failure = Failure(
+        reason=heartbeat.WORKER_KILLED if ended.code > 128 else heartbeat.WORKER_ERROR,
+        rank=only_rank if not fault or fault.rank is None else fault.rank,
+        exit_code=ended.code if not fault or fault.exit_code is None else fault.exit_code,
+        message=_with_log(f"the container exited with code {ended.code}", ended),
+    )
+    time = fault.time if fault and fault.time else ended.time
+    if ended.why.reason == "OOMKilled":
+        return Blame(Kind.PROGRAM, replace(failure, reason="OOMKilled", message="the pod ran out of memory"), time)
+    if fault:
+        reason = fault.reason if fault.reason.isascii() and fault.reason.isalnum() else heartbeat.WORKER_ERROR
+        kind = {heartbeat.MISCONFIGURED: Kind.CONFIGURATION, heartbeat.PEER_LOST: Kind.EFFECT}.get(reason, Kind.PROGRAM)
+        return Blame(kind, replace(failure, reason=reason, message=fault.message), time)
+    if scene.job.spec.task and ended.code in (0, EXIT_INTERRUPTED):  # SIGTERM to any one rank stops them all.
+        return Blame(Kind.EFFECT, replace(failure, message="a rank was told to stop before the end"), time)
+    if "CUDA out of memory" in ended.why.message:
+        failure = replace(failure, reason=heartbeat.GPU_OUT_OF_MEMORY)
+    return Blame(Kind.PROGRAM, failure, time)
+
+
+def _with_log(sentence: str, ended: Exit) -> str:
+    log = ended.why.message.strip()
+    last_line = clip(log.rpartition("\n")[2], 200)
+    return f"{sentence}: {last_line}" + ("" if log == last_line else f"\n{log}") if log else sentence
+
+
+def _with_hint(failure: Failure) -> str:
+    denied = "Permission denied" in failure.message and failure.reason != heartbeat.MISCONFIGURED  # That has its own.
+    hint = _HINTS.get(failure.reason) or (_PERMISSION_HINT if denied else None)
+    cause, newline, details = failure.message.partition("\n")
+    return clip(f"{clip(cause, 600).rstrip('.')}. {hint}{newline}{details}" if hint else failure.message, MAX_MESSAGE)

@@ -1,0 +1,45 @@
+"""Frees the pods that have no more work to do."""
+
+from collections.abc import Iterator
+
+from kubetrain_operator.model.pod import Pod
+from kubetrain_operator.plan.actions import Action, Delete, Halt
+from kubetrain_operator.plan.scene import Scene
+
+OVERDUE_SECONDS = 20  # Past the grace period, for the kubelet to confirm that the containers are gone.
+
+
+def give_up_at(pod: Pod) -> float | None:
+    """When to stop waiting for a pod that is being deleted. A silent node has not even heard of the deletion."""
+    if pod.delete_by is None or pod.delete_requested_at is None:
+        return None
+    return pod.delete_requested_at if pod.node_silent else pod.delete_by + OVERDUE_SECONDS
+
+
+def _given_up(pod: Pod, now: float) -> bool:
+    return (limit := give_up_at(pod)) is not None and now >= limit
+
+
+def in_the_way(scene: Scene) -> bool:
+    """Whether any pod may still run. One that was removed by force and lingers on a finalizer does not count."""
+    return any(pod.live and not (_forced(pod) and _given_up(pod, scene.now)) for pod in scene.pods)
+
+
+def _forced(pod: Pod) -> bool:
+    return pod.delete_by is not None and pod.delete_by == pod.delete_requested_at
+
+
+def free_pods(scene: Scene) -> Iterator[Action]:
+    members = {pod.name for pod in scene.members if pod}
+    blamed = scene.status.failures[-1].pod if scene.status.failures else None
+    for pod in scene.pods:
+        if pod.gone or (pod.name in members and not scene.gang.closed):
+            continue
+        keeps_its_log = pod.name == blamed or (scene.job.ended and pod.name in members)
+        if pod.delete_by is not None:
+            if pod.live and _given_up(pod, scene.now) and not _forced(pod):
+                yield Delete(pod, force=True)
+        elif pod.node_silent or not (keeps_its_log and (pod.started or pod.terminal)):
+            yield Delete(pod)
+        elif pod.live and pod.busy and not pod.halting:
+            yield Halt(pod)

@@ -1,0 +1,103 @@
+"""What the spec asks for: to be checked, suspended, resized, cut off and removed."""
+
+from kubetrain.api.enums import TrainerState
+from kubetrain.api.errors import FieldError
+from kubetrain.api.heartbeat import MISCONFIGURED
+from kubetrain.api.status import Phase
+from kubetrain_operator.builders.pod import build_pod
+from kubetrain_operator.builders.storage import outlives_the_pod
+from kubetrain_operator.model.text import format_time, parse_time
+from kubetrain_operator.plan.cleanup import in_the_way
+from kubetrain_operator.plan.scene import Scene
+from kubetrain_operator.plan.startup import QUEUED
+from kubetrain_operator.plan.transitions import close_gang, fail, open_gang, succeed
+
+NO_DURABLE_OUTPUT = "Nothing that this job saves outlives its pods"
+_SUSPENDING = "Suspending"
+
+
+def refuse_unusable(scene: Scene) -> Scene | None:
+    job = scene.job
+    if not scene.settings.allows_jobs_in(job.namespace):
+        message = f"{job.namespace} is the operator's own namespace. Apply the job in another one."
+        return fail(scene, MISCONFIGURED, message)
+    return fail(scene, MISCONFIGURED, job.problem) if job.problem else None
+
+
+def handle_success(scene: Scene) -> Scene | None:
+    return succeed(scene) if not scene.gang.closed and not scene.unfinished else None
+
+
+def deadline_at(scene: Scene) -> float | None:
+    limit, status = scene.job.spec.active_deadline_seconds, scene.status
+    if limit is None or not status.active_since:
+        return None
+    return parse_time(status.active_since) + limit - (status.active_seconds or 0)
+
+
+def handle_deadline(scene: Scene) -> Scene | None:
+    if (limit := deadline_at(scene)) is None or scene.now < limit:
+        return None
+    seconds = scene.job.spec.active_deadline_seconds
+    return fail(scene, "DeadlineExceeded", f"the job was still active after {seconds} s (activeDeadlineSeconds)")
+
+
+def run_deadline_clock(scene: Scene) -> Scene:
+    status = scene.status
+    active = not (scene.job.ended or scene.job.spec.suspend or status.reason == QUEUED)
+    if active:
+        return scene if status.active_since else scene.with_status(active_since=format_time(scene.now))
+    if not status.active_since:
+        return scene
+    spent = (status.active_seconds or 0) + max(0, scene.now - parse_time(status.active_since))
+    return scene.with_status(active_since=None, active_seconds=round(spent, 3))
+
+
+def expires_at(scene: Scene) -> float | None:
+    ttl, ended = scene.job.spec.ttl_seconds_after_finished, scene.status.completion_time
+    return parse_time(ended) + ttl if ended and ttl is not None else None
+
+
+def handle_suspend(scene: Scene) -> Scene | None:
+    """The phase turns only once the pods are gone, so whoever waits for it finds the checkpoint saved."""
+    if not scene.job.spec.suspend:
+        return None
+    if scene.status.gang:
+        scene = scene.with_gang(closed=True, retry_at=None, setbacks=0, placed_at=None)
+    if in_the_way(scene):
+        return scene.with_status(reason=_SUSPENDING, message="waiting for the pods to stop")
+    state = TrainerState.INTERRUPTED if scene.status.start_time else TrainerState.INITIALIZING
+    return scene.with_status(
+        phase=Phase.SUSPENDED, state=state, reason=None, message="set spec.suspend to false to go on"
+    )
+
+
+def handle_change(scene: Scene) -> Scene | None:
+    gang, replicas = scene.gang, scene.job.spec.replicas
+    if gang.closed or gang.fingerprint == scene.job.fingerprint:
+        return None
+    if gang.replicas != replicas:
+        return close_gang(scene, "Resizing", f"stopping {gang.replicas} pods, to go on with {replicas}")
+    return close_gang(scene, "Starting", "replacing the pods, as the pod fields have changed")
+
+
+def start_next_generation(scene: Scene) -> Scene | None:
+    """Two generations never run together: the old one may still be saving, and holds what the new one needs."""
+    gang = scene.gang
+    if not gang.closed:
+        return None
+    if scene.status.reason == _SUSPENDING:
+        scene = close_gang(scene, "Starting", "resumed before the pods had stopped")
+    backing_off = gang.retry_at and scene.now < parse_time(gang.retry_at) and gang.fingerprint == scene.job.fingerprint
+    if backing_off or in_the_way(scene):
+        return scene
+    opened = open_gang(scene)
+    try:
+        pod = build_pod(opened.job, opened.gang, 0, opened.status.image or "", scene.settings)["spec"]
+    except FieldError as error:
+        return fail(scene, MISCONFIGURED, str(error))
+    spec, warnings = scene.job.spec, []
+    if spec.task and not (spec.output and outlives_the_pod(spec.output, pod, pod["containers"][0])):
+        cause = f"spec.output ({spec.output[:100]}) is on no durable volume" if spec.output else "it has no spec.output"
+        warnings = [f"{NO_DURABLE_OUTPUT}, so a restart begins afresh: {cause}. Write output: pvc://CLAIM/FOLDER."]
+    return opened.with_status(warnings=warnings)

@@ -1,0 +1,88 @@
+"""One pass over one job: its next status, what to do once that is written, and when to look again."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+
+from kubetrain.api.status import Status
+from kubetrain_operator.builders.network import build_network_policy, build_service
+from kubetrain_operator.builders.pod import build_pod, membership_text
+from kubetrain_operator.model.text import parse_time
+from kubetrain_operator.plan import faults, lifecycle, startup
+from kubetrain_operator.plan.actions import Action, Announce, Create, DeleteJob
+from kubetrain_operator.plan.cleanup import free_pods, give_up_at
+from kubetrain_operator.plan.observe import note_heartbeat, note_pods
+from kubetrain_operator.plan.scene import Scene
+from kubetrain_operator.plan.summary import summarise
+
+MAX_ACTIONS = 32  # A large job then takes turns with the others. Each action brings on the next pass.
+
+# In order of precedence. The first that has something to say decides.
+_POLICIES = (
+    lifecycle.refuse_unusable,
+    lifecycle.handle_success,
+    lifecycle.handle_deadline,
+    lifecycle.handle_suspend,
+    startup.handle_timeout,
+    lifecycle.start_next_generation,
+    lifecycle.handle_change,
+    startup.handle_refusal,
+    startup.abandon_half_made,
+    faults.handle_failure,
+    startup.release_half_gang,
+    startup.describe,
+)
+
+
+@dataclass(frozen=True)
+class Plan:
+    status: Status
+    actions: list[Action]
+    wake_at: float | None
+
+
+def plan(scene: Scene) -> Plan:
+    if scene.job.deleting:  # The garbage collector takes it from here.
+        return Plan(scene.status, [], None)
+    scene = note_heartbeat(note_pods(scene))
+    if not scene.job.ended:
+        scene = next(filter(None, (policy(scene) for policy in _POLICIES)))
+    scene = lifecycle.run_deadline_clock(scene)
+    wake_at = min((time for time in _times(scene) if time is not None and time > scene.now), default=None)
+    return Plan(summarise(scene), list(islice(_actions(scene), MAX_ACTIONS)), wake_at)
+
+
+def _actions(scene: Scene) -> Iterator[Action]:
+    job, gang, members = scene.job, scene.gang, scene.members
+    if (expiry := lifecycle.expires_at(scene)) is not None and scene.now >= expiry:
+        yield DeleteJob()
+        return
+    yield from free_pods(scene)
+    if gang.closed:
+        return
+    if not gang.created:
+        if not any(members):
+            yield Create(build_service(job))
+            if scene.settings.network_policy_peers is not None:
+                yield Create(build_network_policy(job, scene.settings.network_policy_peers))
+        for replica in (replica for replica, pod in enumerate(members) if pod is None):
+            yield Create(build_pod(job, gang, replica, scene.status.image or "", scene.settings))
+    elif job.spec.task and gang.replicas > 1 and members[0] and members[0].ip:
+        membership = membership_text(gang, members[0].ip)
+        yield from (Announce(pod, membership) for pod in members if pod and pod.live and pod.membership != membership)
+
+
+def _times(scene: Scene) -> Iterator[float | None]:
+    """Each moment at which the plan can change with no event."""
+    gang = scene.gang
+    yield lifecycle.expires_at(scene)
+    yield from (give_up_at(pod) for pod in scene.pods if pod.live)
+    if scene.job.ended:
+        return
+    yield lifecycle.deadline_at(scene)
+    yield startup.timeout_at(scene)
+    yield startup.release_at(scene)
+    if gang.retry_at:
+        yield parse_time(gang.retry_at)
+    if gang.suspected_at and not gang.closed:
+        yield from (parse_time(gang.suspected_at) + seconds for seconds in faults.PATIENCE.values())

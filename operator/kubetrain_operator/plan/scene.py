@@ -1,0 +1,61 @@
+"""All that the planner knows about one job."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from kubetrain.api.heartbeat import Heartbeat
+from kubetrain.api.status import Gang, Status
+from kubetrain_operator.builders.names import pod_names
+from kubetrain_operator.model.job import Job
+from kubetrain_operator.model.pod import Pod
+from kubetrain_operator.model.settings import Settings
+
+
+@dataclass(frozen=True)
+class Refusal:
+    """The API server would not create one of the job's objects."""
+
+    message: str
+    final: bool  # The object is invalid, as opposed to not allowed at present.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scene:
+    job: Job
+    pods: list[Pod]  # Of all generations.
+    now: float
+    settings: Settings
+    heartbeat: Heartbeat | None = None  # The latest from replica 0, of whichever generation.
+    refusal: Refusal | None = None
+    inherited: bool = False  # Another process of the operator opened the current generation.
+
+    @property
+    def status(self) -> Status:
+        return self.job.status
+
+    @property
+    def gang(self) -> Gang:
+        """Before the first generation there is a closed one, number 0, with no pods."""
+        return self.status.gang or Gang(generation=0, replicas=0, fingerprint="", closed=True)
+
+    @cached_property
+    def members(self) -> list[Pod | None]:
+        """The pods of the current generation, by replica."""
+        # If a create was repeated after its pod had come and gone, the loss is what counts.
+        by_name = {pod.name: pod for pod in sorted(self.pods, key=lambda pod: pod.gone)}
+        return [by_name.get(name) for name in pod_names(self.job, self.gang)]
+
+    @property
+    def unfinished(self) -> dict[int, Pod | None]:
+        finished = set(self.gang.finished)
+        return {replica: pod for replica, pod in enumerate(self.members) if replica not in finished}
+
+    def is_current(self, heartbeat: Heartbeat) -> bool:
+        return (heartbeat.job, heartbeat.generation) == (self.job.uid, self.gang.generation)
+
+    def with_status(self, **changes: Any) -> "Scene":
+        return replace(self, job=replace(self.job, status=replace(self.status, **changes)))
+
+    def with_gang(self, **changes: Any) -> "Scene":
+        return self.with_status(gang=replace(self.gang, **changes))

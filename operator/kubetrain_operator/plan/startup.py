@@ -1,0 +1,103 @@
+"""Why a job is not running yet, and how long it may stay so."""
+
+from kubetrain.api.enums import TrainerState
+from kubetrain.api.heartbeat import MISCONFIGURED
+from kubetrain.api.spec.lifecycle import seconds_in
+from kubetrain.api.status import Phase
+from kubetrain_operator.model.pod import CREATING, Pod, Why
+from kubetrain_operator.model.text import format_duration, parse_time
+from kubetrain_operator.plan.observe import latest_heartbeat, shows_training
+from kubetrain_operator.plan.scene import Scene
+from kubetrain_operator.plan.transitions import back_off, close_gang, fail
+
+QUEUED = "Queued"
+HALF_GANG_SECONDS = 180  # Long enough for the victims of a preemption to use a grace period of two minutes.
+
+
+def handle_refusal(scene: Scene) -> Scene | None:
+    """The pods that were let in go again, as they can do nothing without the rest."""
+    if scene.refusal is None:
+        return None
+    if scene.refusal.final:
+        return fail(scene, MISCONFIGURED, scene.refusal.message)
+    return close_gang(scene, "FailedCreate", scene.refusal.message, back_off(scene, first=2, longest=30))
+
+
+def abandon_half_made(scene: Scene) -> Scene | None:
+    """Nobody knows whether a missing pod was never made or was lost, and making it again could reuse a name."""
+    if scene.inherited and not scene.gang.created:
+        return close_gang(scene, "Starting", "creating the pods anew, as the operator stopped halfway")
+    return None
+
+
+def timeout_at(scene: Scene) -> float | None:
+    gang = scene.gang
+    waits_for_nodes = not gang.closed and not all(pod and pod.node for pod in scene.unfinished.values())
+    if gang.started_at or not gang.placed_at or waits_for_nodes:
+        return None
+    return parse_time(gang.placed_at) + seconds_in(scene.job.spec.failure_policy.startup_timeout)
+
+
+def handle_timeout(scene: Scene) -> Scene | None:
+    if (limit := timeout_at(scene)) is None or scene.now < limit:
+        return None
+    status = scene.status
+    why = Why(status.reason or "", status.message or "") if scene.gang.closed else _why_waiting(scene)
+    timeout = scene.job.spec.failure_policy.startup_timeout
+    message = f"the pods did not start within {timeout} (failurePolicy.startupTimeout). {why.reason}: {why.message}"
+    return fail(scene, "StartupTimeout", message)
+
+
+def release_at(scene: Scene) -> float | None:
+    """When to give up the nodes of a gang that has only some."""
+    pods = [pod for pod in scene.unfinished.values() if pod]
+    placed = [pod.placed_at for pod in pods if pod.placed_at is not None]
+    if scene.gang.closed or not placed or len(placed) == len(pods):
+        return None
+    return min(placed) + min(HALF_GANG_SECONDS, seconds_in(scene.job.spec.failure_policy.startup_timeout))
+
+
+def release_half_gang(scene: Scene) -> Scene | None:
+    if (limit := release_at(scene)) is None or scene.now < limit:
+        return None
+    why, pause = _why_waiting(scene), back_off(scene, first=10, longest=300)
+    message = f"not all pods found a node, so all were released, to try again after {format_duration(pause)}."
+    return close_gang(scene, why.reason, f"{message} {why.message}", pause)
+
+
+def describe(scene: Scene) -> Scene:
+    """Set the phase and the reason of a gang that nothing has happened to."""
+    if not scene.gang.created:
+        return scene
+    if not scene.gang.started_at:
+        why = _why_waiting(scene)
+        if why.reason == "Starting" and scene.gang.placed_at and scene.status.reason == "InitContainerFailed":
+            return scene  # It will most likely fail again, and that is the better answer to "why is it waiting?".
+        return scene.with_status(reason=why.reason, message=why.message)
+    beat = latest_heartbeat(scene)
+    if not scene.job.spec.task or (beat and shows_training(beat)):
+        scene = scene.with_status(state=TrainerState.RUNNING)
+    silent = next((pod for pod in scene.unfinished.values() if pod and pod.node_silent), None)
+    if silent:
+        message = f"{silent.node} has stopped reporting. Unless it comes back soon, pod {silent.name} is given up"
+        return scene.with_status(phase=Phase.RUNNING, reason="NodeNotReady", message=message)
+    return scene.with_status(phase=Phase.RUNNING, reason=None, message=None)
+
+
+def _why_waiting(scene: Scene) -> Why:
+    pods = [pod for pod in scene.unfinished.values() if pod and not pod.started]
+    if gated := next((pod for pod in pods if pod.gates), None):
+        return Why(QUEUED, f"waiting to be admitted: the pods have the scheduling gate {', '.join(gated.gates)}")
+    for pod in sorted(pods, key=lambda pod: bool(pod.node)):
+        if pod.waiting and pod.waiting.reason not in CREATING:
+            return Why(pod.waiting.reason, f"pod {pod.name}: {pod.waiting.message}")
+    if all(pod.node for pod in pods):
+        return Why("Starting", "the pods have nodes, and are starting")
+    return Why("Starting", "waiting for the scheduler")
+
+
+def slow_starter(scene: Scene, seconds: float) -> Pod | None:
+    """A pod that has been on its node for `seconds`, and whose status does not say what it waits for."""
+    pods = [] if scene.gang.closed else [pod for pod in scene.members if pod and pod.live and not pod.started]
+    vague = (pod for pod in pods if pod.waiting and pod.waiting.reason in CREATING)
+    return next((pod for pod in vague if pod.placed_at and scene.now - pod.placed_at >= seconds), None)

@@ -1,0 +1,42 @@
+"""The parts of status that follow from the rest."""
+
+from dataclasses import replace
+
+from kubetrain.api.status import Columns, Phase, Status, conditions_for
+from kubetrain_operator.model.text import clip, format_duration, format_time
+from kubetrain_operator.plan.lifecycle import NO_DURABLE_OUTPUT
+from kubetrain_operator.plan.observe import heartbeat_warnings
+from kubetrain_operator.plan.scene import Scene
+
+_MAX_MESSAGE = 3000
+
+
+def summarise(scene: Scene) -> Status:
+    status = scene.status
+    message = status.message and clip(status.message, _MAX_MESSAGE)
+    running = sum(pod.running for pod in scene.members if pod)
+    reported = heartbeat_warnings(scene)
+    ours = [warning for warning in status.warnings[:1] if warning.startswith(NO_DURABLE_OUTPUT)]
+    headline = message and clip(message.partition("\n")[0], 1000)
+    now = format_time(scene.now, "seconds")
+    return replace(
+        status,
+        message=message,
+        warnings=status.warnings if reported is None else list(dict.fromkeys(ours + reported)),
+        conditions=conditions_for(status.phase, status.reason, headline, status.conditions, now),
+        observed_generation=scene.job.generation,
+        replicas=running,
+        columns=_columns(status, f"{running}/{scene.job.spec.replicas}"),
+    )
+
+
+def _columns(status: Status, pods: str) -> Columns:
+    progress, loss = status.progress, status.metrics.get("loss")
+    eta = progress.eta_seconds if progress and status.phase is Phase.RUNNING else None
+    total = f"/{progress.iterations}" if progress and progress.iterations else ""
+    return Columns(
+        pods=pods,
+        iteration=f"{progress.iteration}{total}" if progress else None,
+        loss=f"{float(loss):.3g}" if loss else None,
+        eta=None if eta is None else format_duration(eta),
+    )

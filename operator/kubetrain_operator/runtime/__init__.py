@@ -1,0 +1,1 @@
+"""Watches the cluster, runs the planner, and carries out its plans."""

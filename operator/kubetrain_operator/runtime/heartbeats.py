@@ -1,0 +1,83 @@
+"""Asks replica 0 of each running task for its heartbeat. No answer means nothing: only the pod knows if it hangs."""
+
+import asyncio
+import time
+from collections.abc import Iterator
+
+import aiohttp
+
+from kubetrain.api.assignment import AGENT_PORT
+from kubetrain.api.enums import TrainerState
+from kubetrain.api.heartbeat import MAX_BYTES, Heartbeat
+from kubetrain_operator.builders.names import pod_names
+from kubetrain_operator.model.job import Job
+from kubetrain_operator.plan.observe import shows_training
+from kubetrain_operator.runtime.queue import PROGRESS_PER_SECOND, Queue
+from kubetrain_operator.runtime.store import Store
+
+_TICK = 0.5
+_SHORTEST_INTERVAL = 1.0
+_STARTING_POLLS_PER_SECOND = 100
+_TIMEOUT = aiohttp.ClientTimeout(total=3)
+
+
+def new_session() -> aiohttp.ClientSession:
+    # No limit on connections, or a few silent pods could use them all up. There is at most one for each job.
+    connector = aiohttp.TCPConnector(limit=0, force_close=True)
+    return aiohttp.ClientSession(
+        connector=connector, timeout=_TIMEOUT, auto_decompress=False, cookie_jar=aiohttp.DummyCookieJar()
+    )
+
+
+async def fetch(session: aiohttp.ClientSession, ip: str, port: int = AGENT_PORT) -> Heartbeat | None:
+    """The pod runs the user's code, so the answer may be anything: endless, slow, or a redirect."""
+    host = f"[{ip}]" if ":" in ip else ip
+    try:
+        async with session.get(f"http://{host}:{port}/heartbeat", allow_redirects=False) as response:
+            data = b""
+            while len(data) <= MAX_BYTES and (chunk := await response.content.read(MAX_BYTES + 1 - len(data))):
+                data += chunk
+            return Heartbeat.parse(data) if response.status == 200 else None
+    except (aiohttp.ClientError, asyncio.TimeoutError, OSError, ValueError):
+        return None
+
+
+async def poll_heartbeats(store: Store, queue: Queue) -> None:
+    asked_at: dict[str, float] = {}
+    in_flight: dict[str, asyncio.Task[None]] = {}
+    async with new_session() as session:
+        while True:
+            await asyncio.sleep(_TICK)
+            leaders, now = list(_leaders(store)), time.monotonic()
+            asked_at = {job.uid: asked_at.get(job.uid, float("-inf")) for job, _ in leaders}
+            in_flight = {uid: task for uid, task in in_flight.items() if not task.done()}
+            for job, ip in leaders:
+                if job.uid not in in_flight and now - asked_at[job.uid] >= _interval(job, len(leaders)):
+                    asked_at[job.uid] = now
+                    in_flight[job.uid] = asyncio.create_task(_ask(session, store, queue, job, ip))
+
+
+def _interval(job: Job, jobs: int) -> float:
+    if job.status.state == TrainerState.INITIALIZING:
+        return jobs / _STARTING_POLLS_PER_SECOND
+    return max(_SHORTEST_INTERVAL, jobs / PROGRESS_PER_SECOND)  # Asking more often than we may write is no use.
+
+
+def _leaders(store: Store) -> Iterator[tuple[Job, str]]:
+    for job in store.jobs.values():
+        gang = job.status.gang
+        if job.spec.task and gang and gang.started_at and not gang.closed:
+            name = pod_names(job, gang)[0]
+            yield from ((job, pod.ip) for pod in store.pods_of(job) if pod.name == name and pod.running and pod.ip)
+
+
+async def _ask(session: aiohttp.ClientSession, store: Store, queue: Queue, job: Job, ip: str) -> None:
+    beat, gang = await fetch(session, ip), job.status.gang
+    if not beat or not gang or (beat.job, beat.generation) != (job.uid, gang.generation):
+        return  # The address may have passed to another job's pod.
+    if job.uid in store.jobs and store.heartbeats.get(job.uid) != beat:
+        store.heartbeats[job.uid] = beat
+        if job.status.state == TrainerState.INITIALIZING and shows_training(beat):
+            queue.add(job.uid)  # A change of state, which does not wait in line with progress.
+        else:
+            queue.add_progress(job.uid)

@@ -1,0 +1,65 @@
+"""Runs one reconcile per job at a time, however many events ask for one."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable, Callable
+
+from kubetrain_operator.runtime.client import ApiError
+
+log = logging.getLogger(__name__)
+
+WORKERS = 16
+PROGRESS_PER_SECOND = 10  # For all jobs together.
+_LONGEST_RETRY = 15
+
+
+class Queue:
+    def __init__(self) -> None:
+        self._ready: asyncio.Queue[str] = asyncio.Queue()
+        self._wanted: set[str] = set()
+        self._running: set[str] = set()
+        self._unhurried: dict[str, None] = {}  # An ordered set.
+        self._timers: dict[str, asyncio.TimerHandle] = {}
+        self._errors: dict[str, int] = {}
+
+    def add(self, key: str) -> None:
+        if key not in self._wanted and key not in self._running:
+            self._ready.put_nowait(key)
+        self._wanted.add(key)
+
+    def add_progress(self, key: str) -> None:
+        """For news that can wait: it is let in at a fixed rate, and only while nothing else is waiting."""
+        self._unhurried[key] = None
+
+    async def run(self, reconcile: Callable[[str], Awaitable[float | None]]) -> None:
+        """`reconcile` returns the time, if any, at which it wants to be called again."""
+        await asyncio.gather(self._let_progress_in(), *(self._work(reconcile) for _ in range(WORKERS)))
+
+    async def _let_progress_in(self) -> None:
+        while True:
+            await asyncio.sleep(1 / PROGRESS_PER_SECOND)
+            if self._unhurried and not self._wanted and len(self._running) < WORKERS // 2:
+                key = next(iter(self._unhurried))
+                del self._unhurried[key]
+                self.add(key)
+
+    async def _work(self, reconcile: Callable[[str], Awaitable[float | None]]) -> None:
+        while True:
+            key = await self._ready.get()
+            self._wanted.discard(key)
+            self._running.add(key)
+            if timer := self._timers.pop(key, None):
+                timer.cancel()
+            try:
+                wake_at = await reconcile(key)
+                self._errors.pop(key, None)
+            except Exception as error:  # One job's trouble must not stop the others.
+                count = self._errors[key] = self._errors.get(key, 0) + 1
+                wake_at = time.time() + min(0.1 * 2 ** min(count, 10), _LONGEST_RETRY)
+                log.warning("job %s will be tried again: %s", key, error, exc_info=not isinstance(error, ApiError))
+            self._running.discard(key)
+            if key in self._wanted:
+                self._ready.put_nowait(key)
+            elif wake_at is not None:
+                self._timers[key] = asyncio.get_running_loop().call_later(wake_at - time.time(), self.add, key)

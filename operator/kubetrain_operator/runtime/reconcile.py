@@ -1,0 +1,114 @@
+"""One pass: gather what is known of a job, plan, write the status, and only then act."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from kubetrain.api.codec import encode
+from kubetrain.api.names import API_VERSION, KIND
+from kubetrain.api.status import Status
+from kubetrain_operator.builders.names import pod_names
+from kubetrain_operator.model.job import Job
+from kubetrain_operator.model.pod import Why
+from kubetrain_operator.model.settings import Settings
+from kubetrain_operator.plan.actions import Create
+from kubetrain_operator.plan.planner import plan
+from kubetrain_operator.plan.scene import Refusal, Scene
+from kubetrain_operator.plan.startup import slow_starter
+from kubetrain_operator.runtime.apply import apply
+from kubetrain_operator.runtime.client import ApiError, Client, get, path_of
+from kubetrain_operator.runtime.store import Store
+
+_ASK_AFTER = 5  # Seconds that a pod may take to start before its events are read, and between two readings.
+
+
+@dataclass(frozen=True)
+class Reconciler:
+    client: Client
+    store: Store
+    settings: Settings
+    announce: Callable[[Job, Status], None]  # Gets the job as it was, and its new status.
+    clock: Callable[[], float] = time.time
+
+    async def reconcile(self, uid: str, refusal: Refusal | None = None) -> float | None:
+        """Returns when to look again, if no event comes first."""
+        job = self.store.jobs.get(uid)
+        if job is None:
+            return None
+        scene = await self._gather(job, refusal)
+        decided = plan(scene)
+        try:
+            if decided.status != job.status:
+                job = await self._write(job, decided.status)
+            elif any(isinstance(action, Create) for action in decided.actions) and not await self._is_current(job):
+                return None  # No write has vouched for our copy, and pods for a job that has moved on are too many.
+            for action in decided.actions:
+                if refused := await apply(self.client, self.store, job, action):
+                    return await self.reconcile(uid, refused) if refusal is None else self.clock() + _ASK_AFTER
+        except ApiError as error:
+            if error.code not in (404, 409) or await self._is_current(job):
+                raise
+            return None  # The store has the newer job now, and has asked for another pass.
+        if decided.actions:
+            self.store.changed(uid)
+        if any(pod and pod.node and not pod.started for pod in scene.members) and not scene.gang.closed:
+            return min(decided.wake_at or float("inf"), scene.now + _ASK_AFTER)
+        return decided.wake_at
+
+    async def _gather(self, job: Job, refusal: Refusal | None) -> Scene:
+        scene = self._scene(job, refusal)
+        if scene.gang.created and not scene.gang.closed:
+            # A pod that we have not heard of is not yet a lost one: the watch may be behind.
+            for name in (pod_names(job, scene.gang)[replica] for replica, pod in scene.unfinished.items() if not pod):
+                if (body := await get(self.client, "Pod", job.namespace, name)) is None:
+                    break
+                self.store.put("Pod", body)
+                scene = self._scene(job, refusal)
+        if slow := slow_starter(scene, _ASK_AFTER):
+            # A volume that will not mount shows nowhere but in the kubelet's events.
+            selector = f"involvedObject.uid={slow.uid},type=Warning,source=kubelet"
+            events = await self.client.request("GET", path_of("Event", job.namespace), fieldSelector=selector)
+            if latest := max(events["items"], key=lambda event: event.get("lastTimestamp") or "", default=None):
+                pods = [replace(pod, waiting=Why.parse(latest)) if pod is slow else pod for pod in scene.pods]
+                return replace(scene, pods=pods)
+        return scene
+
+    def _scene(self, job: Job, refusal: Refusal | None) -> Scene:
+        return Scene(
+            job=job,
+            pods=self.store.pods_of(job),
+            heartbeat=self.store.heartbeats.get(job.uid),
+            refusal=refusal,
+            inherited=self.store.opened.get(job.uid, 0) != _generation(job.status),
+            now=self.clock(),
+            settings=self.settings,
+        )
+
+    async def _write(self, job: Job, status: Status) -> Job:
+        if _generation(status) != _generation(job.status):
+            self.store.opened[job.uid] = _generation(status)
+        metadata = {"name": job.name, "uid": job.uid, "resourceVersion": str(job.version)}
+        body = {"apiVersion": API_VERSION, "kind": KIND, "metadata": metadata, "status": encode(status)}
+        written = await self.client.request("PUT", path_of(KIND, job.namespace, job.name, "status"), body)
+        self.store.put(KIND, written, notify=False)
+        self.announce(job, status)
+        if _moved_on(job.status, status):
+            self.store.changed(job.uid)
+        return replace(job, status=status, version=int(written["metadata"]["resourceVersion"]))
+
+    async def _is_current(self, job: Job) -> bool:
+        body = await get(self.client, KIND, job.namespace, job.name)
+        if body is None or body["metadata"]["uid"] != job.uid:
+            self.store.forget_job(job.uid)
+            return False
+        self.store.put(KIND, body)
+        return int(body["metadata"]["resourceVersion"]) == job.version
+
+
+def _generation(status: Status) -> int:
+    return status.gang.generation if status.gang else 0
+
+
+def _moved_on(before: Status, after: Status) -> bool:
+    """A gang that has just closed may have no pods left whose events would bring on the next step."""
+    return after.gang is not None and after.gang.closed and after.gang != before.gang

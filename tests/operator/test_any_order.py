@@ -1,0 +1,154 @@
+"""The real reconciler and store, killed between any two writes and told of everything late."""
+
+import asyncio
+import random
+
+import pytest
+
+from kubetrain.api.heartbeat import Fault, Heartbeat
+from kubetrain_operator.runtime.client import ApiError
+from kubetrain_operator.runtime.reconcile import Reconciler
+from kubetrain_operator.runtime.store import Store
+from kubetrain_operator.runtime.watch import list_all
+from tests.operator.simulation import Killed, Server, UnreliableClient
+from tests.operator.world import SETTINGS, TASK, UID, end, job_body, run
+
+ENDED = ("Succeeded", "Failed")
+
+
+def generation_of(pod):
+    return int(pod["metadata"]["name"].split("-")[-2])
+
+
+def is_live(pod):
+    return pod["status"]["phase"] not in ENDED
+
+
+class Story:
+    """One job's life. It keeps its own record of the faults that it causes, to judge the status by."""
+
+    def __init__(self, seed):
+        self.dice = random.Random(seed)
+        spec = {**TASK, "replicas": self.dice.randint(1, 3), "failurePolicy": {"maxRestarts": 3}}
+        self.server = Server(job_body(spec), self.check)
+        self.client = UnreliableClient(self.server, self.dice, self.meanwhile)
+        self.faults = {}  # By generation: "crash" or "loss".
+        self.pods_seen, self.ended_as, self.calm, self.kills = set(), None, False, 0
+        self.store, self.dirty, self.wake_at = None, False, None
+
+    @property
+    def status(self):
+        return self.server.job.get("status", {})
+
+    def check(self):
+        """After every write, by anyone."""
+        status, live = self.status, [pod for pod in self.server.pods.values() if is_live(pod)]
+        assert len({generation_of(pod) for pod in live}) <= 1, "two generations run together"
+        assert len(live) <= status.get("gang", {}).get("replicas", 0), "a pod too many"
+        uids = {pod["metadata"]["uid"] for pod in self.server.pods.values()}
+        if self.ended_as:
+            assert status["phase"] == self.ended_as, "an ended job was revived"
+            assert uids <= self.pods_seen, "an ended job got a pod"
+        self.pods_seen |= uids
+        self.ended_as = status.get("phase") if status.get("phase") in ENDED else None
+
+        blamed = [int(failure["pod"].split("-")[-2]) for failure in status.get("failures", [])]
+        assert len(blamed) == len(set(blamed)), "a fault was counted twice"
+        assert set(blamed) <= set(self.faults), "a fault was made up"
+        assert status.get("restarts", 0) <= len(self.faults)
+        assert status.get("countedRestarts", 0) <= list(self.faults.values()).count("crash"), "a loss spent a restart"
+
+    def meanwhile(self):
+        if not self.calm and self.dice.random() < 0.3:
+            self.dice.choice([self.kubelet, self.kubelet, self.deliver, self.user])()
+
+    def deliver(self):
+        """Each kind has its own watch, so either can be far behind the other."""
+        events = self.server.watches[0] if self.store else []
+        kind = self.dice.choice(["Pod", "TrainingJob"])
+        if event := next((event for event in events if event[0] == kind), None):
+            events.remove(event)
+            self.store.remove(kind, event[1]) if event[2] else self.store.put(kind, event[1], watched=True)
+
+    def kubelet(self):
+        server = self.server
+        if not server.pods:
+            return
+        pod = self.dice.choice(list(server.pods.values()))
+        generation = generation_of(pod)
+        peers = [peer for peer in server.pods.values() if generation_of(peer) == generation]
+        if "deletionTimestamp" in pod["metadata"]:
+            self.stop(pod, 143) if is_live(pod) else server.delete_pod(pod)
+        elif pod["status"]["phase"] == "Pending":
+            run(pod, server.now)
+            server.changed("Pod", pod)
+        elif is_live(pod) and (generation in self.faults or "activeDeadlineSeconds" in pod["spec"]):
+            self.stop(pod, 1, fault=Fault(reason="PeerLost"))
+        elif is_live(pod) and self.calm:
+            self.stop(pod, 0, state="FINISHED")
+        elif is_live(pod) and all(map(is_live, peers)) and self.dice.random() < 0.3:
+            self.faults[generation] = self.dice.choice(["crash", "loss"])
+            if self.faults[generation] == "crash":
+                self.stop(pod, 1, fault=Fault(reason="WorkerError"))
+            else:
+                server.delete_pod(pod, force=self.dice.random() < 0.5)
+
+    def stop(self, pod, code, **last_word):
+        beat = Heartbeat(job=UID, generation=generation_of(pod), **last_word)
+        end(pod, self.server.now, code, beat.to_bytes().decode())
+        self.server.changed("Pod", pod)
+
+    def user(self):
+        if self.dice.random() < 0.1:
+            self.edit(
+                **self.dice.choice(
+                    [{"suspend": True}, *[{"suspend": False}] * 3, {"replicas": self.dice.randint(1, 3)}]
+                )
+            )
+
+    def edit(self, **spec):
+        self.server.job["spec"].update(spec)
+        self.server.job["metadata"]["generation"] += 1
+        self.server.changed("TrainingJob", self.server.job)
+
+    async def operator(self):
+        """As the queue would: a pass happens only if an event, a timer or an error asks for one."""
+        if self.store is None:
+            self.server.watches[:] = [[]]
+            self.store = Store(lambda uid: setattr(self, "dirty", True))
+            await list_all(self.client, self.store, SETTINGS)
+        if self.dirty or (self.wake_at is not None and self.wake_at <= self.server.now):
+            reconciler = Reconciler(self.client, self.store, SETTINGS, lambda *_: None, lambda: self.server.now)
+            self.dirty = False
+            try:
+                self.wake_at = await reconciler.reconcile(UID)
+            except ApiError:
+                self.dirty = True
+            except Killed:
+                self.store, self.kills = None, self.kills + 1
+
+    async def play(self, steps):
+        for _ in range(steps):
+            self.server.now += self.dice.random()
+            self.dice.choice(
+                [self.kubelet, self.deliver, self.deliver, self.user] if not self.calm else [self.kubelet]
+            )()
+            if self.calm:
+                self.server.now += 2
+                for _ in range(4):
+                    self.deliver()
+            await self.operator()
+
+
+@pytest.mark.parametrize("seeds", [range(start, start + 20) for start in (0, 20)], ids=str)
+def test_never_a_pod_too_many_a_fault_counted_twice_or_an_ended_job_revived(seeds):
+    stories = [Story(seed) for seed in seeds]
+    for story in stories:
+        asyncio.run(story.play(200))
+        story.calm, story.client.trouble = True, 0
+        story.edit(suspend=False)
+        asyncio.run(story.play(200))
+        assert story.status["phase"] in ENDED, "the job is stuck"
+        assert not any(map(is_live, story.server.pods.values()))
+    assert sum(story.kills for story in stories) > 2 * len(stories)
+    assert {story.status["phase"] for story in stories} == set(ENDED)

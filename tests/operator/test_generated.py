@@ -1,0 +1,98 @@
+"""The CRD, the reference and install.yaml follow from the code, and the chart from its values."""
+
+import json
+import os
+import re
+import subprocess
+from dataclasses import dataclass
+from typing import Literal
+
+import pytest
+import yaml
+
+from hack.generate import CHART, REPO, crd_text, find_helm, install_text
+from kubetrain.api.codec import decode
+from kubetrain.api.enums import AMPType
+from kubetrain.api.fields import About, described
+from kubetrain_operator.model.settings import Settings
+from kubetrain_operator.schema.reference import build_reference
+from kubetrain_operator.schema.shapes import schema_of
+
+DIGEST = "sha256:" + "a" * 64
+
+
+@pytest.fixture
+def helm():
+    found = find_helm()
+    if not found and not os.environ.get("CI"):
+        pytest.skip("needs helm")
+    return found
+
+
+def render(helm, **values):
+    command = [helm, "template", "kubetrain", CHART, "--namespace", "ops", "--kube-version", "1.34", "--values", "-"]
+    done = subprocess.run(command, input=json.dumps(values), capture_output=True, text=True)
+    if done.returncode:
+        raise ValueError(done.stderr)
+    return [document for document in yaml.load_all(done.stdout, yaml.CSafeLoader) if document]
+
+
+def test_the_crd_and_the_reference_have_not_drifted_from_the_dataclasses():
+    assert (CHART / "files/crd.yaml").read_text() == crd_text(), "run `make generate`"
+    assert (REPO / "docs/reference.md").read_text() == build_reference(), "run `make generate`"
+
+
+def test_install_yaml_has_not_drifted_from_the_chart(helm):
+    committed = (REPO / "manifests/install.yaml").read_text()
+    objects = [list(filter(None, yaml.safe_load_all(text))) for text in (committed, install_text(helm))]
+    assert objects[0] == objects[1], "run `make generate`"
+
+
+def test_the_chart_has_the_packages_version():
+    (version,) = re.findall('^version = "(.*)"', (REPO / "pyproject.toml").read_text(), re.MULTILINE)
+    assert yaml.safe_load((CHART / "Chart.yaml").read_text())["appVersion"] == version
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sample:
+    amp: AMPType | None = described("", None)
+    mode: Literal["strict", "allowChanges"] = described("", "strict")
+    limit: float = described("", minimum=0.5)
+
+
+def test_choices_are_taken_in_any_case_and_a_field_with_no_default_is_required():
+    schema = schema_of(Sample, About(), checked=True)
+    amp, mode, limit = schema["properties"].values()
+    assert amp["x-kubernetes-validations"][0]["rule"] == 'self.lowerAscii() in ["apex", "native"]'
+    assert mode["x-kubernetes-validations"][0]["message"] == "write one of strict, allowChanges"
+    assert (limit["type"], limit["minimum"], schema["required"]) == ("number", 0.5, ["limit"])
+
+
+def test_both_images_take_a_registry_a_digest_and_pull_secrets(helm):
+    image = {"registry": "registry.example.com/ml", "pullSecrets": [{"name": "pull"}]}
+    objects = render(helm, image={**image, "digest": DIGEST}, trainerImage={**image, "tag": "v2"})
+    (pod,) = [item["spec"]["template"]["spec"] for item in objects if item["kind"] == "Deployment"]
+    assert pod["containers"][0]["image"] == f"registry.example.com/ml/kubetrain-operator@{DIGEST}"
+    assert pod["imagePullSecrets"] == [{"name": "pull"}]
+    settings = decode(Settings, json.loads(pod["containers"][0]["env"][0]["value"]))
+    assert settings.trainer_image == "registry.example.com/ml/kubetrain-trainer:v2"
+    assert (settings.trainer_pull_secrets, settings.network_policy_peers) == ([{"name": "pull"}], None)
+
+
+def test_a_namespaced_install_without_the_crd_has_nothing_cluster_wide(helm):
+    objects = render(helm, watchNamespaces=["a", "b"], crd={"install": False})
+    assert {item["metadata"].get("namespace") for item in objects} == {"ops", "a", "b"}
+    assert {item["kind"] for item in objects} == {"ServiceAccount", "Role", "RoleBinding", "Deployment"}
+
+
+@pytest.mark.parametrize(
+    ("values", "named"),
+    [
+        ({"replica": 1}, "replica"),
+        ({"image": {"digest": "abc"}}, "digest"),
+        ({"networkPolicy": {"enable": True}}, "enable"),
+    ],
+)
+def test_a_wrong_value_is_refused(helm, values, named):
+    with pytest.raises(ValueError, match=named):
+        render(helm, **values)

@@ -1,0 +1,109 @@
+"""The planner, on success, suspension, deadlines and removal."""
+
+import pytest
+
+from kubetrain.api.enums import TrainerState
+from kubetrain.api.heartbeat import Progress
+from kubetrain.api.status import Phase
+from tests.operator.world import COMMAND, TASK, World, request_deletion
+
+
+def holding(world):
+    return [condition.type for condition in world.status.conditions if condition.status == "True"]
+
+
+def test_success_needs_every_replica_and_takes_the_last_word():
+    world = World(TASK).start()
+    world.exit(0, 0, state=TrainerState.FINISHED, metrics={"loss": "0.5"}, checkpoint="pvc://runs/x/checkpoints/9")
+    world.step()
+    assert holding(world) == ["Running"]
+    world.exit(1, 0, state=TrainerState.FINISHED)
+    world.step()
+    assert (holding(world), world.status.state) == (["Complete"], "FINISHED")
+    assert (world.status.metrics, world.status.checkpoint) == ({"loss": "0.5"}, "pvc://runs/x/checkpoints/9")
+    assert len(world.all_pods) == 2
+
+
+def test_a_command_that_exits_with_0_because_it_was_deleted_has_not_succeeded():
+    world = World({**COMMAND, "replicas": 1}).start()
+    request_deletion(world.pods[0], world.now)
+    world.exit(0, 0)
+    world.step()
+    assert (world.status.phase, world.status.reason) == (Phase.RESTARTING, "PodDeleted")
+
+
+@pytest.mark.parametrize("code", [0, 1])
+@pytest.mark.parametrize("edit", [{"replicas": 3}, {"suspend": True}, {"failurePolicy": {"maxRestarts": 9}}, {}])
+def test_an_ended_job_stays_ended(code, edit):
+    world = World({**COMMAND, "failurePolicy": {"maxRestarts": 0}}).start()
+    world.exit(0, code)
+    world.exit(1, code)
+    world.step()
+    conditions = world.status.conditions
+    world.all_pods.clear()
+    world.edit(**edit)
+    world.step(3600)
+    assert (world.status.conditions, world.all_pods) == (conditions, {})
+    assert holding(world) == ["Failed" if code else "Complete"]
+
+
+def test_a_job_is_suspended_once_its_pods_have_saved_and_gone():
+    world = World(TASK).start()
+    world.edit(suspend=True)
+    assert (holding(world), world.status.reason) == (["Running"], "Suspending")
+    world.exit(0, 143, state=TrainerState.INTERRUPTED, progress=Progress(iteration=7), checkpoint="7")
+    world.exit(1, 143, state=TrainerState.INTERRUPTED)
+    world.step()
+    world.reap()
+    status = world.status
+    assert (holding(world), status.state, status.checkpoint, status.failures) == (["Suspended"], "INTERRUPTED", "7", [])
+    world.edit(suspend=False)
+    assert (world.status.phase, world.status.progress.iteration) == (Phase.PENDING, 7)
+    assert holding(world.start()) == ["Running"]
+
+
+def test_a_job_that_is_applied_suspended_gets_nothing():
+    world = World({**TASK, "suspend": True})
+    assert (world.status.phase, world.status.state, world.created) == (Phase.SUSPENDED, "INITIALIZING", [])
+
+
+def test_resuming_before_the_pods_have_stopped_waits_for_them():
+    world = World(TASK).start()
+    world.edit(suspend=True)
+    world.edit(suspend=False)
+    assert (world.status.phase, world.status.gang.generation) == (Phase.RESTARTING, 1)
+    world.reap()
+    assert (world.start().status.phase, world.status.restarts) == (Phase.RUNNING, 0)
+
+
+def test_life_cycle_fields_change_without_touching_the_pods():
+    world = World(TASK).start()
+    world.edit(activeDeadlineSeconds=99, ttlSecondsAfterFinished=1, failurePolicy={"maxRestarts": 0})
+    assert (world.status.phase, world.status.observed_generation, len(world.created)) == (Phase.RUNNING, 2, 3)
+
+
+def test_the_deadline_does_not_count_time_spent_suspended_and_halts_the_pods():
+    world = World({**COMMAND, "activeDeadlineSeconds": 30}).start()
+    world.step(10)
+    world.edit(suspend=True)
+    world.reap()
+    world.step(3600)
+    world.edit(suspend=False)
+    assert world.start().wake() == 20
+    assert (world.status.phase, world.status.reason) == (Phase.FAILED, "DeadlineExceeded")
+    assert [pod["spec"]["activeDeadlineSeconds"] for pod in world.pods] == [1, 1]
+
+
+def test_the_ttl_also_removes_a_job_whose_spec_cannot_be_read():
+    world = World({**TASK, "batchSize": "many", "ttlSecondsAfterFinished": 5})
+    assert (world.status.reason, world.created) == ("Misconfigured", [])
+    assert "spec.batchSize" in world.status.message
+    assert (world.deleted, world.wake(), world.deleted) == (False, 5, True)
+
+
+def test_a_job_that_is_being_deleted_gets_no_new_pods():
+    world = World(TASK).start()
+    world.body["metadata"]["deletionTimestamp"] = "2027-01-01T00:00:00Z"
+    world.all_pods.clear()
+    world.step(60)
+    assert (world.all_pods, world.status.failures) == ({}, [])

@@ -1,0 +1,45 @@
+"""When a job runs, restarts and is removed. These fields can change at any time."""
+
+import re
+from dataclasses import dataclass
+
+from kubetrain.api.fields import Pattern, described
+
+DURATION = Pattern(r"([1-9][0-9]{0,5}[hms]){1,3}", 'write whole numbers with units, such as "90s", "15m" or "1h30m"')
+_LARGEST = 2**31 - 1
+
+
+def seconds_in(duration: str) -> int:
+    units = {"h": 3600, "m": 60, "s": 1}
+    return sum(int(count) * units[unit] for count, unit in re.findall(r"([0-9]+)([hms])", duration))
+
+
+@dataclass(frozen=True, kw_only=True)
+class FailurePolicy:
+    max_restarts: int = described(
+        "Restarts after a failure of the program. Evictions, preemptions and lost pods do not count.",
+        3,
+        minimum=0,
+        maximum=_LARGEST,
+    )
+    startup_timeout: str = described(
+        "How long pods that have their nodes may take to start. Time spent waiting for nodes does not count.",
+        "15m",
+        max_length=24,
+        pattern=DURATION,
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class LifecycleFields:
+    suspend: bool = described("Stop the pods, and start no new ones until this is false again.", False)
+    failure_policy: FailurePolicy = described("When to give up.", FailurePolicy)
+    active_deadline_seconds: int | None = described(
+        "Fail the job after this long. Time spent suspended or in a queue does not count.",
+        None,
+        minimum=1,
+        maximum=_LARGEST,
+    )
+    ttl_seconds_after_finished: int | None = described(
+        "Delete the job this long after it has ended. Its output stays.", None, minimum=0, maximum=_LARGEST
+    )

@@ -3,6 +3,7 @@
 import contextlib
 import multiprocessing
 import multiprocessing.connection
+import multiprocessing.context
 import multiprocessing.forkserver
 import os
 import signal
@@ -25,12 +26,13 @@ _SECONDS_TO_EXPLAIN = 3.0
 _forks = multiprocessing.get_context("forkserver")
 
 
-def warm_up(workers: int) -> None:
+def warm_up(workers: int) -> multiprocessing.context.ForkServerContext:
     """Start the warm parent, which imports torch while the agents find each other."""
     os.environ.setdefault("OMP_NUM_THREADS", str(max(usable_cpus() // workers, 1)))
     os.environ.setdefault("PYTHONUNBUFFERED", "1")
     _forks.set_forkserver_preload(["kubetrain.agent.warm"])
     multiprocessing.forkserver.ensure_running()
+    return _forks
 
 
 def _work(*arguments: Any) -> None:

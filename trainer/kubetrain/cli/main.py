@@ -23,6 +23,20 @@ def _parser() -> argparse.ArgumentParser:
 
     commands.add_parser("strategies", help="list the strategies, and what each needs")
 
+    conformance = commands.add_parser("conformance", help="compare a strategy with plain torch", allow_abbrev=False)
+    conformance.add_argument("strategy", metavar="STRATEGY")
+    conformance.add_argument("--replicas", type=int, default=1, metavar="N", help="default: 1")
+    conformance.add_argument("--devices", type=int, default=2, metavar="N", help="for each replica; default: 2")
+    conformance.add_argument("--accelerator", choices=("cpu", "gpu"), default="cpu")
+    conformance.add_argument(
+        "--import",
+        dest="modules",
+        action="append",
+        default=[],
+        metavar="MODULE",
+        help="a module that registers the strategy",
+    )
+
     checkpoints = commands.add_parser(
         "checkpoints", help="list, check or export an output's checkpoints", allow_abbrev=False
     )
@@ -45,6 +59,12 @@ def _dispatch(arguments: argparse.Namespace) -> int:
         from kubetrain.cli.strategies import list_strategies
 
         return list_strategies()
+    if arguments.command == "conformance":
+        from kubetrain.cli.conformance import check_conformance
+
+        return check_conformance(
+            arguments.strategy, arguments.replicas, arguments.devices, arguments.accelerator, arguments.modules
+        )
     from kubetrain.cli.checkpoints import export_checkpoint, list_checkpoints
 
     if arguments.export:

@@ -54,6 +54,10 @@ class Schedule:
         )
         self.entries = sorted([*kept, entry], key=lambda each: -each.priority)
 
+    @property
+    def has_additions(self) -> bool:
+        return not all(entry.is_default for entry in self.entries)
+
     def of_type(self, kind: type) -> list[Any]:
         return [entry.extension for entry in self.entries if isinstance(entry.extension, kind)]
 

@@ -32,12 +32,14 @@ class DDPStrategy(Strategy):
         self.in_lockstep = any(isinstance(module, nn.SyncBatchNorm) for module in model.modules())
 
     def clear_gradients(self, optimizer: Optimizer) -> None:
-        super().clear_gradients(optimizer)
         # DDP reduces only what was trainable when it was built, so a layer unfrozen later needs a new one.
         trainable = [parameter.requires_grad for parameter in self._parameters]
         if trainable != self._trainable and self.world.size > 1:
             self._ddp, self._trainable = None, trainable
             self._ddp = self._wrap()
+            if not self.find_unused_parameters:
+                self._settle_buckets(self._ddp)
+        super().clear_gradients(optimizer)
 
     def train_pass(self, forward: Forward, last: bool) -> None:
         if self._ddp is None:
@@ -47,6 +49,10 @@ class DDPStrategy(Strategy):
         else:
             with self._ddp.no_sync():
                 self._ddp(forward).backward()
+
+    def _settle_buckets(self, ddp: DistributedDataParallel) -> None:
+        """DDP rebuilds its buckets after its first pass, which changes the order of its sums. A resume must not."""
+        ddp(lambda: sum(each.sum() for each in self._parameters if each.requires_grad)).backward()
 
     def _wrap(self) -> DistributedDataParallel:
         root = Root(self.model)

@@ -1,6 +1,6 @@
 """What happens to gradients between the backward pass and the step, whether or not they are sharded."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -41,12 +41,19 @@ def clip(parameters: Sequence[Tensor], how: GradientClip) -> None:
     for parameter in parameters:
         if parameter.grad is not None and parameter.grad.is_sparse:
             parameter.grad = parameter.grad.coalesce()
-    gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
+    clip_tensors([parameter.grad for parameter in parameters if parameter.grad is not None], how, _whole)
+
+
+def clip_tensors(gradients: Sequence[Tensor], how: GradientClip, over_ranks: Callable[[Tensor], Tensor]) -> None:
+    """`over_ranks` turns the norm of these gradients into the norm of the whole model's."""
     if how.algorithm == GradClipAlgorithmType.VALUE:
         for gradient in gradients:
             local_part(gradient).clamp_(-how.value, how.value)
     elif gradients:
         norm = torch.nn.utils.get_total_norm([each._values() if each.is_sparse else each for each in gradients])
-        whole_norm = norm.full_tensor() if hasattr(norm, "full_tensor") else norm
-        factor = (how.value / (whole_norm + 1e-6)).clamp(max=1.0)
+        factor = (how.value / (over_ranks(norm) + 1e-6)).clamp(max=1.0)
         torch._foreach_mul_([local_part(gradient) for gradient in gradients], factor)
+
+
+def _whole(norm: Tensor) -> Tensor:
+    return norm.full_tensor() if hasattr(norm, "full_tensor") else norm

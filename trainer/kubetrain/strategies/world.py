@@ -30,7 +30,7 @@ class World:
     @staticmethod
     def is_launched() -> bool:
         """Whether an agent, torchrun or the like has already started the processes."""
-        return dist.is_initialized() or {"RANK", "WORLD_SIZE"} <= os.environ.keys()
+        return (dist.is_initialized() and dist.get_world_size() > 1) or {"RANK", "WORLD_SIZE"} <= os.environ.keys()
 
     @staticmethod
     def of_this_process(device_type: str, lanes: int) -> "World":

@@ -42,9 +42,12 @@ class Fit:
 
     def _loop(self) -> None:
         trainer, parts, run = self._trainer, self._parts, self._run
-        update = Update(parts, run)
+        update, stop = Update(parts, run, self._stop), self._stop
+        # A stop that an extension asks for comes after the update's vote, and must not cost another iteration.
+        votes_again = self._world.any(self._extensions.has_additions or self._world.size == 1)
         self._extensions.catch_up(trainer)
-        if self._stop.agreed(self._world) or run.stopped:
+        stop.vote(self._world)
+        if stop.agreed or run.stopped:
             return
         first = run.position.iteration + 1
         with contextlib.closing(parts.train_batches.starting_at(run.position, parts.length.is_reached)) as batches:
@@ -52,7 +55,9 @@ class Fit:
                 destination.values = run.begin_iteration()
                 update(batch)
                 self._extensions.run(trainer)
-                if self._stop.agreed(self._world) or parts.length.is_reached(run.position):
+                if votes_again:
+                    stop.vote(self._world)
+                if stop.agreed or parts.length.is_reached(run.position):
                     return
                 self._save_if_due(is_first=run.position.iteration == first)
 
@@ -90,7 +95,7 @@ class Fit:
             hook()
         try:
             self._loop()
-            run.stopped = run.stopped or self._stop.requested
+            run.stopped = run.stopped or self._stop.ends
             if not self._stop.interrupts:
                 self._finish()
                 return

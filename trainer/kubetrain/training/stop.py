@@ -16,19 +16,28 @@ class CutShort(BaseException):
 class StopVote:
     def __init__(self) -> None:
         self.requested = False
-        """By `trainer.stop()`: the run is over."""
+        """Whether `trainer.stop()` was called on this rank."""
         self.signalled = False
         """Whether a signal has reached this rank."""
+        self.ends = False
+        """Whether the last vote found a request on any rank."""
         self.interrupts = False
         """Whether the last vote found a signal on any rank: the run is to be saved, and to go on later."""
         self.by_keyboard = False
 
-    def agreed(self, world: World) -> bool:
-        """Whether to stop. Afterwards, `requested` and `interrupts` say why on every rank."""
-        requests, signals = world.sum([self.requested, self.signalled])
-        self.requested = self.requested or requests > 0
-        self.interrupts = signals > 0
-        return bool(requests or signals)
+    def ballot(self) -> list[float]:
+        """This rank's vote, to be summed over the ranks and given to `count`. It can share a collective."""
+        return [self.requested, self.signalled]
+
+    def count(self, requests: float, signals: float) -> None:
+        self.ends, self.interrupts = requests > 0, signals > 0
+
+    def vote(self, world: World) -> None:
+        self.count(*world.sum(self.ballot()))
+
+    @property
+    def agreed(self) -> bool:
+        return self.ends or self.interrupts
 
     @contextlib.contextmanager
     def listening(self, *, to_keyboard: bool) -> Iterator[None]:

@@ -12,6 +12,7 @@ from kubetrain.training.assembly import Assembly
 from kubetrain.training.buffers import BufferCopy
 from kubetrain.training.passes import MicroBatch, Passes
 from kubetrain.training.run import Run
+from kubetrain.training.stop import StopVote
 from kubetrain.training.task import Objective, defined
 
 MOST_SKIPPED_IN_A_ROW = 10
@@ -20,8 +21,8 @@ log = logging.getLogger("kubetrain")
 
 
 class Update:
-    def __init__(self, parts: Assembly, run: Run) -> None:
-        self._parts, self._run, self._strategy = parts, run, parts.strategy
+    def __init__(self, parts: Assembly, run: Run, stop: StopVote) -> None:
+        self._parts, self._run, self._stop, self._strategy = parts, run, stop, parts.strategy
         contexts = hooks_named("train_step_context", parts.plugins)
         self._passes = Passes(parts.train_batches, parts.strategy, defined(parts.task, "loss_weight"), contexts)
         self._before_step = hooks_named("pre_optimizer_step", parts.plugins)
@@ -71,11 +72,12 @@ class Update:
                 self._before_filler.put_back()
 
     def _check(self, objective: Objective) -> tuple[float, bool]:
-        """The iteration's one wait for the device, which also brings the reported values and rank 0's clock."""
+        """The iteration's one wait for the device, which also brings the reports, the clock and the stop vote."""
         strategy = self._strategy
         not_finite = strategy.unscale_and_check(objective.optimizer, self._loss_scale())
         clock = 0.0 if strategy.world.rank else time.monotonic() - self._clock_start
-        means, (faults, self._elapsed) = self._passes.means.agree([not_finite, clock])
+        means, (faults, self._elapsed, *votes) = self._passes.means.agree([not_finite, clock, *self._stop.ballot()])
+        self._stop.count(*votes)
         self._run.observation.unread.update(means)
         return means[objective.name], faults == 0 and math.isfinite(means[objective.name])
 

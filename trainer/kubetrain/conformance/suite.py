@@ -1,0 +1,62 @@
+"""Runs the cases on a strategy's real processes."""
+
+import contextlib
+import importlib
+import io
+import tempfile
+from collections.abc import Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from kubetrain.api.errors import MisconfigurationException
+from kubetrain.conformance.cases import CASES, Subject
+from kubetrain.conformance.ranks import on_ranks
+from kubetrain.strategies.registry import StrategyRegistry
+from kubetrain.strategies.selection import registered_name
+
+
+class Result(NamedTuple):
+    case: str
+    verdict: str
+    """`passed`, `refused` or `FAILED`."""
+    detail: str
+
+
+def run_suite(
+    strategy: str,
+    replicas: int,
+    devices: int,
+    *,
+    accelerator: str = "cpu",
+    options: Mapping[str, Any] | None = None,
+    modules: Sequence[str] = (),
+) -> list[Result]:
+    """`modules` are imported first, in each process, to register strategies."""
+    for module in modules:
+        importlib.import_module(module)
+    kind = StrategyRegistry[registered_name(strategy)]["strategy"]
+    arguments = {"strategy": strategy, "strategy_options": options, "accelerator": accelerator}
+    if getattr(kind, "drives_all_devices", False):
+        arguments["devices"], devices = devices, 1  # type: ignore[assignment]
+    # The replicas share this machine, so on GPUs they must not each count their devices from 0.
+    shape = (1, replicas * devices) if accelerator.lower() == "gpu" else (replicas, devices)
+    with tempfile.TemporaryDirectory(prefix="kubetrain-") as folder:
+        by_rank = on_ranks(partial(_run_cases, Subject(arguments, Path(folder)), modules), *shape, timeout=900)
+    return [min(results, key=lambda result: result.verdict) for results in zip(*by_rank, strict=True)]
+
+
+def _run_cases(subject: Subject, modules: Sequence[str]) -> list[Result]:
+    for module in modules:
+        importlib.import_module(module)
+    results = []
+    for case in CASES:
+        try:
+            with contextlib.redirect_stderr(io.StringIO()):
+                difference = case.difference(subject)
+        except MisconfigurationException as refusal:
+            results.append(Result(case.name, "refused" if case.may_refuse else "FAILED", str(refusal)))
+        else:
+            verdict = "passed" if difference <= case.tolerance else "FAILED"
+            results.append(Result(case.name, verdict, f"differs by {difference:.1e}; {case.tolerance:g} is allowed"))
+    return results

@@ -1,0 +1,169 @@
+"""The strategies that run on FSDP2."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.optim import Optimizer
+
+from kubetrain.api.enums import DistributedType
+from kubetrain.strategies.blocks import find_blocks, recompute_activations
+from kubetrain.strategies.meta_init import materialize
+from kubetrain.strategies.registry import Registry
+from kubetrain.strategies.strategy import Forward, Root, Strategy
+from kubetrain.strategies.usage import Usage
+from kubetrain.strategies.whole_weights import whole_weights, whole_weights_on_first
+
+
+class FullyShardedStrategy(Strategy):
+    """Parameters, gradients and optimizer state are sharded. A block is whole only while it computes."""
+
+    distributed_backend: str | None = DistributedType.DDP_FULLY_SHARDED
+    needs_process_group = True
+    in_lockstep = True
+    _releases_blocks = True
+
+    def __init__(
+        self,
+        blocks: list[str] | None = None,
+        activation_checkpointing: bool = False,
+        cpu_offload: bool = False,
+        meta_init: bool = False,
+    ) -> None:
+        self.blocks, self.activation_checkpointing = blocks, activation_checkpointing
+        self.cpu_offload, self.meta_init = cpu_offload, meta_init
+        self._root: Any = None
+        self._units: list[Any] = []
+
+    @classmethod
+    def register_strategies(cls, registry: Registry) -> None:
+        registry.register(
+            "ddp_fully_sharded", cls, "FSDP2: parameters, gradients and optimizer state sharded, by block"
+        )
+        registry.register("fsdp", cls, "Another name for ddp_fully_sharded")
+
+    def building(self) -> AbstractContextManager[Any]:
+        return torch.device("meta") if self.meta_init else nullcontext()
+
+    def connect(self, model: nn.Module, *args: Any, **kwargs: Any) -> None:
+        for name, parameter in model.named_parameters():
+            if parameter.ndim == 0:
+                raise self.refusal(f"cannot shard the scalar parameter {name}. Give it the shape (1,).")
+        blocks = find_blocks(model, self.blocks)
+        if self.activation_checkpointing and not blocks:
+            raise self.refusal("found no block for activationCheckpointing. Name their classes in the option `blocks`.")
+        self._mesh = self._make_mesh()
+        if self.meta_init:
+            if not any(parameter.is_meta for parameter in model.parameters()):
+                raise self.refusal("cannot apply metaInit to a task that is built already. Pass the task's class.")
+            materialize(model, blocks, self._shard_block)
+        else:
+            self.share([*model.parameters(), *model.buffers()])
+            for block in blocks:
+                self._shard_block(block)
+        self._root = Root(model)
+        self._shard(self._root, releases=False)
+        if hasattr(self._root, "set_reduce_scatter_unused_params"):
+            self._root.set_reduce_scatter_unused_params(True)
+        self._track_usage(model)
+
+    def bind(self, model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
+        if set(model.parameters()) != set(self._sharded):
+            raise self.refusal("has sharded the task, so a plugin cannot replace its parameters. Write ddp.")
+        super().bind(model, optimizers)
+
+    def train_pass(self, forward: Forward, last: bool) -> None:
+        # Every pass is reduced, so that gradients stay sharded. Only the sum between pods waits for the last.
+        self._root.set_requires_all_reduce(last)
+        self._root(forward).backward()
+        if last:
+            for parameter in self._usage.unused_among(self._sharded, self.world):
+                parameter.grad = None
+
+    def evaluation_pass(self, forward: Forward) -> None:
+        self._root(forward)
+        for unit in self._units:
+            unit.reshard()  # No backward pass comes to do it.
+
+    def unsharded(self, *, only_first: bool = False) -> AbstractContextManager[Any]:
+        if self._root is None:
+            return nullcontext()
+        if only_first:
+            return whole_weights_on_first(self._root, self.device, self.world.rank)
+        return whole_weights(self._root, self.device)
+
+    def _make_mesh(self) -> Any:
+        return torch.distributed.init_device_mesh(self.device.type, (self.world.size,))
+
+    def _shard_block(self, block: nn.Module) -> None:
+        if self.activation_checkpointing:
+            recompute_activations(block)
+        self._shard(block, releases=self._releases_blocks)
+
+    def _shard(self, unit: nn.Module, *, releases: bool) -> None:
+        from torch.distributed import fsdp
+
+        offload = fsdp.CPUOffloadPolicy(self.device.type == "cuda") if self.cpu_offload else fsdp.OffloadPolicy()
+        shared = {"mesh": self._mesh, "reshard_after_forward": releases, "offload_policy": offload}
+        half = self.precision.model_dtype
+        # As in apex, BatchNorm stays in fp32.
+        in_fp32 = [each for each in unit.modules() if half and isinstance(each, _BatchNorm) and each.affine]
+        for module in dict.fromkeys([*in_fp32, unit]):
+            if not isinstance(module, fsdp.FSDPModule):
+                dtype = None if module in in_fp32 else half
+                policy = fsdp.MixedPrecisionPolicy(dtype, dtype and torch.float32, cast_forward_inputs=False)
+                self._units.append(fsdp.fully_shard(module, mp_policy=policy, **shared))
+
+    def _track_usage(self, model: nn.Module) -> None:
+        self._sharded = list(model.parameters())
+        self._usage = Usage(len(self._sharded))
+        numbers = {parameter: number for number, parameter in enumerate(self._sharded)}
+        for unit in self._units:  # Inner units come first, and take their own.
+            places = [
+                (numbers.pop(parameter), module, name)
+                for module in unit.modules()
+                for name, parameter in module.named_parameters(recurse=False)
+                if parameter in numbers
+            ]
+
+            def watch_gathered(*_: Any, places: Any = places) -> None:
+                for number, module, name in places:
+                    self._usage.watch(number, getattr(module, name))
+
+            unit.register_forward_pre_hook(torch.compiler.disable(watch_gathered))
+
+
+class HybridShardedStrategy(FullyShardedStrategy):
+    @classmethod
+    def register_strategies(cls, registry: Registry) -> None:
+        registry.register("hsdp", cls, "ddp_fully_sharded inside each pod, replicated between pods")
+
+    def _make_mesh(self) -> Any:
+        shape = self.world.size // self.world.local_size, self.world.local_size
+        return torch.distributed.init_device_mesh(self.device.type, shape, mesh_dim_names=("replicate", "shard"))
+
+
+class ShardedStrategy(FullyShardedStrategy):
+    """ZeRO-2: a block that has been gathered stays whole until its backward pass is done."""
+
+    distributed_backend = DistributedType.DDP_SHARDED
+    _releases_blocks = False
+
+    def __init__(self, blocks: list[str] | None = None, activation_checkpointing: bool = False) -> None:
+        super().__init__(blocks, activation_checkpointing)
+
+    @classmethod
+    def register_strategies(cls, registry: Registry) -> None:
+        registry.register("ddp_sharded", cls, "ZeRO-2: gradients and optimizer state sharded")
+
+
+class ShardedSpawnStrategy(ShardedStrategy):
+    distributed_backend = DistributedType.DDP_SHARDED_SPAWN
+    spawns = True
+
+    @classmethod
+    def register_strategies(cls, registry: Registry) -> None:
+        registry.register("ddp_sharded_spawn", cls, "ddp_sharded, with the processes started by fit() itself")

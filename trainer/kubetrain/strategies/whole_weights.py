@@ -1,0 +1,53 @@
+"""Turns a model that FSDP has sharded into a plain one, for a while."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from kubetrain.plugins.stand_ins import stand_ins
+from kubetrain.strategies.hooks import without_hooks_from
+
+_SHARDERS = "torch.distributed.fsdp", "kubetrain.strategies"
+
+
+@contextlib.contextmanager
+def whole_weights(model: nn.Module, device: torch.device) -> Iterator[None]:
+    """The model holds no collective meanwhile, so one rank can run it alone. Changes go back into the shards."""
+    from torch.distributed.tensor import distribute_tensor
+
+    pairs: list[tuple[Any, Tensor]] = []
+
+    def gather(_: nn.Module, sharded: Any) -> Tensor:
+        if not hasattr(sharded, "device_mesh"):
+            return sharded  # type: ignore[no-any-return]
+        pairs.append((sharded, nn.Parameter(_whole(sharded, device), sharded.requires_grad)))
+        return pairs[-1][1]
+
+    with without_hooks_from(model, *_SHARDERS), stand_ins(model, gather):
+        yield
+    with torch.no_grad():
+        for sharded, whole in pairs:
+            own = distribute_tensor(whole.data, sharded.device_mesh, sharded.placements, src_data_rank=None)
+            sharded.to_local().copy_(own.to_local())
+
+
+@contextlib.contextmanager
+def whole_weights_on_first(model: nn.Module, device: torch.device, rank: int) -> Iterator[None]:
+    """In rank 0's host memory, one tensor at a time: the model need not fit on a device."""
+
+    def gather(_: nn.Module, tensor: Tensor) -> Tensor:
+        if not hasattr(tensor, "device_mesh"):
+            return tensor.cpu() if rank == 0 else tensor
+        whole = _whole(tensor, device)
+        return nn.Parameter(whole.cpu(), tensor.requires_grad) if rank == 0 else tensor
+
+    with without_hooks_from(model, *_SHARDERS), stand_ins(model, gather, buffers=True):
+        yield
+
+
+def _whole(sharded: Any, device: torch.device) -> Tensor:
+    whole: Tensor = sharded.detach().to(device).full_tensor().clone()
+    return whole

@@ -13,6 +13,7 @@ from typing import Any
 from kubetrain.api.codec import decode
 from kubetrain_operator.model.settings import SETTINGS_VARIABLE, Settings
 from kubetrain_operator.runtime.client import HttpClient
+from kubetrain_operator.runtime.complaints import poll_complaints
 from kubetrain_operator.runtime.events import Events
 from kubetrain_operator.runtime.heartbeats import poll_heartbeats
 from kubetrain_operator.runtime.lease import Lease, LeaseLost
@@ -46,6 +47,7 @@ async def run(settings: Settings) -> None:
                 watcher.watch(),
                 work(),
                 poll_heartbeats(store, queue),
+                poll_complaints(client, store),
                 events.run(),
             )
             await _until_one_ends(stop.wait(), *parts)
@@ -68,6 +70,8 @@ async def _until_one_ends(*parts: Coroutine[Any, Any, object]) -> None:
 
 def main() -> None:
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    # The API server stores JSON 10,000 levels deep. One such job would end every watch and list that met it.
+    sys.setrecursionlimit(25_000)
     if SETTINGS_VARIABLE not in os.environ:
         sys.exit(f"{SETTINGS_VARIABLE} is not set. Install the operator with its Helm chart, which sets it.")
     try:

@@ -140,7 +140,7 @@ class Story:
             await self.operator()
 
 
-@pytest.mark.parametrize("seeds", [range(start, start + 20) for start in (0, 20)], ids=str)
+@pytest.mark.parametrize("seeds", [range(20), pytest.param(range(20, 500), marks=pytest.mark.slow)], ids=str)
 def test_never_a_pod_too_many_a_fault_counted_twice_or_an_ended_job_revived(seeds):
     stories = [Story(seed) for seed in seeds]
     for story in stories:

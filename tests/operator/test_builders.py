@@ -155,7 +155,8 @@ JUNK = st.recursive(
 )
 
 
-@settings(max_examples=400, deadline=None, derandomize=True, database=None)
+@pytest.mark.slow
+@settings(max_examples=1000, deadline=None, derandomize=True, database=None)
 @given(
     st.sampled_from([TASK, COMMAND]),
     JUNK,

@@ -24,6 +24,16 @@ def test_success_needs_every_replica_and_takes_the_last_word():
     assert len(world.all_pods) == 2
 
 
+def test_an_earlier_poll_does_not_replace_the_last_word_once_the_pods_are_gone():
+    world = World({**TASK, "replicas": 1}).start()
+    world.heartbeat = world.beat(progress=Progress(iteration=3))
+    world.exit(0, 0, state=TrainerState.FINISHED, progress=Progress(iteration=9))
+    world.step()
+    world.all_pods.clear()
+    world.step()
+    assert world.status.progress.iteration == 9
+
+
 def test_a_command_that_exits_with_0_because_it_was_deleted_has_not_succeeded():
     world = World({**COMMAND, "replicas": 1}).start()
     request_deletion(world.pods[0], world.now)

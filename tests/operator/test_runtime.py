@@ -111,7 +111,7 @@ OK = b"HTTP/1.1 200 OK\r\n\r\n"
         (OK + b'{"job": "x"}', b" " * 65536, None),
         (OK + b"[" * 30000, None, None),
         (OK + b'{"progress": {"iteration": 1e400}}', None, None),
-        (OK, b"", None),
+        pytest.param(OK, b"", None, marks=pytest.mark.slow),
         (b"HTTP/1.1 302 Found\r\nLocation: /heartbeat\r\n\r\n", None, None),
         (b"\xff" * 100, None, None),
     ],

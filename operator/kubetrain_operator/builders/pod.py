@@ -38,6 +38,8 @@ def build_pod(job: Job, gang: Gang, replica: int, image: str, settings: Settings
         add_source(job.spec.source.config_map, pod, trainer)
     if not job.spec.task:
         add_command(job.spec, trainer)
+    for container in pod.get("initContainers", []):  # So that status can quote its log.
+        container.setdefault("terminationMessagePolicy", "FallbackToLogsOnError")
     restrict(pod, trainer)
     _tolerate_briefly_a_node_that_is_down(pod)
     if pod.get("hostNetwork"):

@@ -65,7 +65,6 @@ def add_source(config_map: str, pod: dict[str, Any], trainer: dict[str, Any]) ->
         **{key: trainer[key] for key in ("image", "imagePullPolicy", "resources", "securityContext") if key in trainer},
         "command": ["sh", "-c", script],
         "volumeMounts": [work, {"name": "kubetrain-source", "mountPath": SOURCE_FOLDER}],
-        "terminationMessagePolicy": "FallbackToLogsOnError",
     }
     pod["volumes"].append({"name": "kubetrain-source", "configMap": {"name": config_map, "defaultMode": 0o755}})
     pod["initContainers"] = [copier, *pod.get("initContainers", [])]

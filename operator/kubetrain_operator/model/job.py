@@ -14,6 +14,7 @@ from kubetrain.api.spec.pods import PodFields
 from kubetrain.api.status import Phase, Status
 
 MAX_SPEC_BYTES = 128 * 1024  # It travels in a pod's annotations, which hold 256 KiB in all.
+MAX_SPEC_DEPTH = 32
 _POD_KEYS = [camel_case(field.name) for field in fields(PodFields)]
 
 
@@ -58,11 +59,19 @@ class Job:
 
 def _read_spec(written: dict[str, Any]) -> tuple[Spec, str | None]:
     try:
+        if _depth(written) > MAX_SPEC_DEPTH:
+            raise FieldError(("spec",), f"it is nested more than {MAX_SPEC_DEPTH} levels deep.")
         if (size := len(json.dumps(written))) > MAX_SPEC_BYTES:
             advice = "Move data and code to a ConfigMap or a volume."
             raise FieldError(("spec",), f"it has {size} bytes, and at most {MAX_SPEC_BYTES} fit in a pod. {advice}")
         return decode(Spec, written, ("spec",), lenient=True), None
     except FieldError as error:
         return Spec(**vars(decode(LifecycleFields, written, ("spec",), lenient=True))), str(error)
-    except RecursionError:
-        return Spec(), "spec: it is nested too deeply."
+
+
+def _depth(value: object) -> int:
+    depth, level = 0, [value]
+    while nested := [item for item in level if isinstance(item, dict | list)]:
+        level = [child for item in nested for child in (item.values() if isinstance(item, dict) else item)]
+        depth += 1
+    return depth

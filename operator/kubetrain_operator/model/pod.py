@@ -8,7 +8,7 @@ from kubetrain.api.names import KIND, MEMBERSHIP_ANNOTATION, TRAINER_CONTAINER
 from kubetrain_operator.model.text import clip, parse_time
 
 _MAX_WORDS = 1500
-CREATING = ("ContainerCreating", "PodInitializing")
+_SETTING_UP = ("ContainerCreating", "PodInitializing")
 
 
 @dataclass(frozen=True)
@@ -63,6 +63,11 @@ class Pod:
     @property
     def running(self) -> bool:
         return self.started and not (self.exit or self.terminal or self.gone)
+
+    @property
+    def being_set_up(self) -> bool:
+        """The kubelet is at work on it. If that goes badly, only its events say so."""
+        return self.live and not self.started and self.waiting is not None and self.waiting.reason in _SETTING_UP
 
     @property
     def live(self) -> bool:
@@ -130,7 +135,7 @@ def _waiting(conditions: dict[str, Any], containers: list[dict[str, Any]]) -> Wh
     if conditions.get("PodScheduled", {}).get("status") == "False":
         return Why.parse(conditions["PodScheduled"])
     waits = [Why.parse(c["state"]["waiting"]) for c in containers if "waiting" in c.get("state", {})]
-    return min(waits, key=lambda why: why.reason in CREATING, default=None)
+    return min(waits, key=lambda why: why.reason in _SETTING_UP, default=None)
 
 
 def _disruption(conditions: dict[str, Any], status: dict[str, Any]) -> Why | None:

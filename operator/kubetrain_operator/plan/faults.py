@@ -18,7 +18,7 @@ def handle_failure(scene: Scene) -> Scene | None:
         return scene.with_gang(suspect=None, suspected_at=None) if scene.gang.suspect else None
     if not scene.gang.suspect:
         scene = scene.with_gang(suspect=cause.failure.pod, suspected_at=format_time(scene.now))
-    others_may_speak = any(pod and pod.live and pod.started for pod in scene.unfinished.values())
+    others_may_speak = any(pod and pod.live for pod in scene.unfinished.values())
     if others_may_speak and scene.now < patient_until(scene, cause):
         return scene
 

@@ -47,7 +47,9 @@ def _pinned(image: str | None, pod: Pod | None) -> str | None:
 
 def latest_heartbeat(scene: Scene) -> Heartbeat | None:
     leader = scene.members[0] if scene.members else None
-    last_word = leader.exit.last_word if leader and leader.exit else None
+    if leader is None:  # Status has its last word by now, and the last poll is older than that.
+        return None
+    last_word = leader.exit.last_word if leader.exit else None
     return next((beat for beat in (last_word, scene.heartbeat) if beat and scene.is_current(beat)), None)
 
 

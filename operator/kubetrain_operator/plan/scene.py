@@ -1,6 +1,7 @@
 """All that the planner knows about one job."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -8,7 +9,7 @@ from kubetrain.api.heartbeat import Heartbeat
 from kubetrain.api.status import Gang, Status
 from kubetrain_operator.builders.names import pod_names
 from kubetrain_operator.model.job import Job
-from kubetrain_operator.model.pod import Pod
+from kubetrain_operator.model.pod import Pod, Why
 from kubetrain_operator.model.settings import Settings
 
 
@@ -27,8 +28,9 @@ class Scene:
     now: float
     settings: Settings
     heartbeat: Heartbeat | None = None  # The latest from replica 0, of whichever generation.
+    complaints: Mapping[str, Why] = field(default_factory=dict)  # The kubelet's latest warning, by pod UID.
     refusal: Refusal | None = None
-    inherited: bool = False  # Another process of the operator opened the current generation.
+    in_doubt: bool = False  # Pods may have been made unknown to us: by an earlier leader, or in a call that timed out.
 
     @property
     def status(self) -> Status:

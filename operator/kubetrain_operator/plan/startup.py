@@ -4,7 +4,7 @@ from kubetrain.api.enums import TrainerState
 from kubetrain.api.heartbeat import MISCONFIGURED
 from kubetrain.api.spec.lifecycle import seconds_in
 from kubetrain.api.status import Phase
-from kubetrain_operator.model.pod import CREATING, Pod, Why
+from kubetrain_operator.model.pod import Why
 from kubetrain_operator.model.text import format_duration, parse_time
 from kubetrain_operator.plan.observe import latest_heartbeat, shows_training
 from kubetrain_operator.plan.scene import Scene
@@ -25,8 +25,8 @@ def handle_refusal(scene: Scene) -> Scene | None:
 
 def abandon_half_made(scene: Scene) -> Scene | None:
     """Nobody knows whether a missing pod was never made or was lost, and making it again could reuse a name."""
-    if scene.inherited and not scene.gang.created:
-        return close_gang(scene, "Starting", "creating the pods anew, as the operator stopped halfway")
+    if scene.in_doubt and not scene.gang.created:
+        return close_gang(scene, "Starting", "creating the pods anew, as their creation was cut short")
     return None
 
 
@@ -89,15 +89,8 @@ def _why_waiting(scene: Scene) -> Why:
     if gated := next((pod for pod in pods if pod.gates), None):
         return Why(QUEUED, f"waiting to be admitted: the pods have the scheduling gate {', '.join(gated.gates)}")
     for pod in sorted(pods, key=lambda pod: bool(pod.node)):
-        if pod.waiting and pod.waiting.reason not in CREATING:
-            return Why(pod.waiting.reason, f"pod {pod.name}: {pod.waiting.message}")
+        if why := (scene.complaints.get(pod.uid) if pod.being_set_up else pod.waiting):
+            return Why(why.reason, f"pod {pod.name}: {why.message}")
     if all(pod.node for pod in pods):
         return Why("Starting", "the pods have nodes, and are starting")
     return Why("Starting", "waiting for the scheduler")
-
-
-def slow_starter(scene: Scene, seconds: float) -> Pod | None:
-    """A pod that has been on its node for `seconds`, and whose status does not say what it waits for."""
-    pods = [] if scene.gang.closed else [pod for pod in scene.members if pod and pod.live and not pod.started]
-    vague = (pod for pod in pods if pod.waiting and pod.waiting.reason in CREATING)
-    return next((pod for pod in vague if pod.placed_at and scene.now - pod.placed_at >= seconds), None)

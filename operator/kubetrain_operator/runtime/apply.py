@@ -46,6 +46,8 @@ async def _create(client: Client, store: Store, job: Job, body: Body) -> Refusal
             invalid = error.code in (400, 413, 422) and not any(words in error.message for words in _POLICY_WORDS)
             return Refusal(clip(error.message, 2000), final=invalid and kind == "Pod")
         if error.code != 409:
+            if kind == "Pod" and not 400 <= error.code < 500:  # It may have been made all the same.
+                store.accounted_for.pop(job.uid, None)
             raise
         created = await get(client, kind, job.namespace, name) if kind == "Pod" else None
         if kind == "Pod" and (created is None or Pod.parse(created).owner != job.uid):

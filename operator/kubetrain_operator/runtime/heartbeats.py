@@ -18,6 +18,7 @@ from kubetrain_operator.runtime.store import Store
 _TICK = 0.5
 _SHORTEST_INTERVAL = 1.0
 _STARTING_POLLS_PER_SECOND = 100
+_MOST_BRACKETS = 1000  # Thousands of nested ones would take half a second to refuse.
 _TIMEOUT = aiohttp.ClientTimeout(total=3)
 
 
@@ -37,7 +38,8 @@ async def fetch(session: aiohttp.ClientSession, ip: str, port: int = AGENT_PORT)
             data = b""
             while len(data) <= MAX_BYTES and (chunk := await response.content.read(MAX_BYTES + 1 - len(data))):
                 data += chunk
-            return Heartbeat.parse(data) if response.status == 200 else None
+            shallow = data.count(b"[") + data.count(b"{") <= _MOST_BRACKETS
+            return Heartbeat.parse(data) if response.status == 200 and shallow else None
     except (aiohttp.ClientError, asyncio.TimeoutError, OSError, ValueError):
         return None
 

@@ -5,21 +5,17 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from kubetrain.api.codec import encode
-from kubetrain.api.names import API_VERSION, KIND
+from kubetrain.api.names import API_VERSION, JOB_LABEL, KIND
 from kubetrain.api.status import Status
 from kubetrain_operator.builders.names import pod_names
 from kubetrain_operator.model.job import Job
-from kubetrain_operator.model.pod import Why
 from kubetrain_operator.model.settings import Settings
 from kubetrain_operator.plan.actions import Create
 from kubetrain_operator.plan.planner import plan
 from kubetrain_operator.plan.scene import Refusal, Scene
-from kubetrain_operator.plan.startup import slow_starter
 from kubetrain_operator.runtime.apply import apply
-from kubetrain_operator.runtime.client import ApiError, Client, get, path_of
+from kubetrain_operator.runtime.client import ApiError, Client, get, pages, path_of
 from kubetrain_operator.runtime.store import Store
-
-_ASK_AFTER = 5  # Seconds that a pod may take to start before its events are read, and between two readings.
 
 
 @dataclass(frozen=True)
@@ -44,19 +40,22 @@ class Reconciler:
                 return None  # No write has vouched for our copy, and pods for a job that has moved on are too many.
             for action in decided.actions:
                 if refused := await apply(self.client, self.store, job, action):
-                    return await self.reconcile(uid, refused) if refusal is None else self.clock() + _ASK_AFTER
+                    return await self.reconcile(uid, refused)  # This closes the gang, so it creates nothing more.
         except ApiError as error:
             if error.code not in (404, 409) or await self._is_current(job):
                 raise
             return None  # The store has the newer job now, and has asked for another pass.
-        if decided.actions:
-            self.store.changed(uid)
-        if any(pod and pod.node and not pod.started for pod in scene.members) and not scene.gang.closed:
-            return min(decided.wake_at or float("inf"), scene.now + _ASK_AFTER)
         return decided.wake_at
 
     async def _gather(self, job: Job, refusal: Refusal | None) -> Scene:
         scene = self._scene(job, refusal)
+        if scene.in_doubt and scene.gang.closed and not scene.gang.created and not job.ended:
+            # The next generation must not start beside a pod that the watch has yet to tell of.
+            async for page in pages(self.client, "Pod", job.namespace, labelSelector=f"{JOB_LABEL}={job.name}"):
+                for item in page["items"]:
+                    self.store.put("Pod", item)
+            self.store.accounted_for[job.uid] = scene.gang.generation
+            return self._scene(job, refusal)
         if scene.gang.created and not scene.gang.closed:
             # A pod that we have not heard of is not yet a lost one: the watch may be behind.
             for name in (pod_names(job, scene.gang)[replica] for replica, pod in scene.unfinished.items() if not pod):
@@ -64,13 +63,6 @@ class Reconciler:
                     break
                 self.store.put("Pod", body)
                 scene = self._scene(job, refusal)
-        if slow := slow_starter(scene, _ASK_AFTER):
-            # A volume that will not mount shows nowhere but in the kubelet's events.
-            selector = f"involvedObject.uid={slow.uid},type=Warning,source=kubelet"
-            events = await self.client.request("GET", path_of("Event", job.namespace), fieldSelector=selector)
-            if latest := max(events["items"], key=lambda event: event.get("lastTimestamp") or "", default=None):
-                pods = [replace(pod, waiting=Why.parse(latest)) if pod is slow else pod for pod in scene.pods]
-                return replace(scene, pods=pods)
         return scene
 
     def _scene(self, job: Job, refusal: Refusal | None) -> Scene:
@@ -78,15 +70,16 @@ class Reconciler:
             job=job,
             pods=self.store.pods_of(job),
             heartbeat=self.store.heartbeats.get(job.uid),
+            complaints=self.store.complaints,
             refusal=refusal,
-            inherited=self.store.opened.get(job.uid, 0) != _generation(job.status),
+            in_doubt=self.store.accounted_for.get(job.uid, 0) != _generation(job.status),
             now=self.clock(),
             settings=self.settings,
         )
 
     async def _write(self, job: Job, status: Status) -> Job:
         if _generation(status) != _generation(job.status):
-            self.store.opened[job.uid] = _generation(status)
+            self.store.accounted_for[job.uid] = _generation(status)
         metadata = {"name": job.name, "uid": job.uid, "resourceVersion": str(job.version)}
         body = {"apiVersion": API_VERSION, "kind": KIND, "metadata": metadata, "status": encode(status)}
         written = await self.client.request("PUT", path_of(KIND, job.namespace, job.name, "status"), body)

@@ -10,7 +10,7 @@ from kubetrain.api.errors import FieldError
 from kubetrain.api.heartbeat import Heartbeat
 from kubetrain.api.names import KIND
 from kubetrain_operator.model.job import Job
-from kubetrain_operator.model.pod import Pod
+from kubetrain_operator.model.pod import Pod, Why
 from kubetrain_operator.runtime.client import Body
 
 log = logging.getLogger(__name__)
@@ -24,7 +24,8 @@ class Store:
         self.changed = changed
         self.jobs: dict[str, Job] = {}
         self.heartbeats: dict[str, Heartbeat] = {}
-        self.opened: dict[str, int] = {}  # For each job, the last generation that this process opened.
+        self.complaints: dict[str, Why] = {}  # By pod UID.
+        self.accounted_for: dict[str, int] = {}  # For each job, a generation of which we know every pod ever made.
         self._pods: dict[str, dict[str, Pod]] = defaultdict(dict)  # By their owner's UID, then their own.
         self._deleted: dict[str, float] = {}
         self.ahead_of_watch: dict[str, float] = {}  # By kind: since when its watch has owed us an event.
@@ -74,7 +75,7 @@ class Store:
         self._deleted[uid] = time.monotonic()
         self.jobs.pop(uid, None)
         self.heartbeats.pop(uid, None)
-        self.opened.pop(uid, None)
+        self.accounted_for.pop(uid, None)
         self.changed(uid)
 
     def forget_pod(self, pod: Pod) -> None:

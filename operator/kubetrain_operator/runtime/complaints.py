@@ -1,0 +1,52 @@
+"""Reads the kubelet's warnings about pods that are slow to start: a volume that will not mount shows nowhere else."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Iterator
+
+from kubetrain_operator.model.pod import Pod, Why
+from kubetrain_operator.model.text import parse_time
+from kubetrain_operator.runtime.client import ApiError, Client, path_of
+from kubetrain_operator.runtime.store import Store
+
+log = logging.getLogger(__name__)
+_TICK = 0.5  # One pod each time, however many wait, since the API server scans all events to answer.
+_INTERVAL = 5
+_STALE_AFTER = 150  # The kubelet repeats a warning about every two minutes while its cause lasts.
+
+
+async def poll_complaints(client: Client, store: Store) -> None:
+    asked_at: dict[str, float] = {}
+    while True:
+        await asyncio.sleep(_TICK)
+        pods, now = {pod.uid: pod for pod in _slow_starters(store)}, time.monotonic()
+        asked_at = {uid: asked_at.get(uid, now) for uid in pods}
+        store.complaints = {uid: why for uid, why in store.complaints.items() if uid in pods}
+        uid = min(asked_at, key=asked_at.__getitem__, default=None)
+        if uid is None or now - asked_at[uid] < _INTERVAL:
+            continue
+        asked_at[uid] = now
+        try:
+            why = await _latest_warning(client, pods[uid])
+        except ApiError as error:
+            log.info("cannot read events: %s", error)
+            continue
+        if store.complaints.pop(uid, None) != why:
+            store.changed(str(pods[uid].owner))
+        if why:
+            store.complaints[uid] = why
+
+
+def _slow_starters(store: Store) -> Iterator[Pod]:
+    for job in store.jobs.values():
+        if (gang := job.status.gang) and not gang.started_at and not gang.closed:
+            yield from (pod for pod in store.pods_of(job) if pod.being_set_up)
+
+
+async def _latest_warning(client: Client, pod: Pod) -> Why | None:
+    selector = f"involvedObject.uid={pod.uid},type=Warning,source=kubelet"
+    events = (await client.request("GET", path_of("Event", pod.namespace), fieldSelector=selector))["items"]
+    dated = [(parse_time(event["lastTimestamp"]), Why.parse(event)) for event in events if event.get("lastTimestamp")]
+    when, why = max(dated, key=lambda pair: pair[0], default=(0, None))
+    return why if time.time() - when < _STALE_AFTER else None

@@ -1,0 +1,69 @@
+"""Tasks and a script for the cluster tests. They reach the pods in a ConfigMap."""
+
+import os
+import time
+from pathlib import Path
+
+import torch
+from torch import nn
+from torch.utils.data import Dataset, TensorDataset
+
+import kubetrain as kt
+
+
+class Line(kt.Task):
+    """A small regression under SGD, with dropout. `pause` slows it, and `crash_rank` raises at its tenth step."""
+
+    def __init__(self, pause: float = 0.0, crash_rank: int | None = None):
+        super().__init__()
+        self.pause, self.crash_rank, self.steps = pause, crash_rank, 0
+        self.net = nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Dropout(0.1), nn.Linear(16, 1))
+
+    def train_data(self):
+        x = torch.randn(240, 8, generator=torch.Generator().manual_seed(1))
+        return TensorDataset(x, x.sum(1, keepdim=True))
+
+    def compute_loss(self, batch):
+        time.sleep(0 if Path("/tmp/hurry").exists() else self.pause)
+        self.steps += 1
+        if self.steps == 10 and self.crash_rank is not None and torch.distributed.get_rank() == self.crash_rank:
+            raise ValueError("the tenth step is cursed")
+        x, y = batch
+        return nn.functional.mse_loss(self.net(x), y)
+
+    def make_optimizer(self):
+        return torch.optim.SGD(self.parameters(), lr=0.01, momentum=0.9)
+
+
+class _Megabytes(Dataset):
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, index):
+        return torch.ones(50_000_000 // 4)
+
+
+class LargeBatches(kt.Task):
+    """Four samples make a batch of 200 MB."""
+
+    def __init__(self):
+        super().__init__()
+        self.scale = nn.Parameter(torch.ones(()))
+
+    def train_data(self):
+        return _Megabytes()
+
+    def compute_loss(self, batch):
+        kt.report(shared_megabytes=batch.is_shared() * batch.nbytes / 1e6, threads=torch.get_num_threads())
+        return batch[:, 0].mean() * self.scale
+
+    def make_optimizer(self):
+        return torch.optim.SGD(self.parameters(), lr=0.01)
+
+
+if __name__ == "__main__":  # As torchrun's script.
+    torch.distributed.init_process_group("gloo")
+    total = torch.tensor(int(os.environ["RANK"]) + 1)
+    torch.distributed.all_reduce(total)
+    print(f"sum {total.item()}")
+    torch.distributed.destroy_process_group()

@@ -351,7 +351,7 @@ spec:
                 type: string
                 maxLength: 1024
                 x-kubernetes-validations:
-                - rule: self.matches("^(?:pvc://[a-z0-9]([-.a-z0-9]*[a-z0-9])?(/([^/.][^/]*|\\.[^/.][^/]*|\\.\\.[^/]+|\\.)?)*|(s3|gs|az|abfs)://[^/]+(/.*)?|([^:]|:+[^:/]|:+/[^:/])+)$")
+                - rule: self.matches("^(?:pvc://[a-z0-9]([-.a-z0-9]*[a-z0-9])?(/([^/.][^/]*|\\.[^/.][^/]*|\\.\\.[^/]+|\\.)?)*|(s3|gs|az|abfs)://[^/]+(/.*)?|/.*|[^:/]+(:[0-9][^:/]*)*(/.*)?)$")
                   message: write pvc://CLAIM/FOLDER (the claim's name in lower case, and no .. in the folder), s3://BUCKET/PREFIX
                     or a path
               checkpoint:
@@ -375,7 +375,7 @@ spec:
                 type: string
                 maxLength: 1024
                 x-kubernetes-validations:
-                - rule: self.matches("^(?:pvc://[a-z0-9]([-.a-z0-9]*[a-z0-9])?(/([^/.][^/]*|\\.[^/.][^/]*|\\.\\.[^/]+|\\.)?)*|(s3|gs|az|abfs)://[^/]+(/.*)?|([^:]|:+[^:/]|:+/[^:/])+)$")
+                - rule: self.matches("^(?:pvc://[a-z0-9]([-.a-z0-9]*[a-z0-9])?(/([^/.][^/]*|\\.[^/.][^/]*|\\.\\.[^/]+|\\.)?)*|(s3|gs|az|abfs)://[^/]+(/.*)?|/.*|[^:/]+(:[0-9][^:/]*)*(/.*)?)$")
                   message: write pvc://CLAIM/FOLDER (the claim's name in lower case, and no .. in the folder), s3://BUCKET/PREFIX
                     or a path
               resume:
@@ -421,6 +421,8 @@ spec:
               message: write exactly one of task (module:Class) and command (a list of words)
             - rule: has(self.task) || !has(self.params)
               message: 'params are the arguments of a task: remove them, or write task instead of command'
+            - rule: '!has(self.checkpoint) || has(self.output)'
+              message: 'checkpoint: there is nowhere to save. Write output too'
             - rule: '!has(self.task) || has(self.epochs) || has(self.iterations)'
               message: 'say how long to train: write epochs, iterations or both'
             - rule: has(self.task) || !has(self.strategy)

@@ -1,6 +1,7 @@
 """Where an output lives: a path, a folder on a PersistentVolumeClaim, or a prefix in an object store."""
 
 import os
+import re
 from pathlib import Path
 
 from kubetrain.api.fields import Pattern
@@ -12,7 +13,7 @@ _CLAIM_SCHEME = "pvc://"
 _CLAIM_NAME = r"[a-z0-9]([-.a-z0-9]*[a-z0-9])?"
 _FOLDER_OTHER_THAN_PARENT = r"([^/.][^/]*|\.[^/.][^/]*|\.\.[^/]+|\.)?"
 _OBJECT_STORE = r"(s3|gs|az|abfs)://[^/]+(/.*)?"
-_PATH = r"([^:]|:+[^:/]|:+/[^:/])+"
+_PATH = r"/.*|[^:/]+(:[0-9][^:/]*)*(/.*)?"  # A colon in the first folder is a mistyped scheme, or a time of day.
 
 LOCATION = Pattern(
     rf"{_CLAIM_SCHEME}{_CLAIM_NAME}(/{_FOLDER_OTHER_THAN_PARENT})*|{_OBJECT_STORE}|{_PATH}",
@@ -23,6 +24,10 @@ LOCATION = Pattern(
 def claim_of(location: str) -> str | None:
     """The name of the claim that a location is on, if it is on one."""
     return location.removeprefix(_CLAIM_SCHEME).partition("/")[0] if location.startswith(_CLAIM_SCHEME) else None
+
+
+def is_in_object_store(location: str) -> bool:
+    return re.fullmatch(_OBJECT_STORE, location) is not None
 
 
 def resolve(location: str, claims: str | None = None) -> str:

@@ -88,7 +88,9 @@ class Claim:
     def confirm(self) -> None:
         """Call this before anything that would harm another writer."""
         other = _parse(self._storage.read_if_there(CLAIM_FILE))
-        if other is None or other.token != self.holder.token:
+        if other and other.job == self.holder.job and other.generation < self.holder.generation:
+            self._write()  # Its renewal crossed with our taking over. It will find out at its next.
+        elif other is None or other.token != self.holder.token:
             raise ClaimLost(f"{self._storage.location} was taken over by {other.name if other else 'another writer'}.")
 
     def release(self) -> None:

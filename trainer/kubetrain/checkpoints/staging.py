@@ -65,7 +65,7 @@ class Stage:
         """Fresh pages cost ten times as much to fill as used ones, so this can be called ahead of the first save."""
         if size > len(self._buffer):
             self.release()
-            size += size // 64 + 2**16  # An extension's state may grow a little from save to save.
+            size += 2**20  # An extension's state may grow a little from save to save.
             memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
             if hasattr(mmap, "MADV_DONTFORK"):
                 memory.madvise(mmap.MADV_DONTFORK)  # Or each loader worker would keep an old copy alive.

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from kubetrain.api.errors import MisconfigurationException
-from kubetrain.api.location import resolve
+from kubetrain.api.location import is_in_object_store, resolve
 
 Bytes = bytes | memoryview
 
@@ -135,9 +135,8 @@ def _sync(path: Path) -> None:
 
 
 def open_storage(location: str) -> Storage:
-    resolved = resolve(location)
-    if "://" not in resolved:
-        return Folder(location, Path(resolved))
+    if not is_in_object_store(location):
+        return Folder(location, Path(resolve(location)))
     from kubetrain.checkpoints.object_store import ObjectStore  # fsspec stays off the start-up path of other jobs.
 
     try:

@@ -13,7 +13,7 @@ from kubetrain.api.codec import encode
 from kubetrain.api.enums import TrainerState
 from kubetrain.api.errors import FieldError
 from kubetrain.api.heartbeat import WORKER_ERROR, WORKER_KILLED, Fault, Heartbeat
-from kubetrain.api.location import resolve
+from kubetrain.api.location import is_in_object_store, resolve
 from kubetrain.api.seat import ON_LOOPBACK, listen, usable_cpus
 from kubetrain.cli.job_file import JobFile
 
@@ -57,7 +57,7 @@ class Replicas:
         if spec.output:
             location = resolve(spec.output)
             variables[api.OUTPUT_VARIABLE] = (
-                location if "://" in location else str(Path(location).expanduser().absolute())
+                location if is_in_object_store(location) else str(Path(location).expanduser().absolute())
             )
         return variables
 

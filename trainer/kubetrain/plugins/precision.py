@@ -74,6 +74,11 @@ def precision_for(precision: str, amp: str, device_type: str) -> Precision:
                 ("amp",), "apex means a half-precision model. Set precision to fp16 or bf16, or remove amp."
             )
         return Precision()
-    if dtype is torch.bfloat16 and device_type == "cuda" and not torch.cuda.is_bf16_supported():
+    if (
+        dtype is torch.bfloat16
+        and device_type == "cuda"
+        and torch.cuda.is_available()
+        and not torch.cuda.is_bf16_supported()
+    ):
         raise FieldError(("precision",), "this GPU has no bf16. Write fp16 or fp32.")
     return (MasterWeights if amp == AMPType.APEX else Autocast)(dtype, device_type)

@@ -6,6 +6,7 @@ gradient partitions, so that they mean what they mean under every other strategy
 
 import contextlib
 import os
+import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
@@ -125,10 +126,15 @@ class DeepSpeedStrategy(Strategy):
         os.environ.setdefault("LOCAL_RANK", "0")
         import deepspeed
 
+        # DeepSpeed calls these on every pass, and the user can do nothing about it.
+        warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
         # Only inference uses this op, and building it takes minutes and a compiler.
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
         bucket = min(self.bucket_size, sum(each.numel() for each in self._trainable) + 64)
-        zero = {"stage": self.stage, "reduce_bucket_size": bucket, "stage3_param_persistence_threshold": 0}
+        zero = {"stage": self.stage, "reduce_bucket_size": bucket}
+        # By default stage 3 keeps up to a billion parameters whole between the forward and the backward pass.
+        zero |= {"stage3_param_persistence_threshold": 0, "stage3_max_reuse_distance": 0}
+        zero["stage3_prefetch_bucket_size"] = bucket // 128
         config = {
             "train_micro_batch_size_per_gpu": 1,  # Unused: the trainer weighs the micro-batches.
             "gradient_clipping": 0.0,  # Its default would clip at 1.

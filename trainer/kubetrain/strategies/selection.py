@@ -63,10 +63,10 @@ def select(settings: TrainingFields, accelerator: DeviceType, devices: int | Non
     world = World.of_this_process(device_type, (devices or 1) if strategy.drives_all_devices else 1)
     if not World.is_launched() and not strategy.drives_all_devices:
         world = replace(world, size=devices or 1, local_size=devices or 1)
-    _check_gpus(world)
     precision = precision_for(settings.precision, settings.amp, device_type)
     strategy.configure(name, world, precision, settings.gradient_clip)
     strategy.check()
+    _check_gpus(world)
     _check_launch(strategy, devices)
     return strategy
 

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 from kubetrain.api.errors import FieldError
 from kubetrain.api.heartbeat import Heartbeat
+from kubetrain.api.location import is_in_object_store
 from kubetrain.api.status import Status
 from kubetrain.checkpoints.claim import Claim, ClaimLost, Holder, token_in
 from kubetrain.checkpoints.status_file import STATUS_FILE, status_after, status_bytes
@@ -88,7 +89,7 @@ class Output:
         return None
 
     def _cannot_write(self, error: OSError) -> str:
-        if "://" in self.storage.location and not self.storage.location.startswith("pvc://"):
+        if is_in_object_store(self.storage.location):
             advice = "Check that the bucket exists, and the credentials and the endpoint in env or envFrom."
         else:
             advice = "Choose a folder that this user may write. For a claim, set fsGroup or runAsUser in podTemplate."

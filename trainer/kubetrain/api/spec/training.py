@@ -1,9 +1,9 @@
 """How a task is trained. These are also the arguments of `Trainer`."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
-from kubetrain.api.fields import Pattern, described
+from kubetrain.api.fields import Pattern, Rule, described
 from kubetrain.api.location import LOCATION
 from kubetrain.api.spec.workload import IMPORT_PATH
 
@@ -110,6 +110,14 @@ class SavingFields:
         "strict",
         max_length=16,
         pattern=Pattern("(?i:strict|allow_?changes)", "write strict or allowChanges"),
+    )
+
+    RULES: ClassVar[tuple[Rule, ...]] = (
+        Rule(
+            "!has(self.checkpoint) || has(self.output)",
+            lambda spec: spec.checkpoint is None or bool(spec.output),
+            "checkpoint: there is nowhere to save. Write output too",
+        ),
     )
 
     @property

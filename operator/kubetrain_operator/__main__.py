@@ -70,6 +70,7 @@ async def _until_one_ends(*parts: Coroutine[Any, Any, object]) -> None:
 
 def main() -> None:
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    logging.getLogger("kopf").setLevel(logging.WARNING)  # It would log each event.
     # The API server stores JSON 10,000 levels deep. One such job would end every watch and list that met it.
     sys.setrecursionlimit(25_000)
     if SETTINGS_VARIABLE not in os.environ:

@@ -29,7 +29,7 @@ class Story:
 
     def __init__(self, seed):
         self.dice = random.Random(seed)
-        spec = {**TASK, "replicas": self.dice.randint(1, 3), "failurePolicy": {"maxRestarts": 3}}
+        spec = {**TASK, "replicas": self.dice.randint(1, 3), "failurePolicy": {"maxRestarts": self.dice.randint(0, 3)}}
         self.server = Server(job_body(spec), self.check)
         self.client = UnreliableClient(self.server, self.dice, self.meanwhile)
         self.faults = {}  # By generation: "crash" or "loss".

@@ -65,6 +65,15 @@ class Heartbeat:
     state: TrainerState = described("The trainer's state.", TrainerState.INITIALIZING)
     progress: Progress | None = described("How far the run is.", None)
     metrics: dict[str, str] = described("The latest values.", dict, max_items=MAX_METRICS, max_length=MAX_METRIC_NAME)
+    training_seconds: float = described(
+        "Time spent on the iterations that still stand, across resumes, without pauses for saving.",
+        0.0,
+        minimum=0,
+        maximum=2**40,
+    )
+    saving_seconds: float = described(
+        "Time that this pod's training has paused for saves.", 0.0, minimum=0, maximum=2**40
+    )
     checkpoint: str | None = described("The last good checkpoint.", None, max_length=1100)
     warnings: list[str] = described("What the user should know.", list, max_items=MAX_WARNINGS, max_length=MAX_WARNING)
     fault: Fault | None = described("The first thing that went wrong in this pod.", None)

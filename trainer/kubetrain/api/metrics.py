@@ -1,0 +1,60 @@
+"""The metrics that training pods export. The agent, the dashboards and the metric reference all go by this list."""
+
+from typing import Literal, NamedTuple
+
+JOB_LABELS = ("namespace", "trainingjob")
+
+
+class MetricInfo(NamedTuple):
+    name: str
+    kind: Literal["counter", "gauge", "histogram"]
+    description: str
+    labels: tuple[str, ...] = ()
+    """Besides JOB_LABELS, for the metrics of a job."""
+
+
+VALUE = MetricInfo("kubetrain_metric", "gauge", "The latest value that was reported under a name.", ("name",))
+ITERATIONS = MetricInfo(
+    "kubetrain_iterations_total", "counter", "Iterations completed. A resume goes on from its checkpoint's."
+)
+SKIPPED = MetricInfo("kubetrain_skipped_iterations_total", "counter", "Iterations skipped as not finite.")
+SAMPLES = MetricInfo(
+    "kubetrain_samples_total", "counter", "Samples trained on since the workers started, over all ranks."
+)
+PLANNED = MetricInfo("kubetrain_planned_iterations", "gauge", "Iterations in the whole run, if that is known.")
+ETA = MetricInfo("kubetrain_eta_seconds", "gauge", "An estimate of the time left.")
+CHECKPOINTS = MetricInfo("kubetrain_checkpoints_total", "counter", "Checkpoints saved since the workers started.")
+CHECKPOINT_FAILURES = MetricInfo(
+    "kubetrain_checkpoint_failures_total", "counter", "Saves that failed since the workers started."
+)
+CHECKPOINT_TIME = MetricInfo(
+    "kubetrain_checkpoint_timestamp_seconds",
+    "gauge",
+    "When the output last held all progress: the last save, or else the workers' start. Absent with no output.",
+)
+CHECKPOINT_DURATION = MetricInfo("kubetrain_checkpoint_duration_seconds", "gauge", "How long the last save took.")
+CHECKPOINT_PAUSE = MetricInfo(
+    "kubetrain_checkpoint_pause_seconds", "gauge", "How long training waited for the last save."
+)
+RANK_ITERATIONS = MetricInfo(
+    "kubetrain_rank_iterations_total", "counter", "Iterations since the worker started.", ("rank",)
+)
+RANK_BUSY = MetricInfo(
+    "kubetrain_rank_iteration_seconds_total",
+    "counter",
+    "Time in those iterations: waiting for data, and the update.",
+    ("rank",),
+)
+RANK_DATA_WAIT = MetricInfo(
+    "kubetrain_rank_data_wait_seconds_total", "counter", "The part of it spent waiting for data.", ("rank",)
+)
+HOST_MEMORY = MetricInfo("kubetrain_rank_host_memory_bytes", "gauge", "The worker's resident memory.", ("rank",))
+GPU_MEMORY = MetricInfo(
+    "kubetrain_rank_gpu_memory_bytes", "gauge", "GPU memory that torch has `allocated` or `reserved`.", ("rank", "kind")
+)
+
+TRAINER_METRICS = (
+    *(VALUE, ITERATIONS, SKIPPED, SAMPLES, PLANNED, ETA),
+    *(CHECKPOINTS, CHECKPOINT_FAILURES, CHECKPOINT_TIME, CHECKPOINT_DURATION, CHECKPOINT_PAUSE),
+    *(RANK_ITERATIONS, RANK_BUSY, RANK_DATA_WAIT, HOST_MEMORY, GPU_MEMORY),
+)

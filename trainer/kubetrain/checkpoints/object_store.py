@@ -34,7 +34,12 @@ class ObjectStore(Storage):
     def write(self, name: str, chunks: Iterable[Bytes], *, must_be_new: bool = False) -> None:
         with self._at(name) as path:
             if must_be_new:
-                self._files.pipe_file(path, b"".join(chunks), mode="create")
+                try:
+                    self._files.pipe_file(path, b"".join(chunks), mode="create")
+                except OSError as error:
+                    if self.exists(name):  # Stores word a failed precondition in many ways.
+                        raise FileExistsError(path) from error
+                    raise
                 return
             file = self._files.open(path, "wb", block_size=_BLOCK_BYTES, autocommit=False)
             try:
@@ -56,7 +61,9 @@ class ObjectStore(Storage):
 
     def names_in(self, folder: str) -> list[str]:
         with contextlib.suppress(FileNotFoundError), self._at(folder) as path:
-            return sorted(entry.rstrip("/").rpartition("/")[2] for entry in self._files.ls(path, detail=False))
+            # From the objects, as some stores go on listing a folder that has become empty.
+            prefix = path.rstrip("/") + "/"
+            return sorted({file.removeprefix(prefix).partition("/")[0] for file in self._files.find(path)} - {""})
         return []
 
     def remove(self, name: str) -> None:

@@ -108,7 +108,7 @@ def _announce(job: JobFile, beat: Heartbeat, signals: list[int]) -> int:
         if beat.fault.reason == MISCONFIGURED:
             raise MisconfigurationException(_located(job, beat.fault.message))
         on_rank = "" if beat.fault.rank is None else f" on rank {beat.fault.rank}"
-        headline = beat.fault.message.partition("\n  File ")[0]
+        headline = beat.fault.message.partition("\n")[0]
         print(f"{job.name} failed{on_rank} ({beat.fault.reason}): {headline}", file=sys.stderr)
         return api.EXIT_FAILED
     if beat.state is TrainerState.FINISHED:

@@ -22,7 +22,7 @@ def identity_of(parts: Assembly, params: Mapping[str, Any] | None) -> dict[str, 
     """Flat JSON. `params` is None for a task that came as an instance; its optimizer's settings still show."""
     settings, kind, order = parts.settings, type(parts.task), parts.train_batches.order
     identity = {
-        "task": f"{kind.__module__}:{kind.__qualname__}",
+        "task": f"{kind.__module__}:{kind.__name__}",
         **{f"params.{name}": value for name, value in (params or {}).items()},
         "batchSize": settings.batch_size,
         "seed": settings.seed,

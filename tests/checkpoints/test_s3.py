@@ -1,0 +1,189 @@
+"""Against a real S3 server: SeaweedFS, behind a proxy that the tests can cut."""
+
+import json
+import os
+import shutil
+import socket
+import subprocess
+import threading
+import uuid
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+import pytest
+import s3fs
+from safetensors.torch import load
+
+import kubetrain as kt
+from kubetrain.api.seat import listen
+from kubetrain.checkpoints.storage import open_storage
+from kubetrain.cli.main import main
+from kubetrain.conformance.ranks import on_ranks
+from tests.support.processes import until
+from tests.support.tasks import Noisy, assert_same, at, fit, sigterm_at, weights_of
+
+pytestmark = pytest.mark.slow
+KEY, SECRET = "tester", "not-a-secret"
+
+
+@pytest.fixture(scope="module")
+def server_port(tmp_path_factory):
+    weed = shutil.which("weed") or shutil.which(Path.home() / ".cache/kubetrain/s3/bin/weed")
+    if not weed:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs SeaweedFS's `weed` on the PATH")
+    folder = tmp_path_factory.mktemp("s3")
+    identity = {
+        "name": KEY,
+        "credentials": [{"accessKey": KEY, "secretKey": SECRET}],
+        "actions": ["Admin", "Read", "Write", "List"],
+    }
+    (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
+    with ExitStack() as stack:
+        names = [f"{part}.port{kind}" for part in ("master", "volume", "filer", "s3") for kind in ("", ".grpc")]
+        ports = {name: stack.enter_context(listen("127.0.0.1")).getsockname()[1] for name in names}
+    options = [f"-{name}={port}" for name, port in ports.items()] + [
+        "-s3.port.iceberg=0",
+        "-master.telemetry=false",
+        "-master.volumeSizeLimitMB=256",
+        "-volume.max=32",
+    ]
+    command = [weed, "server", "-s3", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-dir=.", "-s3.config=s3.json", *options]
+    with (folder / "log").open("w") as log, subprocess.Popen(command, cwd=folder, stdout=log, stderr=log) as process:
+        try:
+            files = s3fs.S3FileSystem(key=KEY, secret=SECRET, endpoint_url=f"http://127.0.0.1:{ports['s3.port']}")
+
+            def is_ready():
+                assert process.poll() is None, (folder / "log").read_text()
+                with suppress(Exception):
+                    files.makedirs("runs", exist_ok=True)
+                    files.pipe_file("runs/ready", b"yes")
+                    return True
+
+            until(is_ready)
+            yield ports["s3.port"]
+        finally:
+            process.kill()
+
+
+class Link:
+    """Passes connections on to the server, except while it is down."""
+
+    def __init__(self, port):
+        self.listener, self.port, self.is_down = listen("127.0.0.1"), port, False
+        threading.Thread(target=self.accept, daemon=True).start()
+
+    def accept(self):
+        with suppress(OSError):
+            while True:
+                ends = self.listener.accept()[0], socket.create_connection(("127.0.0.1", self.port))
+                for pair in (ends, ends[::-1]):
+                    threading.Thread(target=self.carry, args=pair, daemon=True).start()
+
+    def carry(self, source, sink):
+        with source, suppress(OSError):
+            while (data := source.recv(2**16)) and not self.is_down:
+                sink.sendall(data)
+            sink.shutdown(socket.SHUT_RDWR)
+
+
+@pytest.fixture
+def link(server_port, monkeypatch):
+    link = Link(server_port)
+    monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{link.listener.getsockname()[1]}")
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", KEY)
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", SECRET)
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
+    monkeypatch.setattr(s3fs.S3FileSystem, "retries", 1)
+    yield link
+    link.listener.shutdown(socket.SHUT_RDWR)
+    link.listener.close()
+
+
+@pytest.fixture
+def output(link):
+    return f"s3://runs/a [b]*/{uuid.uuid4()}"
+
+
+def read(output, name):
+    return open_storage(output).read(name)
+
+
+class Exporting(Noisy):
+    def export(self, folder):
+        (folder / "deep").mkdir()
+        (folder / "deep/note").write_text("here")
+
+
+def test_a_run_stops_and_resumes_at_another_size_in_a_bucket(output, capsys):
+    settings = {"micro_batch_size": 2, "output": output, "checkpoint": {"trigger": "1 iteration", "keep": 2}}
+    on_ranks(lambda: fit(Exporting, strategy="fsdp", extensions=[sigterm_at(4)], **settings) and None, 2)
+    assert len(fit(Exporting, **settings).task.seen) == 6
+    assert_same(load(read(output, "model.safetensors")), weights_of(fit(Noisy, micro_batch_size=2)), 1e-5)
+    assert [json.loads(line)["iteration"] for line in read(output, "log.jsonl").splitlines()] == [1, 2, 3, 4, 5, 6]
+    assert json.loads(read(output, "status.json"))["checkpoint"] == f"{output}/checkpoints/iteration-000000006"
+    assert read(output, "export/deep/note") == b"here"
+    capsys.readouterr()
+    assert main(["checkpoints", output, "--check"]) == 0
+    assert [line.split()[0] for line in capsys.readouterr().out.splitlines()] == ["ITERATION", "5", "6"]
+    started_from = kt.Trainer(Noisy, init_from=output)
+    started_from.validate()
+    assert_same(weights_of(started_from), load(read(output, "model.safetensors")))
+
+
+def test_a_large_file_goes_up_in_parts_and_a_failed_one_does_not_appear(output):
+    storage, data = open_storage(output), os.urandom(40 * 2**20)
+    storage.write("large", [memoryview(data)[:1000], memoryview(data)[1000:]])
+    assert (storage.read("large") == data, storage.read("large", 2**25, 5)) == (True, data[2**25 :][:5])
+
+    def failing():
+        yield data
+        raise OSError("cut")
+
+    with pytest.raises(OSError, match="cut"):
+        storage.write("half", failing())
+    with pytest.raises(FileExistsError):
+        storage.write("large", [b""], must_be_new=True)
+    assert storage.names_in("") == ["large"]
+
+
+def test_a_truncated_object_is_passed_over(output, caplog):
+    fit(Noisy, output=output, checkpoint={"trigger": "2 iterations"}, extensions=[sigterm_at(4)])
+    storage, folder = open_storage(output), "checkpoints/iteration-000000004"
+    storage.write(f"{folder}/{storage.names_in(folder)[-1]}", [b"x"])
+    assert (len(fit(Noisy, output=output).task.seen), "is truncated" in caplog.text) == (4, True)
+
+
+def test_training_outlives_an_outage_with_a_warning(output, link, caplog):
+    def come_back(trainer):
+        until(lambda: "could not be saved" in caplog.text)
+        link.is_down = False
+
+    outage = [kt.make_extension(at(2))(lambda _: setattr(link, "is_down", True)), kt.make_extension(at(4))(come_back)]
+    fit(Noisy, output=output, checkpoint={"trigger": "3 iterations"}, extensions=outage)
+    assert_same(load(read(output, "model.safetensors")), weights_of(fit(Noisy)))
+    assert len(read(output, "log.jsonl").splitlines()) == 6
+
+
+def test_an_outage_at_the_start_is_not_taken_for_an_empty_output_or_for_a_bad_setting(output, link):
+    fit(Noisy, output=output, extensions=[sigterm_at(2)])
+    link.is_down = True
+    with pytest.raises(OSError, match="s3://runs"):
+        fit(Noisy, output=output)
+    link.is_down = False
+    assert len(fit(Noisy, output=output).task.seen) == 4
+
+
+def test_wrong_credentials_are_a_bad_setting_and_are_not_shown(output, monkeypatch):
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "wrong-secret")
+    with pytest.raises(kt.MisconfigurationException, match=r"cannot write to s3://.*credentials") as refusal:
+        fit(output=output)
+    assert "wrong-secret" not in str(refusal.value)
+
+
+def test_a_second_writer_to_a_prefix_is_refused(output):
+    def second(trainer):
+        with pytest.raises(kt.MisconfigurationException, match=f"in use by process {os.getpid()}"):
+            fit(output=output)
+
+    assert fit(output=output, extensions=[kt.make_extension(at(1))(second)]).state == "FINISHED"

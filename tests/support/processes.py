@@ -1,0 +1,59 @@
+"""Runs the real command line."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import yaml
+
+ROOT = Path(__file__).parents[2]
+EXAMPLES = ROOT / "manifests/examples"
+KUBETRAIN = [sys.executable, "-m", "kubetrain"]
+ENVIRONMENT = os.environ | {"PYTHONPATH": str(ROOT)}
+
+
+def job_file(folder, name="job", **spec):
+    job = {"apiVersion": "kubetrain.dev/v1alpha1", "kind": "TrainingJob", "metadata": {"name": name}, "spec": spec}
+    path = Path(folder, f"{name}.yaml")
+    path.write_text(yaml.safe_dump(job, sort_keys=False))
+    return path
+
+
+def kubetrain(*arguments, cwd):
+    command = [*KUBETRAIN, *map(str, arguments)]
+    return subprocess.run(command, cwd=cwd, env=ENVIRONMENT, capture_output=True, text=True, timeout=400)
+
+
+@contextlib.contextmanager
+def running(*arguments, cwd):
+    """In a process group of its own. What it prints is in `cwd/printed`."""
+    with Path(cwd, "printed").open("w") as printed:
+        command = [*KUBETRAIN, *map(str, arguments)]
+        process = subprocess.Popen(
+            command, cwd=cwd, env=ENVIRONMENT, stdout=printed, stderr=printed, start_new_session=True
+        )
+        try:
+            yield process
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+
+
+def until(probe, seconds=180):
+    deadline = time.monotonic() + seconds
+    while not (found := probe()):
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.02)
+    return found
+
+
+def is_gone(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] == "Z"
+    except OSError:
+        return True

@@ -463,6 +463,62 @@ spec:
               message: 'initFrom applies to a task, and a command would ignore it: remove it, or pass it in the command'
             - rule: has(self.task) || !has(self.resume)
               message: 'resume applies to a task, and a command would ignore it: remove it, or pass it in the command'
+            - rule: 'self == oldSelf || (has(self.task) ? has(oldSelf.task) && self.task == oldSelf.task : !has(oldSelf.task))
+                && (has(self.params) ? has(oldSelf.params) && self.params == oldSelf.params : !has(oldSelf.params)) && (has(self.command)
+                ? has(oldSelf.command) && self.command == oldSelf.command : !has(oldSelf.command)) && (has(self.image) ? has(oldSelf.image)
+                && self.image == oldSelf.image : !has(oldSelf.image)) && (has(self.imagePullSecrets) ? has(oldSelf.imagePullSecrets)
+                && self.imagePullSecrets == oldSelf.imagePullSecrets : !has(oldSelf.imagePullSecrets)) && (has(self.source)
+                ? has(oldSelf.source) && self.source == oldSelf.source : !has(oldSelf.source)) && (has(self.strategy) ? has(oldSelf.strategy)
+                && self.strategy == oldSelf.strategy : !has(oldSelf.strategy)) && (has(self.strategyOptions) ? has(oldSelf.strategyOptions)
+                && self.strategyOptions == oldSelf.strategyOptions : !has(oldSelf.strategyOptions)) && (has(self.batchSize)
+                ? has(oldSelf.batchSize) && self.batchSize == oldSelf.batchSize : !has(oldSelf.batchSize)) && (has(self.microBatchSize)
+                ? has(oldSelf.microBatchSize) && self.microBatchSize == oldSelf.microBatchSize : !has(oldSelf.microBatchSize))
+                && (has(self.epochs) ? has(oldSelf.epochs) && self.epochs == oldSelf.epochs : !has(oldSelf.epochs)) && (has(self.iterations)
+                ? has(oldSelf.iterations) && self.iterations == oldSelf.iterations : !has(oldSelf.iterations)) && (has(self.seed)
+                ? has(oldSelf.seed) && self.seed == oldSelf.seed : !has(oldSelf.seed)) && (has(self.shuffle) ? has(oldSelf.shuffle)
+                && self.shuffle == oldSelf.shuffle : !has(oldSelf.shuffle)) && (has(self.loaderWorkers) ? has(oldSelf.loaderWorkers)
+                && self.loaderWorkers == oldSelf.loaderWorkers : !has(oldSelf.loaderWorkers)) && (has(self.precision) ? has(oldSelf.precision)
+                && self.precision == oldSelf.precision : !has(oldSelf.precision)) && (has(self.amp) ? has(oldSelf.amp) &&
+                self.amp == oldSelf.amp : !has(oldSelf.amp)) && (has(self.gradientClip) ? has(oldSelf.gradientClip) && self.gradientClip
+                == oldSelf.gradientClip : !has(oldSelf.gradientClip)) && (has(self.compile) ? has(oldSelf.compile) && self.compile
+                == oldSelf.compile : !has(oldSelf.compile)) && (has(self.validation) ? has(oldSelf.validation) && self.validation
+                == oldSelf.validation : !has(oldSelf.validation)) && (has(self.extensions) ? has(oldSelf.extensions) && self.extensions
+                == oldSelf.extensions : !has(oldSelf.extensions)) && (has(self.plugins) ? has(oldSelf.plugins) && self.plugins
+                == oldSelf.plugins : !has(oldSelf.plugins)) && (has(self.output) ? has(oldSelf.output) && self.output == oldSelf.output
+                : !has(oldSelf.output)) && (has(self.checkpoint) ? has(oldSelf.checkpoint) && self.checkpoint == oldSelf.checkpoint
+                : !has(oldSelf.checkpoint)) && (has(self.initFrom) ? has(oldSelf.initFrom) && self.initFrom == oldSelf.initFrom
+                : !has(oldSelf.initFrom)) && (has(self.resume) ? has(oldSelf.resume) && self.resume == oldSelf.resume : !has(oldSelf.resume))'
+              messageExpression: '(!(has(self.task) ? has(oldSelf.task) && self.task == oldSelf.task : !has(oldSelf.task))
+                ? ''task'' : !(has(self.params) ? has(oldSelf.params) && self.params == oldSelf.params : !has(oldSelf.params))
+                ? ''params'' : !(has(self.command) ? has(oldSelf.command) && self.command == oldSelf.command : !has(oldSelf.command))
+                ? ''command'' : !(has(self.image) ? has(oldSelf.image) && self.image == oldSelf.image : !has(oldSelf.image))
+                ? ''image'' : !(has(self.imagePullSecrets) ? has(oldSelf.imagePullSecrets) && self.imagePullSecrets == oldSelf.imagePullSecrets
+                : !has(oldSelf.imagePullSecrets)) ? ''imagePullSecrets'' : !(has(self.source) ? has(oldSelf.source) && self.source
+                == oldSelf.source : !has(oldSelf.source)) ? ''source'' : !(has(self.strategy) ? has(oldSelf.strategy) && self.strategy
+                == oldSelf.strategy : !has(oldSelf.strategy)) ? ''strategy'' : !(has(self.strategyOptions) ? has(oldSelf.strategyOptions)
+                && self.strategyOptions == oldSelf.strategyOptions : !has(oldSelf.strategyOptions)) ? ''strategyOptions''
+                : !(has(self.batchSize) ? has(oldSelf.batchSize) && self.batchSize == oldSelf.batchSize : !has(oldSelf.batchSize))
+                ? ''batchSize'' : !(has(self.microBatchSize) ? has(oldSelf.microBatchSize) && self.microBatchSize == oldSelf.microBatchSize
+                : !has(oldSelf.microBatchSize)) ? ''microBatchSize'' : !(has(self.epochs) ? has(oldSelf.epochs) && self.epochs
+                == oldSelf.epochs : !has(oldSelf.epochs)) ? ''epochs'' : !(has(self.iterations) ? has(oldSelf.iterations)
+                && self.iterations == oldSelf.iterations : !has(oldSelf.iterations)) ? ''iterations'' : !(has(self.seed) ?
+                has(oldSelf.seed) && self.seed == oldSelf.seed : !has(oldSelf.seed)) ? ''seed'' : !(has(self.shuffle) ? has(oldSelf.shuffle)
+                && self.shuffle == oldSelf.shuffle : !has(oldSelf.shuffle)) ? ''shuffle'' : !(has(self.loaderWorkers) ? has(oldSelf.loaderWorkers)
+                && self.loaderWorkers == oldSelf.loaderWorkers : !has(oldSelf.loaderWorkers)) ? ''loaderWorkers'' : !(has(self.precision)
+                ? has(oldSelf.precision) && self.precision == oldSelf.precision : !has(oldSelf.precision)) ? ''precision''
+                : !(has(self.amp) ? has(oldSelf.amp) && self.amp == oldSelf.amp : !has(oldSelf.amp)) ? ''amp'' : !(has(self.gradientClip)
+                ? has(oldSelf.gradientClip) && self.gradientClip == oldSelf.gradientClip : !has(oldSelf.gradientClip)) ? ''gradientClip''
+                : !(has(self.compile) ? has(oldSelf.compile) && self.compile == oldSelf.compile : !has(oldSelf.compile)) ?
+                ''compile'' : !(has(self.validation) ? has(oldSelf.validation) && self.validation == oldSelf.validation :
+                !has(oldSelf.validation)) ? ''validation'' : !(has(self.extensions) ? has(oldSelf.extensions) && self.extensions
+                == oldSelf.extensions : !has(oldSelf.extensions)) ? ''extensions'' : !(has(self.plugins) ? has(oldSelf.plugins)
+                && self.plugins == oldSelf.plugins : !has(oldSelf.plugins)) ? ''plugins'' : !(has(self.output) ? has(oldSelf.output)
+                && self.output == oldSelf.output : !has(oldSelf.output)) ? ''output'' : !(has(self.checkpoint) ? has(oldSelf.checkpoint)
+                && self.checkpoint == oldSelf.checkpoint : !has(oldSelf.checkpoint)) ? ''checkpoint'' : !(has(self.initFrom)
+                ? has(oldSelf.initFrom) && self.initFrom == oldSelf.initFrom : !has(oldSelf.initFrom)) ? ''initFrom'' : !(has(self.resume)
+                ? has(oldSelf.resume) && self.resume == oldSelf.resume : !has(oldSelf.resume)) ? ''resume'' : '''') + '' cannot
+                change: apply a new job on the same output, which goes on from the checkpoint of this one'''
+              reason: FieldValueForbidden
           status:
             description: How it is going.
             type: object
@@ -671,188 +727,40 @@ spec:
         x-kubernetes-validations:
         - rule: self.metadata.name.size() <= 63
           message: 'metadata.name goes into a label of each pod: shorten it to 63 characters or fewer'
-        - rule: 'has(self.spec.task) ? has(oldSelf.spec.task) && self.spec.task == oldSelf.spec.task : !has(oldSelf.spec.task)'
-          message: 'task cannot change: apply a new job on the same output, which goes on from this one''s checkpoint'
-          fieldPath: .spec.task
-          reason: FieldValueForbidden
-        - rule: 'has(self.spec.params) ? has(oldSelf.spec.params) && self.spec.params == oldSelf.spec.params : !has(oldSelf.spec.params)'
-          message: 'params cannot change: apply a new job on the same output, which goes on from this one''s checkpoint'
-          fieldPath: .spec.params
-          reason: FieldValueForbidden
-        - rule: 'has(self.spec.command) ? has(oldSelf.spec.command) && self.spec.command == oldSelf.spec.command : !has(oldSelf.spec.command)'
-          message: 'command cannot change: apply a new job on the same output, which goes on from this one''s checkpoint'
-          fieldPath: .spec.command
-          reason: FieldValueForbidden
-        - rule: 'has(self.spec.image) ? has(oldSelf.spec.image) && self.spec.image == oldSelf.spec.image : !has(oldSelf.spec.image)'
-          message: 'image cannot change: apply a new job on the same output, which goes on from this one''s checkpoint'
-          fieldPath: .spec.image
-          reason: FieldValueForbidden
-        - rule: 'has(self.spec.imagePullSecrets) ? has(oldSelf.spec.imagePullSecrets) && self.spec.imagePullSecrets == oldSelf.spec.imagePullSecrets
-            : !has(oldSelf.spec.imagePullSecrets)'
-          message: 'imagePullSecrets cannot change: apply a new job on the same output, which goes on from this one''s checkpoint'
-          fieldPath: .spec.imagePullSecrets
-          reason: FieldValueForbidden
-        - rule: 'has(self.spec.source) ? has(oldSelf.spec.source) && self.spec.source == oldSelf.spec.source : !has(oldSelf.spec.source)'
-          message: 'source cannot change: apply a new job on the same output, which goes on from this one''s checkpoint'
-          fieldPath: .spec.source
-          reason: FieldValueForbidden
-        - rule: '(has(self.spec.accelerator) ? has(oldSelf.spec.accelerator) && self.spec.accelerator == oldSelf.spec.accelerator
-            : !has(oldSelf.spec.accelerator)) || !oldSelf.?status.?startTime.hasValue() || oldSelf.spec.?suspend.orValue(false)
-            || self.spec.?suspend.orValue(false)'
-          message: 'accelerator cannot change once the job has started: set suspend to true first'
-          fieldPath: .spec.accelerator
-          reason: FieldValueForbidden
-        - rule: '(has(self.spec.devices) ? has(oldSelf.spec.devices) && self.spec.devices == oldSelf.spec.devices : !has(oldSelf.spec.devices))
-            || !oldSelf.?status.?startTime.hasValue() || oldSelf.spec.?suspend.orValue(false) || self.spec.?suspend.orValue(false)'
-          message: 'devices cannot change once the job has started: set suspend to true first'
-          fieldPath: .spec.devices
-          reason: FieldValueForbidden
-        - rule: '(has(self.spec.resources) ? has(oldSelf.spec.resources) && self.spec.resources == oldSelf.spec.resources
-            : !has(oldSelf.spec.resources)) || !oldSelf.?status.?startTime.hasValue() || oldSelf.spec.?suspend.orValue(false)
-            || self.spec.?suspend.orValue(false)'
-          message: 'resources cannot change once the job has started: set suspend to true first'
-          fieldPath: .spec.resources
-          reason: FieldValueForbidden
-        - rule: '(has(self.spec.env) ? has(oldSelf.spec.env) && self.spec.env == oldSelf.spec.env : !has(oldSelf.spec.env))
-            || !oldSelf.?status.?startTime.hasValue() || oldSelf.spec.?suspend.orValue(false) || self.spec.?suspend.orValue(false)'
-          message: 'env cannot change once the job has started: set suspend to true first'
-          fieldPath: .spec.env
-          reason: FieldValueForbidden
-        - rule: '(has(self.spec.envFrom) ? has(oldSelf.spec.envFrom) && self.spec.envFrom == oldSelf.spec.envFrom : !has(oldSelf.spec.envFrom))
-            || !oldSelf.?status.?startTime.hasValue() || oldSelf.spec.?suspend.orValue(false) || self.spec.?suspend.orValue(false)'
-          message: 'envFrom cannot change once the job has started: set suspend to true first'
-          fieldPath: .spec.envFrom
-          reason: FieldValueForbidden
-        - rule: '(has(self.spec.volumes) ? has(oldSelf.spec.volumes) && self.spec.volumes == oldSelf.spec.volumes : !has(oldSelf.spec.volumes))
-            || !oldSelf.?status.?startTime.hasValue() || oldSelf.spec.?suspend.orValue(false) || self.spec.?suspend.orValue(false)'
-          message: 'volumes cannot change once the job has started: set suspend to true first'
-          fieldPath: .spec.volumes
-          reason: FieldValueForbidden
-        - rule: '(has(self.spec.volumeMounts) ? has(oldSelf.spec.volumeMounts) && self.spec.volumeMounts == oldSelf.spec.volumeMounts
-            : !has(oldSelf.spec.volumeMounts)) || !oldSelf.?status.?startTime.hasValue() || oldSelf.spec.?suspend.orValue(false)
-            || self.spec.?suspend.orValue(false)'
-          message: 'volumeMounts cannot change once the job has started: set suspend to true first'
-          fieldPath: .spec.volumeMounts
-          reason: FieldValueForbidden
-        - rule: '(has(self.spec.nodeSelector) ? has(oldSelf.spec.nodeSelector) && self.spec.nodeSelector == oldSelf.spec.nodeSelector
-            : !has(oldSelf.spec.nodeSelector)) || !oldSelf.?status.?startTime.hasValue() || oldSelf.spec.?suspend.orValue(false)
-            || self.spec.?suspend.orValue(false)'
-          message: 'nodeSelector cannot change once the job has started: set suspend to true first'
-          fieldPath: .spec.nodeSelector
-          reason: FieldValueForbidden
-        - rule: '(has(self.spec.tolerations) ? has(oldSelf.spec.tolerations) && self.spec.tolerations == oldSelf.spec.tolerations
-            : !has(oldSelf.spec.tolerations)) || !oldSelf.?status.?startTime.hasValue() || oldSelf.spec.?suspend.orValue(false)
-            || self.spec.?suspend.orValue(false)'
-          message: 'tolerations cannot change once the job has started: set suspend to true first'
-          fieldPath: .spec.tolerations
-          reason: FieldValueForbidden
-        - rule: '(has(self.spec.serviceAccountName) ? has(oldSelf.spec.serviceAccountName) && self.spec.serviceAccountName
-            == oldSelf.spec.serviceAccountName : !has(oldSelf.spec.serviceAccountName)) || !oldSelf.?status.?startTime.hasValue()
-            || oldSelf.spec.?suspend.orValue(false) || self.spec.?suspend.orValue(false)'
-          message: 'serviceAccountName cannot change once the job has started: set suspend to true first'
-          fieldPath: .spec.serviceAccountName
-          reason: FieldValueForbidden
-        - rule: '(has(self.spec.terminationGracePeriodSeconds) ? has(oldSelf.spec.terminationGracePeriodSeconds) && self.spec.terminationGracePeriodSeconds
-            == oldSelf.spec.terminationGracePeriodSeconds : !has(oldSelf.spec.terminationGracePeriodSeconds)) || !oldSelf.?status.?startTime.hasValue()
-            || oldSelf.spec.?suspend.orValue(false) || self.spec.?suspend.orValue(false)'
-          message: 'terminationGracePeriodSeconds cannot change once the job has started: set suspend to true first'
-          fieldPath: .spec.terminationGracePeriodSeconds
-          reason: FieldValueForbidden
-        - rule: '(has(self.spec.podTemplate) ? has(oldSelf.spec.podTemplate) && self.spec.podTemplate == oldSelf.spec.podTemplate
-            : !has(oldSelf.spec.podTemplate)) || !oldSelf.?status.?startTime.hasValue() || oldSelf.spec.?suspend.orValue(false)
-            || self.spec.?suspend.orValue(false)'
-          message: 'podTemplate cannot change once the job has started: set suspend to true first'
-          fieldPath: .spec.podTemplate
-          reason: FieldValueForbidden
-        - rule: 'has(self.spec.strategy) ? has(oldSelf.spec.strategy) && self.spec.strategy == oldSelf.spec.strategy : !has(oldSelf.spec.strategy)'
-          message: 'strategy cannot change: apply a new job on the same output, which goes on from this one''s checkpoint'
-          fieldPath: .spec.strategy
-          reason: FieldValueForbidden
-        - rule: 'has(self.spec.strategyOptions) ? has(oldSelf.spec.strategyOptions) && self.spec.strategyOptions == oldSelf.spec.strategyOptions
-            : !has(oldSelf.spec.strategyOptions)'
-          message: 'strategyOptions cannot change: apply a new job on the same output, which goes on from this one''s checkpoint'
-          fieldPath: .spec.strategyOptions
-          reason: FieldValueForbidden
-        - rule: 'has(self.spec.batchSize) ? has(oldSelf.spec.batchSize) && self.spec.batchSize == oldSelf.spec.batchSize :
-            !has(oldSelf.spec.batchSize)'
-          message: 'batchSize cannot change: apply a new job on the same output, which goes on from this one''s checkpoint'
-          fieldPath: .spec.batchSize
-          reason: FieldValueForbidden
-        - rule: 'has(self.spec.microBatchSize) ? has(oldSelf.spec.microBatchSize) && self.spec.microBatchSize == oldSelf.spec.microBatchSize
-            : !has(oldSelf.spec.microBatchSize)'
-          message: 'microBatchSize cannot change: apply a new job on the same output, which goes on from this one''s checkpoint'
-          fieldPath: .spec.microBatchSize
-          reason: FieldValueForbidden
-        - rule: 'has(self.spec.epochs) ? has(oldSelf.spec.epochs) && self.spec.epochs == oldSelf.spec.epochs : !has(oldSelf.spec.epochs)'
-          message: 'epochs cannot change: apply a new job on the same output, which goes on from this one''s checkpoint'
-          fieldPath: .spec.epochs
-          reason: FieldValueForbidden
-        - rule: 'has(self.spec.iterations) ? has(oldSelf.spec.iterations) && self.spec.iterations == oldSelf.spec.iterations
-            : !has(oldSelf.spec.iterations)'
-          message: 'iterations cannot change: apply a new job on the same output, which goes on from this one''s checkpoint'
-          fieldPath: .spec.iterations
-          reason: FieldValueForbidden
-        - rule: 'has(self.spec.seed) ? has(oldSelf.spec.seed) && self.spec.seed == oldSelf.spec.seed : !has(oldSelf.spec.seed)'
-          message: 'seed cannot change: apply a new job on the same output, which goes on from this one''s checkpoint'
-          fieldPath: .spec.seed
-          reason: FieldValueForbidden
-        - rule: 'has(self.spec.shuffle) ? has(oldSelf.spec.shuffle) && self.spec.shuffle == oldSelf.spec.shuffle : !has(oldSelf.spec.shuffle)'
-          message: 'shuffle cannot change: apply a new job on the same output, which goes on from this one''s checkpoint'
-          fieldPath: .spec.shuffle
-          reason: FieldValueForbidden
-        - rule: 'has(self.spec.loaderWorkers) ? has(oldSelf.spec.loaderWorkers) && self.spec.loaderWorkers == oldSelf.spec.loaderWorkers
-            : !has(oldSelf.spec.loaderWorkers)'
-          message: 'loaderWorkers cannot change: apply a new job on the same output, which goes on from this one''s checkpoint'
-          fieldPath: .spec.loaderWorkers
-          reason: FieldValueForbidden
-        - rule: 'has(self.spec.precision) ? has(oldSelf.spec.precision) && self.spec.precision == oldSelf.spec.precision :
-            !has(oldSelf.spec.precision)'
-          message: 'precision cannot change: apply a new job on the same output, which goes on from this one''s checkpoint'
-          fieldPath: .spec.precision
-          reason: FieldValueForbidden
-        - rule: 'has(self.spec.amp) ? has(oldSelf.spec.amp) && self.spec.amp == oldSelf.spec.amp : !has(oldSelf.spec.amp)'
-          message: 'amp cannot change: apply a new job on the same output, which goes on from this one''s checkpoint'
-          fieldPath: .spec.amp
-          reason: FieldValueForbidden
-        - rule: 'has(self.spec.gradientClip) ? has(oldSelf.spec.gradientClip) && self.spec.gradientClip == oldSelf.spec.gradientClip
-            : !has(oldSelf.spec.gradientClip)'
-          message: 'gradientClip cannot change: apply a new job on the same output, which goes on from this one''s checkpoint'
-          fieldPath: .spec.gradientClip
-          reason: FieldValueForbidden
-        - rule: 'has(self.spec.compile) ? has(oldSelf.spec.compile) && self.spec.compile == oldSelf.spec.compile : !has(oldSelf.spec.compile)'
-          message: 'compile cannot change: apply a new job on the same output, which goes on from this one''s checkpoint'
-          fieldPath: .spec.compile
-          reason: FieldValueForbidden
-        - rule: 'has(self.spec.validation) ? has(oldSelf.spec.validation) && self.spec.validation == oldSelf.spec.validation
-            : !has(oldSelf.spec.validation)'
-          message: 'validation cannot change: apply a new job on the same output, which goes on from this one''s checkpoint'
-          fieldPath: .spec.validation
-          reason: FieldValueForbidden
-        - rule: 'has(self.spec.extensions) ? has(oldSelf.spec.extensions) && self.spec.extensions == oldSelf.spec.extensions
-            : !has(oldSelf.spec.extensions)'
-          message: 'extensions cannot change: apply a new job on the same output, which goes on from this one''s checkpoint'
-          fieldPath: .spec.extensions
-          reason: FieldValueForbidden
-        - rule: 'has(self.spec.plugins) ? has(oldSelf.spec.plugins) && self.spec.plugins == oldSelf.spec.plugins : !has(oldSelf.spec.plugins)'
-          message: 'plugins cannot change: apply a new job on the same output, which goes on from this one''s checkpoint'
-          fieldPath: .spec.plugins
-          reason: FieldValueForbidden
-        - rule: 'has(self.spec.output) ? has(oldSelf.spec.output) && self.spec.output == oldSelf.spec.output : !has(oldSelf.spec.output)'
-          message: 'output cannot change: apply a new job on the same output, which goes on from this one''s checkpoint'
-          fieldPath: .spec.output
-          reason: FieldValueForbidden
-        - rule: 'has(self.spec.checkpoint) ? has(oldSelf.spec.checkpoint) && self.spec.checkpoint == oldSelf.spec.checkpoint
-            : !has(oldSelf.spec.checkpoint)'
-          message: 'checkpoint cannot change: apply a new job on the same output, which goes on from this one''s checkpoint'
-          fieldPath: .spec.checkpoint
-          reason: FieldValueForbidden
-        - rule: 'has(self.spec.initFrom) ? has(oldSelf.spec.initFrom) && self.spec.initFrom == oldSelf.spec.initFrom : !has(oldSelf.spec.initFrom)'
-          message: 'initFrom cannot change: apply a new job on the same output, which goes on from this one''s checkpoint'
-          fieldPath: .spec.initFrom
-          reason: FieldValueForbidden
-        - rule: 'has(self.spec.resume) ? has(oldSelf.spec.resume) && self.spec.resume == oldSelf.spec.resume : !has(oldSelf.spec.resume)'
-          message: 'resume cannot change: apply a new job on the same output, which goes on from this one''s checkpoint'
-          fieldPath: .spec.resume
+        - rule: '!oldSelf.?status.?startTime.hasValue() || oldSelf.spec.?suspend.orValue(false) || self.spec.?suspend.orValue(false)
+            || self.spec == oldSelf.spec || (has(self.spec.accelerator) ? has(oldSelf.spec.accelerator) && self.spec.accelerator
+            == oldSelf.spec.accelerator : !has(oldSelf.spec.accelerator)) && (has(self.spec.devices) ? has(oldSelf.spec.devices)
+            && self.spec.devices == oldSelf.spec.devices : !has(oldSelf.spec.devices)) && (has(self.spec.resources) ? has(oldSelf.spec.resources)
+            && self.spec.resources == oldSelf.spec.resources : !has(oldSelf.spec.resources)) && (has(self.spec.env) ? has(oldSelf.spec.env)
+            && self.spec.env == oldSelf.spec.env : !has(oldSelf.spec.env)) && (has(self.spec.envFrom) ? has(oldSelf.spec.envFrom)
+            && self.spec.envFrom == oldSelf.spec.envFrom : !has(oldSelf.spec.envFrom)) && (has(self.spec.volumes) ? has(oldSelf.spec.volumes)
+            && self.spec.volumes == oldSelf.spec.volumes : !has(oldSelf.spec.volumes)) && (has(self.spec.volumeMounts) ? has(oldSelf.spec.volumeMounts)
+            && self.spec.volumeMounts == oldSelf.spec.volumeMounts : !has(oldSelf.spec.volumeMounts)) && (has(self.spec.nodeSelector)
+            ? has(oldSelf.spec.nodeSelector) && self.spec.nodeSelector == oldSelf.spec.nodeSelector : !has(oldSelf.spec.nodeSelector))
+            && (has(self.spec.tolerations) ? has(oldSelf.spec.tolerations) && self.spec.tolerations == oldSelf.spec.tolerations
+            : !has(oldSelf.spec.tolerations)) && (has(self.spec.serviceAccountName) ? has(oldSelf.spec.serviceAccountName)
+            && self.spec.serviceAccountName == oldSelf.spec.serviceAccountName : !has(oldSelf.spec.serviceAccountName)) &&
+            (has(self.spec.terminationGracePeriodSeconds) ? has(oldSelf.spec.terminationGracePeriodSeconds) && self.spec.terminationGracePeriodSeconds
+            == oldSelf.spec.terminationGracePeriodSeconds : !has(oldSelf.spec.terminationGracePeriodSeconds)) && (has(self.spec.podTemplate)
+            ? has(oldSelf.spec.podTemplate) && self.spec.podTemplate == oldSelf.spec.podTemplate : !has(oldSelf.spec.podTemplate))'
+          messageExpression: '(!(has(self.spec.accelerator) ? has(oldSelf.spec.accelerator) && self.spec.accelerator == oldSelf.spec.accelerator
+            : !has(oldSelf.spec.accelerator)) ? ''accelerator'' : !(has(self.spec.devices) ? has(oldSelf.spec.devices) &&
+            self.spec.devices == oldSelf.spec.devices : !has(oldSelf.spec.devices)) ? ''devices'' : !(has(self.spec.resources)
+            ? has(oldSelf.spec.resources) && self.spec.resources == oldSelf.spec.resources : !has(oldSelf.spec.resources))
+            ? ''resources'' : !(has(self.spec.env) ? has(oldSelf.spec.env) && self.spec.env == oldSelf.spec.env : !has(oldSelf.spec.env))
+            ? ''env'' : !(has(self.spec.envFrom) ? has(oldSelf.spec.envFrom) && self.spec.envFrom == oldSelf.spec.envFrom
+            : !has(oldSelf.spec.envFrom)) ? ''envFrom'' : !(has(self.spec.volumes) ? has(oldSelf.spec.volumes) && self.spec.volumes
+            == oldSelf.spec.volumes : !has(oldSelf.spec.volumes)) ? ''volumes'' : !(has(self.spec.volumeMounts) ? has(oldSelf.spec.volumeMounts)
+            && self.spec.volumeMounts == oldSelf.spec.volumeMounts : !has(oldSelf.spec.volumeMounts)) ? ''volumeMounts'' :
+            !(has(self.spec.nodeSelector) ? has(oldSelf.spec.nodeSelector) && self.spec.nodeSelector == oldSelf.spec.nodeSelector
+            : !has(oldSelf.spec.nodeSelector)) ? ''nodeSelector'' : !(has(self.spec.tolerations) ? has(oldSelf.spec.tolerations)
+            && self.spec.tolerations == oldSelf.spec.tolerations : !has(oldSelf.spec.tolerations)) ? ''tolerations'' : !(has(self.spec.serviceAccountName)
+            ? has(oldSelf.spec.serviceAccountName) && self.spec.serviceAccountName == oldSelf.spec.serviceAccountName : !has(oldSelf.spec.serviceAccountName))
+            ? ''serviceAccountName'' : !(has(self.spec.terminationGracePeriodSeconds) ? has(oldSelf.spec.terminationGracePeriodSeconds)
+            && self.spec.terminationGracePeriodSeconds == oldSelf.spec.terminationGracePeriodSeconds : !has(oldSelf.spec.terminationGracePeriodSeconds))
+            ? ''terminationGracePeriodSeconds'' : !(has(self.spec.podTemplate) ? has(oldSelf.spec.podTemplate) && self.spec.podTemplate
+            == oldSelf.spec.podTemplate : !has(oldSelf.spec.podTemplate)) ? ''podTemplate'' : '''') + '' cannot change once
+            the job has started: set suspend to true first'''
           reason: FieldValueForbidden
 
 

@@ -25,8 +25,11 @@ from kubetrain_operator.runtime.watch import Watcher
 
 
 async def run(settings: Settings) -> None:
-    client, queue = await HttpClient.connect(), Queue()
-    store, events = Store(queue.add), Events(client)
+    client = await HttpClient.connect()
+    # Pods that are on their way up cause most events, and need us least.
+    queue: Queue = Queue(gives_way=lambda uid: uid in store.jobs and store.jobs[uid].starting)
+    store: Store = Store(queue.add)
+    events = Events(client)
     watcher = Watcher(client, store, settings)
     # By the pod's name, so that a leader whose container restarts takes up its own lease at once.
     lease = Lease(client, settings.namespace, settings.lease, socket.gethostname())

@@ -70,10 +70,22 @@ def test_progress_keeps_to_its_budget_and_a_life_cycle_change_overtakes_it():
     assert len(calls) - 1 <= (time.monotonic() - started) * PROGRESS_PER_SECOND
 
 
+def test_in_a_backlog_jobs_that_are_starting_give_way():
+    queue, calls = Queue(gives_way=lambda key: key == "starting"), []
+
+    async def reconcile(key):
+        calls.append(key)
+
+    for key in ("starting", "failed", "new"):
+        queue.add(key)
+    asyncio.run(run_queue(queue, reconcile, lambda: len(calls) == 3))
+    assert calls == ["failed", "new", "starting"]
+
+
 def test_the_store_takes_no_old_news_and_no_pod_from_another_namespace():
     store, (pod, stranger) = Store(lambda uid: None), World(TASK).pods
     store.put("TrainingJob", job_body({**TASK, "replicas": 5}, resourceVersion="10"))
-    store.put("TrainingJob", job_body(TASK, resourceVersion="9"))
+    store.put("TrainingJob", job_body(TASK, resourceVersion="9", generation=0))
     stranger["metadata"]["namespace"] = "elsewhere"
     store.put("Pod", stranger)
     store.remove("Pod", pod)

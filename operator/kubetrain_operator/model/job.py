@@ -36,10 +36,17 @@ class Job:
     def ended(self) -> bool:
         return self.status.phase in (Phase.SUCCEEDED, Phase.FAILED)
 
+    @property
+    def starting(self) -> bool:
+        gang = self.status.gang
+        return gang is not None and not gang.closed and not gang.started_at
+
     @staticmethod
-    def parse(body: dict[str, Any]) -> "Job":
+    def parse(body: dict[str, Any], earlier: "Job | None" = None) -> "Job":
+        """`earlier` is an older version of the same job, whose spec need not be read again unless it has changed."""
         metadata, written = body["metadata"], body.get("spec", {})
-        spec, problem = _read_spec(written)
+        unchanged = earlier and earlier.generation == metadata["generation"]
+        spec, problem = (earlier.spec, earlier.problem) if earlier and unchanged else _read_spec(written)
         # Hashed as written, so that a new default or field in a later operator does not restart running jobs.
         pod_fields = json.dumps({key: written[key] for key in _POD_KEYS if key in written}, sort_keys=True)
         return Job(

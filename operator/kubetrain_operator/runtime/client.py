@@ -68,6 +68,7 @@ async def pages(client: Client, kind: str, namespace: str | None, **query: str) 
 class HttpClient:
     def __init__(self, configuration: Configuration) -> None:
         self.configuration = configuration
+        configuration.client_session_kwargs = {"trust_env": False}  # Or each request reads ~/.netrc, in a thread.
         self._rest = RESTClientObject(configuration)
 
     @staticmethod

@@ -40,7 +40,7 @@ async def poll_complaints(client: Client, store: Store) -> None:
 
 def _slow_starters(store: Store) -> Iterator[Pod]:
     for job in store.jobs.values():
-        if (gang := job.status.gang) and not gang.started_at and not gang.closed:
+        if job.starting:
             yield from (pod for pod in store.pods_of(job) if pod.being_set_up)
 
 

@@ -11,12 +11,15 @@ log = logging.getLogger(__name__)
 
 WORKERS = 16
 PROGRESS_PER_SECOND = 10  # For all jobs together.
+_GIVE_WAY_SECONDS = 60
 _LONGEST_RETRY = 15
 
 
 class Queue:
-    def __init__(self) -> None:
-        self._ready: asyncio.Queue[str] = asyncio.Queue()
+    def __init__(self, gives_way: Callable[[str], bool] = lambda key: False) -> None:
+        """While there is a backlog, a job that `gives_way` lets others pass, but not for ever."""
+        self._gives_way = gives_way
+        self._ready: asyncio.PriorityQueue[tuple[float, str]] = asyncio.PriorityQueue()
         self._wanted: set[str] = set()
         self._running: set[str] = set()
         self._unhurried: dict[str, None] = {}  # An ordered set.
@@ -25,8 +28,11 @@ class Queue:
 
     def add(self, key: str) -> None:
         if key not in self._wanted and key not in self._running:
-            self._ready.put_nowait(key)
+            self._line_up(key)
         self._wanted.add(key)
+
+    def _line_up(self, key: str) -> None:
+        self._ready.put_nowait((time.monotonic() + _GIVE_WAY_SECONDS * self._gives_way(key), key))
 
     def add_progress(self, key: str) -> None:
         """For news that can wait: it is let in at a fixed rate, and only while nothing else is waiting."""
@@ -46,7 +52,7 @@ class Queue:
 
     async def _work(self, reconcile: Callable[[str], Awaitable[float | None]]) -> None:
         while True:
-            key = await self._ready.get()
+            _, key = await self._ready.get()
             self._wanted.discard(key)
             self._running.add(key)
             if timer := self._timers.pop(key, None):
@@ -60,6 +66,6 @@ class Queue:
                 log.warning("job %s will be tried again: %s", key, error, exc_info=not isinstance(error, ApiError))
             self._running.discard(key)
             if key in self._wanted:
-                self._ready.put_nowait(key)
+                self._line_up(key)
             elif wake_at is not None:
                 self._timers[key] = asyncio.get_running_loop().call_later(wake_at - time.time(), self.add, key)

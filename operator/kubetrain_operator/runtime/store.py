@@ -48,7 +48,7 @@ class Store:
         if uid in self._deleted or (known and known.version >= int(body["metadata"]["resourceVersion"])):
             return None
         try:
-            self.jobs[uid] = Job.parse(body)
+            self.jobs[uid] = Job.parse(body, known)
         except FieldError as error:  # Someone has written to its status, or the CRD is not this release's.
             log.error("cannot read the job %s/%s: %s", body["metadata"]["namespace"], body["metadata"]["name"], error)
             return None

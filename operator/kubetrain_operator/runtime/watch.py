@@ -91,9 +91,17 @@ class Watcher:
         )
 
 
+class _NoDiffs(kopf.AnnotationsDiffBaseStorage):
+    """kopf copies each object several times to see what changed, which event handlers never ask."""
+
+    def build(self, **_: Any) -> kopf.BodyEssence:
+        return {}
+
+
 def _kopf_settings() -> kopf.OperatorSettings:
     settings = kopf.OperatorSettings()
     settings.posting.enabled = False
+    settings.persistence.diffbase_storage = _NoDiffs()
     settings.scanning.disabled = True  # It would need the right to watch all CRDs and namespaces.
     settings.watching.label_selectors["", "v1", "pods"] = JOB_LABEL
     settings.watching.chunk_size = 100

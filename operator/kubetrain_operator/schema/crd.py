@@ -1,7 +1,5 @@
 """The CustomResourceDefinition of TrainingJob."""
 
-from collections.abc import Iterator
-
 from kubetrain.api.fields import About
 from kubetrain.api.names import GROUP, KIND, PLURAL, VERSION
 from kubetrain.api.spec import Spec
@@ -60,6 +58,7 @@ def build_crd() -> Schema:
 def _job_schema() -> Schema:
     spec = schema_of(Spec, About(), checked=True)
     spec["properties"]["replicas"]["default"] = Spec.replicas  # `kubectl scale` needs the field to be there.
+    spec[VALIDATIONS].append(_never_change())
     status = schema_of(Status, About(), checked=False)
     status["properties"]["conditions"].update({"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["type"]})
     return {
@@ -73,18 +72,33 @@ def _job_schema() -> Schema:
             "spec": {"description": "What to train, and on which pods.", **spec},
             "status": {"description": "How it is going.", **status},
         },
-        VALIDATIONS: [_NAME_RULE, *_change_rules()],
+        VALIDATIONS: [_NAME_RULE, _pod_fields_change_while_idle()],
     }
 
 
-def _change_rules() -> Iterator[Schema]:
-    always = {"replicas", *(field.name for field in fields_of(LifecycleFields))}
-    of_pods = {field.name for field in fields_of(PodFields)}
-    for name in (field.name for field in fields_of(Spec) if field.name not in always):
-        new, old = f"self.spec.{name}", f"oldSelf.spec.{name}"
-        rule = f"has({new}) ? has({old}) && {new} == {old} : !has({old})"
-        message = f"{name} cannot change: apply a new job on the same output, which goes on from this one's checkpoint"
-        if name in of_pods:
-            rule = f"({rule}) || {_PODS_MAY_CHANGE}"
-            message = f"{name} cannot change once the job has started: set suspend to true first"
-        yield {"rule": rule, "message": message, "fieldPath": f".spec.{name}", "reason": "FieldValueForbidden"}
+def _never_change() -> Schema:
+    changeable = {field.name for group in (PodFields, LifecycleFields) for field in fields_of(group)}
+    names = [field.name for field in fields_of(Spec) if field.name not in changeable]
+    advice = "cannot change: apply a new job on the same output, which goes on from the checkpoint of this one"
+    return _unchanged(names, "self", "oldSelf", advice)
+
+
+def _pod_fields_change_while_idle() -> Schema:
+    names = [field.name for field in fields_of(PodFields) if field.name != "replicas"]
+    advice = "cannot change once the job has started: set suspend to true first"
+    return _unchanged(names, "self.spec", "oldSelf.spec", advice, _PODS_MAY_CHANGE)
+
+
+def _unchanged(names: list[str], new: str, old: str, advice: str, *exceptions: str) -> Schema:
+    """One rule with a quick way out. Rules run on each write of status too, and one per field doubles its cost."""
+    same = {
+        name: f"(has({new}.{name}) ? has({old}.{name}) && {new}.{name} == {old}.{name} : !has({old}.{name}))"
+        for name in names
+    }
+    return {
+        "rule": " || ".join((*exceptions, f"{new} == {old}", " && ".join(same.values()))),
+        "messageExpression": "("
+        + "".join(f"!{test} ? '{name}' : " for name, test in same.items())
+        + f"'') + ' {advice}'",
+        "reason": "FieldValueForbidden",
+    }

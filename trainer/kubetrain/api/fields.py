@@ -1,6 +1,7 @@
 """Describes the contract's fields once, for the decoder, the CRD and the field reference."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -62,6 +63,7 @@ def rules_of(kind: type) -> list[Rule]:
     return [rule for base in reversed(kind.__mro__) for rule in vars(base).get("RULES", ())]
 
 
+@functools.lru_cache(maxsize=512)
 def camel_case(name: str) -> str:
     first, *rest = name.split("_")
     return first + "".join(word.capitalize() for word in rest)

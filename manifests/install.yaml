@@ -287,10 +287,12 @@ spec:
                   trigger:
                     description: When to evaluate, besides the end of the run.
                     type: string
-                    maxLength: 32
+                    maxLength: 256
                     x-kubernetes-validations:
-                    - rule: 'self.matches("^(?: *[1-9][0-9]* +(?i:iteration|epoch|second|minute|hour)[sS]? *)$")'
-                      message: write a whole number and a unit, such as "100 iterations", "1 epoch" or "5 minutes"
+                    - rule: 'self.matches("^(?:(?i: *(([1-9][0-9]*|at +[1-9][0-9]*(, *[1-9][0-9]*)*) +(iteration|epoch|sample|second|minute|hour)s?|once|(min|max)
+                        +[^ ]+) *))$")'
+                      message: write a trigger such as "100 iterations", "1 epoch", "5 minutes", "at 10, 50 epochs", "once"
+                        or "min val_loss"
                   batchSize:
                     description: 'Samples evaluated at once, over all ranks. Default: `batchSize`.'
                     type: integer
@@ -315,10 +317,12 @@ spec:
                     trigger:
                       description: 'When it runs. Default: its own trigger.'
                       type: string
-                      maxLength: 32
+                      maxLength: 256
                       x-kubernetes-validations:
-                      - rule: 'self.matches("^(?: *[1-9][0-9]* +(?i:iteration|epoch|second|minute|hour)[sS]? *)$")'
-                        message: write a whole number and a unit, such as "100 iterations", "1 epoch" or "5 minutes"
+                      - rule: 'self.matches("^(?:(?i: *(([1-9][0-9]*|at +[1-9][0-9]*(, *[1-9][0-9]*)*) +(iteration|epoch|sample|second|minute|hour)s?|once|(min|max)
+                          +[^ ]+) *))$")'
+                        message: write a trigger such as "100 iterations", "1 epoch", "5 minutes", "at 10, 50 epochs", "once"
+                          or "min val_loss"
                     options:
                       description: Arguments of its constructor.
                       type: object
@@ -361,10 +365,12 @@ spec:
                   trigger:
                     description: When to save, besides the end of the run and a stop.
                     type: string
-                    maxLength: 32
+                    maxLength: 256
                     x-kubernetes-validations:
-                    - rule: 'self.matches("^(?: *[1-9][0-9]* +(?i:iteration|epoch|second|minute|hour)[sS]? *)$")'
-                      message: write a whole number and a unit, such as "100 iterations", "1 epoch" or "5 minutes"
+                    - rule: 'self.matches("^(?:(?i: *(([1-9][0-9]*|at +[1-9][0-9]*(, *[1-9][0-9]*)*) +(iteration|epoch|sample|second|minute|hour)s?|once|(min|max)
+                        +[^ ]+) *))$")'
+                      message: write a trigger such as "100 iterations", "1 epoch", "5 minutes", "at 10, 50 epochs", "once"
+                        or "min val_loss"
                   keep:
                     description: How many checkpoints to keep.
                     type: integer

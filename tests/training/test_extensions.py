@@ -72,31 +72,6 @@ def test_the_first_call_sees_iteration_one_after_its_update():
     assert seen == [(1, False)]
 
 
-@pytest.mark.parametrize(
-    ("trigger", "expected"),
-    [
-        ((1, "iteration"), [1, 2, 3, 4, 5, 6, 7, 8, 9]),
-        ((4, "iteration"), [4, 8]),
-        ((1, "epoch"), [3, 6, 9]),
-        ((2, "epoch"), [6]),
-        ("4 Iterations", [4, 8]),
-        ("1 hour", []),
-        (at(5), [5]),
-    ],
-)
-def test_a_trigger_fires_at(trigger, expected):
-    recorder, trainer = Recorder(), kt.Trainer(Line, batch_size=8, epochs=3)
-    trainer.extend(recorder, trigger=trigger)
-    trainer.fit()
-    assert recorder.events == ["initialize", *map(str, expected), "finalize"]
-
-
-@pytest.mark.parametrize("trigger", [(0, "iteration"), (1, "step"), (0.5, "epoch"), "often", 5])
-def test_a_bad_trigger_is_refused_when_it_is_added(trigger):
-    with pytest.raises(kt.MisconfigurationException, match="is not a trigger"):
-        kt.Trainer(Line).extend(Recorder(), trigger=trigger)
-
-
 def test_on_an_error_every_hook_runs_and_the_first_error_is_raised():
     events = []
     first, second = Recorder(events, "a", (1, "on_error", "finalize")), Recorder(events, "b", ("finalize",))

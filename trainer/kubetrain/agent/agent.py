@@ -10,6 +10,8 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
+from prometheus_client import generate_latest
+
 from kubetrain.agent.rounds import Gathering, ask_to_join
 from kubetrain.agent.server import Server
 from kubetrain.agent.workers import Workers, warm_up
@@ -20,6 +22,7 @@ from kubetrain.api.errors import FieldError
 from kubetrain.api.faults import fault_from
 from kubetrain.api.heartbeat import MISCONFIGURED, TERMINATION_MESSAGE_BYTES, Heartbeat
 from kubetrain.api.seat import Seat, listen
+from kubetrain.extensions.exposition import registry_of
 
 _POLL_SECONDS = 0.05
 
@@ -58,7 +61,8 @@ class Agent:
             draft = self._folder / f"{api.PORT_FILE}.draft"
             draft.write_text(str(listener.getsockname()[1]))
             draft.rename(self._folder / api.PORT_FILE)
-        Server(listener, self.heartbeat, lambda: self._workers.metrics, self._gathering).start()
+        registry = registry_of(self._assignment.namespace, self._assignment.name, self._workers.samples)
+        Server(listener, self.heartbeat, lambda: generate_latest(registry), self._gathering).start()
 
     def _train(self) -> None:
         with listen(self._assignment.host) as store:

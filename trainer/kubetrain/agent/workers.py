@@ -1,6 +1,7 @@
 """A pod's workers, forked from a warm parent, as the agent sees them."""
 
 import contextlib
+import json
 import multiprocessing
 import multiprocessing.connection
 import multiprocessing.context
@@ -16,6 +17,7 @@ from kubetrain.api.assignment import Assignment
 from kubetrain.api.enums import TrainerState
 from kubetrain.api.heartbeat import WORKER_ERROR, WORKER_KILLED, Fault, Heartbeat
 from kubetrain.api.seat import Seat, usable_cpus
+from kubetrain.extensions.exposition import Sample
 
 HEARTBEAT, METRICS = b"H", b"M"
 """The first byte of a worker's message."""
@@ -47,6 +49,7 @@ class _Worker:
     process: Any
     line: Any
     beat: Heartbeat = field(default_factory=Heartbeat)
+    samples: list[Sample] = field(default_factory=list)
     has_ended: bool = False
 
 
@@ -56,7 +59,6 @@ class Workers:
         self._workers: list[_Worker] = []
         self._deadline = float("inf")
         self.faults: list[Fault] = []
-        self.metrics = b""
 
     def start(self, seats: list[Seat], generation: int, store: socket.socket) -> None:
         for seat in seats:
@@ -95,6 +97,9 @@ class Workers:
             worker.process.kill()
             worker.process.join()
 
+    def samples(self) -> list[Sample]:
+        return [sample for worker in self._workers for sample in worker.samples]
+
     def heartbeat(self) -> Heartbeat:
         beat = self._workers[0].beat if self._workers else Heartbeat()
         if self.faults:
@@ -114,7 +119,7 @@ class Workers:
                     worker.line.close()
                     return
                 if message[:1] == METRICS:
-                    self.metrics = message[1:]
+                    worker.samples = json.loads(message[1:])
                 elif beat := Heartbeat.parse(message[1:]):
                     if beat.fault and not worker.beat.fault:
                         self._note_fault(beat.fault)

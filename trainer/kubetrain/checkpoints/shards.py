@@ -48,3 +48,9 @@ def assemble(flat: Tensor, shape: tuple[int, ...], like: Any) -> Tensor:
         placements = like.placements if shape == tuple(like.shape) else [Replicate()] * mesh.ndim
         whole = distribute_tensor(flat.view(shape), mesh, placements, src_data_rank=None)
     return whole.to(device)
+
+
+def cut_like(whole: Tensor, like: Any) -> Tensor:
+    span = own_elements(tuple(whole.shape), like)
+    part = whole.flatten()[span.start : span.stop]
+    return assemble(part if len(span) == whole.numel() else part.clone(), tuple(whole.shape), like)

@@ -1,4 +1,8 @@
 """Extensions: what runs between iterations."""
 
-BUILT_IN = ("Evaluation", "Heartbeat", "Log", "ProgressBar", "Prometheus", "Snapshot")
+BUILT_IN = (
+    *("EarlyStopping", "Evaluation", "GradientNorm", "Heartbeat", "KeepBest", "LearningRate", "Log", "Memory"),
+    *("ParameterStatistics", "Plot", "Profiler", "ProgressBar", "Prometheus", "Snapshot", "Table", "TensorBoard"),
+    *("Throughput", "WeightAverage"),
+)
 """The names that `spec.extensions` can give as a type."""

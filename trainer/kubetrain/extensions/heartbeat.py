@@ -67,6 +67,8 @@ class Heartbeat(Extension):
                 eta_seconds=run.eta_seconds(),
             ),
             metrics={name: f"{value:.6g}" for name, value in run.headline().items()},
+            training_seconds=round(max(run.counts.elapsed - run.paused, 0), 3),
+            saving_seconds=round(run.meter.pause_seconds, 3),
             checkpoint=run.checkpoint,
             warnings=self.warnings.texts,
         )

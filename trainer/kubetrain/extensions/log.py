@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from kubetrain.training.trainer import Trainer
 
 LOG_FILE = "log.jsonl"
+PLACE_KEYS = ("iteration", "epoch", "elapsed", "notes")
+"""The keys of a line that are not reported values."""
 
 
 class Log(Extension):
@@ -42,13 +44,17 @@ class Log(Extension):
             place: dict[str, Any] = {
                 "iteration": trainer.iteration,
                 "epoch": trainer.epoch,
-                "elapsed": round(run.elapsed, 3),
+                "elapsed": round(trainer.elapsed, 3),
             }
             if run.notes:
                 place["notes"], run.notes = run.notes, []
             self._rows[trainer.iteration] = place, trainer.observation
             if self._pace.is_due():
-                self._size += self._write(before=trainer.iteration)
+                self.flush()
+
+    def flush(self) -> None:
+        if self._path:
+            self._size += self._write(before=self._run.position.iteration)
 
     def finalize(self, trainer: "Trainer") -> None:
         if self._path and trainer._output:
@@ -59,8 +65,7 @@ class Log(Extension):
             trainer._output.storage.publish(LOG_FILE)
 
     def state_dict(self) -> dict[str, Any]:
-        if self._path:
-            self._size += self._write(before=self._run.position.iteration)
+        self.flush()
         return {"size": self._size, "held_back": next((place for place, _ in self._rows.values()), None)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

@@ -1,23 +1,28 @@
-"""Exports every reported value to Prometheus."""
+"""Exports every reported value, and the trainer's own measurements, to Prometheus."""
 
+import json
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from prometheus_client import CollectorRegistry, generate_latest, start_http_server
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+import torch
+from prometheus_client import start_http_server
 
+from kubetrain.api import metrics
+from kubetrain.api.metrics import MetricInfo
 from kubetrain.extensions import outlet
+from kubetrain.extensions.exposition import Sample, registry_of
 from kubetrain.extensions.extension import PRIORITY_READER, Extension
+from kubetrain.extensions.memory import resident_bytes
 from kubetrain.extensions.pace import Pace
 
 if TYPE_CHECKING:
     from kubetrain.training.trainer import Trainer
 
-_LABELS = ["namespace", "trainingjob"]
+_Reading = tuple[MetricInfo, list[str], float | None]
 
 
 class Prometheus(Extension):
-    """In a job the agent serves these at /metrics. From Python, give a `port` and rank 0 serves them itself.
+    """In a job the agent serves these at /metrics. From Python, give a `port` and rank 0 serves its own.
 
     A scrape reads a copy that training left behind, so it never makes training wait.
     """
@@ -28,18 +33,15 @@ class Prometheus(Extension):
         self._port, self._host = port, host
         self._pace: Pace | None = None
         self._server: Any = None
-        self._families: list[Metric] = []
-
-    def collect(self) -> Iterator[Metric]:
-        return iter(self._families)
+        self._samples: list[Sample] = []
 
     def initialize(self, trainer: "Trainer") -> None:
-        if trainer.rank == 0 and (outlet.current or self._port is not None):
+        agent = outlet.current
+        if trainer.rank == 0 and self._port is not None:
+            job = (agent.namespace, agent.name) if agent else ("", type(trainer.task).__name__)
+            self._server, _ = start_http_server(self._port, self._host, registry_of(*job, lambda: self._samples))
+        if agent or self._server:
             self._pace = Pace(0.5)
-            self._registry = CollectorRegistry()
-            self._registry.register(self)
-            if self._port is not None:
-                self._server, _ = start_http_server(self._port, self._host, self._registry)
             self._refresh(trainer)
 
     def __call__(self, trainer: "Trainer") -> None:
@@ -55,20 +57,34 @@ class Prometheus(Extension):
         self._pace = self._server = None
 
     def _refresh(self, trainer: "Trainer") -> None:
-        agent = outlet.current
-        job = [agent.namespace, agent.name] if agent else ["", type(trainer.task).__name__]
-        values = GaugeMetricFamily(
-            "kubetrain_metric", "The latest value reported under a name.", labels=[*_LABELS, "name"]
-        )
-        for name, value in trainer._run.headline().items():
-            values.add_metric([*job, name], value)
-        families: list[Metric] = [values]
-        for name, description, count in (
-            ("kubetrain_iterations", "Iterations completed.", trainer.iteration),
-            ("kubetrain_skipped_iterations", "Iterations skipped as not finite.", trainer._run.skipped),
-        ):
-            families.append(counter := CounterMetricFamily(name, description, labels=_LABELS))
-            counter.add_metric(job, count)
-        self._families = families
-        if agent:
-            agent.send_metrics(generate_latest(self._registry))
+        readings = [*_of_rank(trainer), *(() if trainer.rank else _of_job(trainer))]
+        self._samples = [(info.name, labels, value) for info, labels, value in readings if value is not None]
+        if outlet.current:
+            outlet.current.send_metrics(json.dumps(self._samples).encode())
+
+
+def _of_job(trainer: "Trainer") -> Iterator[_Reading]:
+    run, meter = trainer._run, trainer._run.meter
+    yield from ((metrics.VALUE, [name], value) for name, value in run.headline().items())
+    yield metrics.ITERATIONS, [], trainer.iteration
+    yield metrics.SKIPPED, [], run.skipped
+    yield metrics.SAMPLES, [], meter.samples
+    yield metrics.PLANNED, [], run.total
+    yield metrics.ETA, [], run.eta_seconds()
+    yield metrics.CHECKPOINTS, [], meter.saves
+    yield metrics.CHECKPOINT_FAILURES, [], meter.failed_saves
+    yield metrics.CHECKPOINT_TIME, [], meter.saved_at
+    yield metrics.CHECKPOINT_DURATION, [], meter.last_save_seconds
+    yield metrics.CHECKPOINT_PAUSE, [], meter.last_pause_seconds
+
+
+def _of_rank(trainer: "Trainer") -> Iterator[_Reading]:
+    meter, rank = trainer._run.meter, [str(trainer.rank)]
+    yield metrics.RANK_ITERATIONS, rank, meter.iterations
+    yield metrics.RANK_BUSY, rank, meter.data_seconds + meter.update_seconds
+    yield metrics.RANK_DATA_WAIT, rank, meter.data_seconds
+    yield metrics.HOST_MEMORY, rank, resident_bytes()
+    if trainer.device.type == "cuda":
+        devices = trainer.strategy.world.devices
+        yield metrics.GPU_MEMORY, [*rank, "allocated"], sum(map(torch.cuda.memory_allocated, devices))
+        yield metrics.GPU_MEMORY, [*rank, "reserved"], sum(map(torch.cuda.memory_reserved, devices))

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from kubetrain.api.errors import MisconfigurationException
+from kubetrain.extensions.evaluation import Evaluation
 from kubetrain.extensions.extension import Extension
 from kubetrain.extensions.triggers import Trigger, TriggerLike, make_trigger
 
@@ -65,17 +66,18 @@ class Schedule:
         for hook in self._hooks("initialize"):
             hook(trainer)
 
-    def run(self, trainer: "Trainer", entries: list[Entry] | None = None) -> None:
-        for entry in self.entries if entries is None else entries:
-            if entry.trigger(trainer):
+    def run(self, trainer: "Trainer", *, is_last: bool, first: int = 0) -> None:
+        for entry in self.entries[first:]:
+            # The run's last evaluation comes in its turn, so that the extensions after it see the result.
+            if entry.trigger(trainer) or (is_last and isinstance(entry.extension, Evaluation)):
                 self._call(entry, trainer)
 
-    def catch_up(self, trainer: "Trainer") -> None:
+    def catch_up(self, trainer: "Trainer", *, is_last: bool) -> None:
         """Finish the iteration that a stop cut short. The first one's trigger has fired already."""
         for index, entry in enumerate(self.entries):
             if entry.name == self.cut_short:
                 self._call(entry, trainer)
-                self.run(trainer, self.entries[index + 1 :])
+                self.run(trainer, is_last=is_last, first=index + 1)
         self.cut_short = None
 
     def conclude(self, trainer: "Trainer", error: BaseException | None) -> BaseException | None:

@@ -16,7 +16,6 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from kubetrain.api.enums import DistributedType
-from kubetrain.strategies import gradients
 from kubetrain.strategies.deepspeed_state import EngineState
 from kubetrain.strategies.registry import Registry
 from kubetrain.strategies.strategy import Forward, Root, Strategy
@@ -81,11 +80,14 @@ class DeepSpeedStrategy(Strategy):
 
     def unscale_and_check(self, optimizer: Optimizer, scale: float) -> Tensor | float:
         self._unused = self._usage.unused_among(self._trainable, self.world)
-        return gradients.unscale_and_check(self._partitions(), scale)
+        return super().unscale_and_check(optimizer, scale)
 
-    def clip(self, optimizer: Optimizer) -> None:
-        if self.gradient_clip:
-            gradients.clip_tensors(self._partitions(), self.gradient_clip, self._norm_over_ranks)
+    def gradients(self, optimizer: Optimizer) -> list[Tensor]:
+        return [each for group in self._engine.optimizer.averaged_gradients.values() for each in group or ()]
+
+    def gradient_norm(self, optimizer: Optimizer) -> Tensor:
+        dist.all_reduce(squares := super().gradient_norm(optimizer).square().to(self.device))
+        return squares.sqrt()
 
     def step(self, optimizer: Optimizer) -> None:
         with self._state.left_alone(self._unused):
@@ -93,7 +95,7 @@ class DeepSpeedStrategy(Strategy):
 
     def skip(self, optimizer: Optimizer) -> None:
         # The engine's own way to drop an iteration's gradients is to find an overflow in them.
-        partitions = self._partitions()
+        partitions = self.gradients(optimizer)
         for partition in partitions:
             partition.fill_(torch.nan)
         self._engine.step()
@@ -142,14 +144,6 @@ class DeepSpeedStrategy(Strategy):
             "zero_optimization": zero,
         }
         return deepspeed.initialize(model=Root(model), optimizer=optimizer, config=config)[0]
-
-    def _partitions(self) -> list[Tensor]:
-        return [each for group in self._engine.optimizer.averaged_gradients.values() for each in group or ()]
-
-    @staticmethod
-    def _norm_over_ranks(norm: Tensor) -> Tensor:
-        dist.all_reduce(squares := norm.square())
-        return squares.sqrt()
 
     def _same_on_all_ranks(self, loss: Tensor) -> Tensor:
         """The engine reduces gradients as they arrive, so all ranks must produce the same ones in the same order."""

@@ -37,23 +37,25 @@ def unscale_and_check(gradients: Sequence[Tensor], scale: float) -> Tensor | flo
     return found
 
 
-def clip(parameters: Sequence[Tensor], how: GradientClip) -> None:
+def gradients_of(parameters: Sequence[Tensor]) -> list[Tensor]:
     for parameter in parameters:
         if parameter.grad is not None and parameter.grad.is_sparse:
             parameter.grad = parameter.grad.coalesce()
-    clip_tensors([parameter.grad for parameter in parameters if parameter.grad is not None], how, _whole)
+    return [parameter.grad for parameter in parameters if parameter.grad is not None]
 
 
-def clip_tensors(gradients: Sequence[Tensor], how: GradientClip, over_ranks: Callable[[Tensor], Tensor]) -> None:
-    """`over_ranks` turns the norm of these gradients into the norm of the whole model's."""
+def whole(tensor: Tensor) -> Tensor:
+    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+
+
+def norm_of(gradients: Sequence[Tensor]) -> Tensor:
+    return whole(torch.nn.utils.get_total_norm([each._values() if each.is_sparse else each for each in gradients]))
+
+
+def clip(gradients: Sequence[Tensor], how: GradientClip, global_norm: Callable[[], Tensor]) -> None:
     if how.algorithm == GradClipAlgorithmType.VALUE:
         for gradient in gradients:
             local_part(gradient).clamp_(-how.value, how.value)
     elif gradients:
-        norm = torch.nn.utils.get_total_norm([each._values() if each.is_sparse else each for each in gradients])
-        factor = (how.value / (over_ranks(norm) + 1e-6)).clamp(max=1.0)
+        factor = (how.value / (global_norm() + 1e-6)).clamp(max=1.0)
         torch._foreach_mul_([local_part(gradient) for gradient in gradients], factor)
-
-
-def _whole(norm: Tensor) -> Tensor:
-    return norm.full_tensor() if hasattr(norm, "full_tensor") else norm

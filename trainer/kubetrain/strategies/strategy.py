@@ -13,7 +13,7 @@ from kubetrain.api.errors import FieldError
 from kubetrain.api.spec.training import GradientClip
 from kubetrain.plugins.plugin import Plugin, Replacement
 from kubetrain.plugins.precision import Precision
-from kubetrain.strategies import gradients
+from kubetrain.strategies.gradients import clip, gradients_of, norm_of, unscale_and_check
 from kubetrain.strategies.world import World
 
 if TYPE_CHECKING:
@@ -114,14 +114,21 @@ class Strategy(Plugin):
     def evaluation_pass(self, forward: Forward) -> None:
         forward()
 
+    def gradients(self, optimizer: Optimizer) -> list[Tensor]:
+        """The reduced gradients that this rank holds."""
+        return gradients_of(parameters_of(optimizer))
+
     def unscale_and_check(self, optimizer: Optimizer, scale: float) -> Tensor | float:
         """Above zero if any of this rank's gradients is not finite."""
-        present = [parameter.grad for parameter in parameters_of(optimizer) if parameter.grad is not None]
-        return gradients.unscale_and_check(present, scale)
+        return unscale_and_check(self.gradients(optimizer), scale)
+
+    def gradient_norm(self, optimizer: Optimizer) -> Tensor:
+        """Of the whole model's gradients."""
+        return norm_of(self.gradients(optimizer))
 
     def clip(self, optimizer: Optimizer) -> None:
         if self.gradient_clip:
-            gradients.clip(parameters_of(optimizer), self.gradient_clip)
+            clip(self.gradients(optimizer), self.gradient_clip, lambda: self.gradient_norm(optimizer))
 
     def step(self, optimizer: Optimizer) -> None:
         optimizer.step()

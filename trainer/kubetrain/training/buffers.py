@@ -1,31 +1,49 @@
-"""Undoes what a forward pass did to a model's buffers, such as BatchNorm's statistics."""
+"""Undoes what a forward pass did to a model's state, such as BatchNorm's statistics or a metric's counts."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from kubetrain.training.whole_set_metrics import is_metric
+
+
+def saved_buffers(model: nn.Module) -> list[tuple[nn.Module, str]]:
+    """By place and not by tensor, for a module may put a new tensor under the same name."""
+    return [
+        (module, name)
+        for module in model.modules()
+        for name, buffer in module._buffers.items()
+        if buffer is not None and name not in module._non_persistent_buffers_set
+    ]
+
 
 class BufferCopy:
     def __init__(self, model: nn.Module) -> None:
-        # By place and not by tensor, for a module may put a new tensor under the same name.
-        self._places = [
-            (module, name)
-            for module in model.modules()
-            for name, buffer in module._buffers.items()
-            if buffer is not None and name not in module._non_persistent_buffers_set
+        self._places = saved_buffers(model)
+        self._places += [
+            (each, name) for each in model.modules() if is_metric(each) for name in vars(each).get("_defaults", ())
         ]
-        self._copies: list[Tensor] = []
-
-    def tensors(self) -> list[Tensor]:
-        return [getattr(module, name) for module, name in self._places]
+        self._copies: list[Any] = []
 
     def take(self) -> None:
         if self._places:
-            self._copies = [buffer.detach().clone() for buffer in self.tensors()]
+            values = (getattr(module, name) for module, name in self._places)
+            self._copies = [each.detach().clone() if isinstance(each, Tensor) else list(each) for each in values]
+
+    @contextlib.contextmanager
+    def undone(self) -> Iterator[None]:
+        self.take()
+        yield
+        self.put_back()
 
     def put_back(self) -> None:
         with torch.no_grad():
-            for (module, name), buffer, copy in zip(self._places, self.tensors(), self._copies, strict=True):
-                if buffer.shape == copy.shape:
-                    buffer.copy_(copy)
+            for (module, name), copy in zip(self._places, self._copies, strict=True):
+                now = getattr(module, name)
+                if isinstance(now, Tensor) and now.shape == copy.shape:
+                    now.copy_(copy)
                 else:
                     setattr(module, name, copy)

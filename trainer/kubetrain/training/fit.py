@@ -45,19 +45,20 @@ class Fit:
         update, stop = Update(parts, run, self._stop), self._stop
         # A stop that an extension asks for comes after the update's vote, and must not cost another iteration.
         votes_again = self._world.any(self._extensions.has_additions or self._world.size == 1)
-        self._extensions.catch_up(trainer)
+        self._extensions.catch_up(trainer, is_last=parts.length.is_reached(run.position))
         stop.vote(self._world)
         if stop.agreed or run.stopped:
             return
         first = run.position.iteration + 1
         with contextlib.closing(parts.train_batches.starting_at(run.position, parts.length.is_reached)) as batches:
-            for batch in batches:
+            for batch in run.meter.waiting_for(batches):
                 destination.values = run.begin_iteration()
                 update(batch)
-                self._extensions.run(trainer)
+                is_last = parts.length.is_reached(run.position)
+                self._extensions.run(trainer, is_last=is_last)
                 if votes_again:
                     stop.vote(self._world)
-                if stop.agreed or parts.length.is_reached(run.position):
+                if stop.agreed or is_last:
                     return
                 self._save_if_due(is_first=run.position.iteration == first)
 

@@ -14,6 +14,7 @@ from kubetrain.data.transfer import transfer
 from kubetrain.reporting import destination
 from kubetrain.strategies.strategy import Strategy
 from kubetrain.training.means import Means
+from kubetrain.training.whole_set_metrics import is_metric
 
 Loss = Callable[[Any], Tensor]
 
@@ -36,6 +37,12 @@ class Passes:
         self._batches, self._strategy, self._weigh, self._contexts = batches, strategy, weigh, contexts
         self._moves = strategy.device.type != "cpu" or strategy.precision.model_dtype is not None
         self.means = Means(strategy.world)
+        self.metrics: dict[str, Any] = {}
+        """The torchmetrics objects that have been reported."""
+
+    def reset_metrics(self) -> None:
+        while self.metrics:
+            self.metrics.popitem()[1].reset()
 
     def plan(self, batch: Batch, at_least: int) -> tuple[list[list[MicroBatch]], float]:
         """This rank's passes, of which there are `at_least` unless the batch's weight is 0; and that weight."""
@@ -90,6 +97,8 @@ class Passes:
         if not isinstance(value, Tensor) or value.numel() != 1:
             found = f"a tensor of shape {tuple(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
             raise MisconfigurationException(f"The loss function must return a tensor with one element, not {found}.")
+        for key in [key for key, each in reported.items() if is_metric(each)]:
+            self.metrics[key] = reported.pop(key)
         if micro_batch.weight:
             self.means.add({name: value} | reported | {name: value}, micro_batch.weight)
         return value

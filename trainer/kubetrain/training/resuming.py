@@ -11,7 +11,7 @@ from kubetrain.checkpoints import tree
 from kubetrain.checkpoints.manifest import Damaged, Manifest
 from kubetrain.checkpoints.model_file import MODEL_FILE, read_model
 from kubetrain.checkpoints.reading import read_tensors
-from kubetrain.checkpoints.shards import assemble, own_elements
+from kubetrain.checkpoints.shards import cut_like
 from kubetrain.checkpoints.shelf import Shelf
 from kubetrain.data.order import Position
 from kubetrain.training.assembly import Assembly
@@ -132,6 +132,5 @@ def start_from_weights(parts: Assembly, location: str) -> None:
     }
     check_weights(parts.task, {name: tuple(each.shape) for name, each in weights.items()}, ("initFrom",), location)
     for name, whole in weights.items():
-        span = own_elements(tuple(whole.shape), own[name])
-        own[name] = assemble(whole.flatten()[span.start : span.stop], tuple(whole.shape), own[name])
+        own[name] = cut_like(whole, own[name])
     parts.strategy.load_weights(parts.task, own)

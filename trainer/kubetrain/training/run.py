@@ -3,17 +3,18 @@
 import logging
 import math
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from kubetrain.api.enums import AutoRestartBatchKeys
 from kubetrain.api.heartbeat import MAX_METRIC_NAME, MAX_METRICS
 from kubetrain.data.order import Position
 from kubetrain.reporting import Observation
+from kubetrain.training.meter import Meter
 
 log = logging.getLogger("kubetrain")
 
 _POSITION = AutoRestartBatchKeys.PL_SAMPLERS.value
-_SAVED_AS_THEY_ARE = ("elapsed", "skipped", "skipped_in_a_row", "validated_at", "stopped", "changes")
+_SAVED_AS_THEY_ARE = ("paused", "skipped", "skipped_in_a_row", "validated_at", "stopped", "changes")
 
 
 @dataclass(frozen=True)
@@ -35,11 +36,26 @@ class Length:
         return min(start.iteration + max(left, 0), self.iterations or 2**63)
 
 
+class Counts(NamedTuple):
+    """Totals of the whole run, the same on every rank."""
+
+    iteration: int = 0
+    epoch: int = 0
+    samples: int = 0
+    weight: float = 0.0
+    elapsed: float = 0.0
+
+
 @dataclass
 class Run:
     position: Position = field(default_factory=Position)
     total: int | None = None
-    elapsed: float = 0.0
+    counts: Counts = field(default_factory=Counts)
+    before: Counts = field(default_factory=Counts)
+    """The counts before the latest iteration."""
+    paused: float = 0.0
+    """The part of the elapsed time that went to saving."""
+    meter: Meter = field(default_factory=Meter)
     observation: Observation = field(default_factory=Observation)
     earlier: Observation = field(default_factory=Observation)
     """The last value of every name, from before this iteration."""
@@ -55,7 +71,7 @@ class Run:
     """For the next line of the log."""
     checkpoint: str | None = None
     wants_checkpoint: bool = False
-    _first_timed: tuple[int, float] | None = None
+    _first_timed: Counts | None = None
     _has_warned: bool = False
 
     def begin_iteration(self) -> Observation:
@@ -63,9 +79,12 @@ class Run:
         self.observation = Observation()
         return self.observation
 
+    def latest(self) -> Observation:
+        return Observation(self.earlier.unread | self.observation.unread)
+
     def headline(self) -> dict[str, float]:
         """The latest values that fit in a status, the most telling first."""
-        latest = Observation(self.earlier.unread | self.observation.unread)
+        latest = self.latest()
         names = [name for name in latest if 0 < len(name) <= MAX_METRIC_NAME and name.isprintable()]
         names.sort(key=lambda name: (name != "loss", not name.startswith(("val_", "test_"))))
         if min(len(names), MAX_METRICS) < len(latest) and not self._has_warned:
@@ -78,22 +97,25 @@ class Run:
 
     def eta_seconds(self) -> int | None:
         """From the pace since this process's first iteration, which is itself too slow to count."""
-        iteration = self.position.iteration
-        if self._first_timed is None:
+        first, now = self._first_timed, self.counts
+        if not (self.total and first and now.iteration > first.iteration):
             return None
-        done, since = iteration - self._first_timed[0], self._first_timed[1]
-        return (
-            round(max(self.total - iteration, 0) * (self.elapsed - since) / done) if self.total and done > 0 else None
-        )
+        pace = (now.elapsed - first.elapsed) / (now.iteration - first.iteration)
+        return round(max(self.total - now.iteration, 0) * pace)
 
-    def end_iteration(self, position: Position, elapsed: float) -> None:
-        self.position, self.elapsed = position, elapsed
-        self._first_timed = self._first_timed or (position.iteration, elapsed)
+    def end_iteration(self, position: Position, samples: int, weight: float, elapsed: float) -> None:
+        self.position, before = position, self.counts
+        counts = Counts(position.iteration, position.epoch, before.samples + samples, before.weight + weight, elapsed)
+        self.before, self.counts, self._first_timed = before, counts, self._first_timed or counts
+        self.meter.iterations += 1
+        self.meter.samples += samples
 
     def state_dict(self) -> dict[str, Any]:
         state = {name: getattr(self, name) for name in _SAVED_AS_THEY_ARE}
         return state | {
             _POSITION: self.position._asdict(),
+            "counts": self.counts._asdict(),
+            "before": self.before._asdict(),
             "observation": dict(self.observation),
             "earlier": dict(self.earlier),
         }
@@ -101,7 +123,8 @@ class Run:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for name in _SAVED_AS_THEY_ARE:
             setattr(self, name, state[name])
-        self.position = position_in(state)
+        self.position, self._first_timed = position_in(state), None
+        self.counts, self.before = Counts(**state["counts"]), Counts(**state["before"])
         self.observation, self.earlier = Observation(state["observation"]), Observation(state["earlier"])
 
 

@@ -33,6 +33,7 @@ class Saver:
         self._pending: Future[None] | None = None
         self.damaged: set[int] = set()
         self.saved_at: int | None = None
+        run.meter.saved_at = time.time()
 
     def rehearse(self) -> None:
         """Find out now, and not at the first save, whether the state can be saved and whether its copy fits."""
@@ -47,6 +48,7 @@ class Saver:
             try:
                 write()
             except OSError as error:
+                self._run.meter.failed_saves += 1
                 if self._world.rank == 0:
                     log.warning(f"A checkpoint could not be saved, and training goes on without it: {error}")
 
@@ -78,10 +80,13 @@ class Saver:
         return state, shares_of(tensors, replicated_keys(self._parts.task, state), self._world.rank, self._world.size)
 
     def _staged(self) -> Callable[[], None]:
+        started, meter = time.monotonic(), self._run.meter
         self.wait()  # There is one buffer, which bounds memory however often the trigger fires.
         state, shares = self._shares()
         staged, iteration = self._stage.copy(shares), self._run.position.iteration
         group = self._world.background_group
+        taken_at = time.time()
+        self._note_pause(time.monotonic() - started)
 
         def write() -> None:
             folder, storage, rank = self._shelf.folder(iteration), self._output.storage, self._world.rank
@@ -89,8 +94,14 @@ class Saver:
                 storage, folder, staged, self._commit, iteration=iteration, state=state, rank=rank, group=group
             )
             self.saved_at, self._run.checkpoint = iteration, self._shelf.location(iteration)
+            meter.saves, meter.saved_at, meter.last_save_seconds = meter.saves + 1, taken_at, time.monotonic() - started
 
         return write
+
+    def _note_pause(self, seconds: float) -> None:
+        self._run.paused += seconds
+        self._run.meter.pause_seconds += seconds
+        self._run.meter.last_pause_seconds = seconds
 
     def _commit(self, manifest: Manifest) -> None:
         self._output.confirm()

@@ -151,7 +151,7 @@ class Trainer(HasTrainerState):
     @property
     def elapsed(self) -> float:
         """Seconds of training up to this iteration, across resumes. The same on every rank."""
-        return self._run.elapsed
+        return self._run.counts.elapsed
 
     @property
     def observation(self) -> Observation:

@@ -1,5 +1,6 @@
 """One iteration's update: for each objective, accumulate, reduce, unscale, check, clip and step."""
 
+import contextlib
 import logging
 import math
 import time
@@ -16,6 +17,7 @@ from kubetrain.training.stop import StopVote
 from kubetrain.training.task import Objective, defined
 
 MOST_SKIPPED_IN_A_ROW = 10
+_AS_IT_IS = contextlib.nullcontext()
 
 log = logging.getLogger("kubetrain")
 
@@ -28,11 +30,13 @@ class Update:
         self._before_step = hooks_named("pre_optimizer_step", parts.plugins)
         self._after_step = hooks_named("post_optimizer_step", parts.plugins)
         self._before_objective, self._before_filler = BufferCopy(parts.task), BufferCopy(parts.task)
-        self._clock_start = time.monotonic() - run.elapsed
-        self._elapsed = run.elapsed
+        self._clock_start = time.monotonic() - run.counts.elapsed
+        self._elapsed = run.counts.elapsed
 
     def __call__(self, batch: Batch) -> None:
-        iteration, skipped_losses = batch.end.iteration, []
+        started, iteration, skipped_losses = time.monotonic(), batch.end.iteration, []
+        if norms := self._run.meter.gradient_norms:
+            norms.clear()
         passes, weight = self._passes.plan(batch, at_least=1)
         losses = []
         for index, objective in enumerate(self._parts.objectives):
@@ -46,12 +50,14 @@ class Update:
                     self._strategy.skip(objective.optimizer)
                     self._before_objective.put_back()
                     skipped_losses.append(loss)
+        self._passes.reset_metrics()
         if losses:
             self._run.observation.unread["loss"] = sum(losses)
             self._count(skipped_losses, iteration)
         for scheduler in self._parts.schedulers:
             scheduler.step()
-        self._run.end_iteration(batch.end, self._elapsed)
+        self._run.end_iteration(batch.end, len(batch.draw.items), weight, self._elapsed)
+        self._run.meter.update_seconds += time.monotonic() - started
 
     def _accumulate(
         self, index: int, objective: Objective, passes: list[list[MicroBatch]], weight: float, iteration: int
@@ -64,12 +70,8 @@ class Update:
         place = ("forward", iteration, index)
         for number, micro_batches in enumerate(passes, start=1):
             forward = partial(self._passes.forward, objective.loss, objective.name, micro_batches, place, scale)
-            is_filler = not micro_batches[0].weight
-            if is_filler:
-                self._before_filler.take()
-            strategy.train_pass(forward, last=number == len(passes))
-            if is_filler:
-                self._before_filler.put_back()
+            with _AS_IT_IS if micro_batches[0].weight else self._before_filler.undone():
+                strategy.train_pass(forward, last=number == len(passes))
 
     def _check(self, objective: Objective) -> tuple[float, bool]:
         """The iteration's one wait for the device, which also brings the reports, the clock and the stop vote."""
@@ -82,6 +84,8 @@ class Update:
         return means[objective.name], faults == 0 and math.isfinite(means[objective.name])
 
     def _step(self, index: int, objective: Objective) -> None:
+        if (norms := self._run.meter.gradient_norms) is not None:
+            norms[objective.name] = self._strategy.gradient_norm(objective.optimizer)
         self._strategy.clip(objective.optimizer)
         for hook in self._before_step:
             hook(objective.optimizer, index)

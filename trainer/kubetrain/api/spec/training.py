@@ -7,9 +7,10 @@ from kubetrain.api.fields import Pattern, Rule, described
 from kubetrain.api.location import LOCATION
 from kubetrain.api.spec.workload import IMPORT_PATH
 
+_COUNT, _UNIT = "[1-9][0-9]*", "(iteration|epoch|sample|second|minute|hour)s?"
 TRIGGER = Pattern(
-    r" *[1-9][0-9]* +(?i:iteration|epoch|second|minute|hour)[sS]? *",
-    'write a whole number and a unit, such as "100 iterations", "1 epoch" or "5 minutes"',
+    rf"(?i: *(({_COUNT}|at +{_COUNT}(, *{_COUNT})*) +{_UNIT}|once|(min|max) +[^ ]+) *)",
+    'write a trigger such as "100 iterations", "1 epoch", "5 minutes", "at 10, 50 epochs", "once" or "min val_loss"',
 )
 _TYPE = Pattern(rf"[A-Za-z_][A-Za-z0-9_]*|{IMPORT_PATH}", "write a built-in's class name, or module:Name")
 _LARGEST = 2**31 - 1
@@ -17,7 +18,9 @@ _LARGEST = 2**31 - 1
 
 @dataclass(frozen=True, kw_only=True)
 class Validation:
-    trigger: str = described("When to evaluate, besides the end of the run.", "1 epoch", max_length=32, pattern=TRIGGER)
+    trigger: str = described(
+        "When to evaluate, besides the end of the run.", "1 epoch", max_length=256, pattern=TRIGGER
+    )
     batch_size: int | None = described(
         "Samples evaluated at once, over all ranks. Default: `batchSize`.", None, minimum=1
     )
@@ -46,7 +49,7 @@ class ExtensionEntry:
         "A built-in's class name, or a class or function as `module:Name`.", max_length=512, pattern=_TYPE
     )
     name: str | None = described("Its name in messages and checkpoints. Default: its own.", None, max_length=128)
-    trigger: str | None = described("When it runs. Default: its own trigger.", None, max_length=32, pattern=TRIGGER)
+    trigger: str | None = described("When it runs. Default: its own trigger.", None, max_length=256, pattern=TRIGGER)
     options: dict[str, Any] = described("Arguments of its constructor.", dict)
 
 
@@ -87,7 +90,7 @@ class TrainingFields:
 @dataclass(frozen=True, kw_only=True)
 class CheckpointPolicy:
     trigger: str = described(
-        "When to save, besides the end of the run and a stop.", "5 minutes", max_length=32, pattern=TRIGGER
+        "When to save, besides the end of the run and a stop.", "5 minutes", max_length=256, pattern=TRIGGER
     )
     keep: int = described("How many checkpoints to keep.", 3, minimum=1, maximum=_LARGEST)
 

@@ -1,0 +1,31 @@
+"""Keeps the best weights of the run."""
+
+from typing import TYPE_CHECKING, Any
+
+from kubetrain.extensions.extension import Extension
+from kubetrain.extensions.results import storage_for, write_weights
+from kubetrain.extensions.triggers.best_value import BestValue, Mode
+
+if TYPE_CHECKING:
+    from kubetrain.training.trainer import Trainer
+
+
+class KeepBest(Extension):
+    """Writes best.safetensors whenever `monitor` is the best so far, and reports `best_iteration`."""
+
+    def __init__(self, monitor: str = "val_loss", mode: Mode = "min") -> None:
+        self._record = BestValue(monitor, mode)
+
+    def initialize(self, trainer: "Trainer") -> None:
+        storage_for(self, trainer)
+
+    def __call__(self, trainer: "Trainer") -> None:
+        if self._record(trainer):
+            write_weights(trainer, "best.safetensors")
+            trainer.observation["best_iteration"] = trainer.iteration
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._record.state_dict()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._record.load_state_dict(state)

@@ -1,0 +1,61 @@
+"""Reported torchmetrics objects: values such as AUROC, which are not means and need the whole evaluation set."""
+
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from kubetrain.api.errors import MisconfigurationException
+from kubetrain.strategies.world import World
+
+
+def is_metric(value: object) -> bool:
+    """By its methods, so that torchmetrics need not be installed."""
+    return isinstance(value, nn.Module) and all(hasattr(value, method) for method in ("update", "compute", "reset"))
+
+
+def compute_over_ranks(task: nn.Module, reported: Mapping[str, Any], world: World) -> dict[str, float]:
+    """A rank that had no samples has reported nothing, so the ranks name their objects by their place in the task."""
+    places = {module: place for place, module in task.named_modules()}
+    if strays := [name for name, metric in reported.items() if metric not in places]:
+        raise MisconfigurationException(f"report: the metric {strays[0]} must be an attribute of the task.")
+    own = {name: places[metric] for name, metric in reported.items()}
+    metrics: dict[str, Any] = {
+        name: task.get_submodule(place) for each in world.gather(own) for name, place in each.items()
+    }
+    results = {name: _compute(metric, world) for name, metric in metrics.items()}
+    for metric in metrics.values():
+        metric.reset()
+    return {key: number for name, result in results.items() for key, number in _numbers(name, result)}
+
+
+def _compute(metric: Any, world: World) -> Any:
+    def gather(state: Tensor, group: Any = None) -> list[Tensor]:
+        """torchmetrics' own needs one type and number of axes on all ranks, which an empty state does not have."""
+        parts = world.gather(state.cpu())
+        return [each.to(state.device) for each in ([part for part in parts if part.numel()] or parts)]
+
+    parts = [(part, part.dist_sync_fn, part._to_sync) for part in metric.modules() if hasattr(part, "dist_sync_fn")]
+    try:
+        for part, _, _ in parts:
+            part.dist_sync_fn, part._to_sync = gather, True
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", message=".*was called before the ``update`` method")
+            return metric.compute()
+    finally:
+        for part, function, syncs in parts:
+            part.dist_sync_fn, part._to_sync = function, syncs
+
+
+def _numbers(name: str, result: Any) -> Iterator[tuple[str, float]]:
+    if isinstance(result, Mapping):
+        for key, part in result.items():
+            yield from _numbers(f"{name}_{key}", part)
+    elif isinstance(result, list | tuple):
+        yield from _numbers(name, dict(enumerate(result)))
+    elif len(values := torch.as_tensor(result).flatten().tolist()) == 1:
+        yield name, float(values[0])
+    else:
+        yield from ((f"{name}_{index}", float(value)) for index, value in enumerate(values))

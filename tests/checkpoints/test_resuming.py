@@ -323,6 +323,12 @@ def test_allow_changes_goes_on_with_the_new_values_and_records_them(tmp_path):
     assert fit(output=tmp_path, **changes).state == "FINISHED"
 
 
+def test_another_batch_size_gets_a_schedule_that_ends_with_the_run(tmp_path):
+    fit(Noisy, output=tmp_path, extensions=[sigterm_at(1)])
+    trainer = fit(Noisy, output=tmp_path, batch_size=4, resume="allowChanges")
+    assert (trainer.iteration, trainer.optimizers[0].param_groups[0]["lr"]) == (9, pytest.approx(0))
+
+
 def test_even_allow_changes_refuses_weights_that_do_not_fit(tmp_path):
     fit(output=tmp_path)
     with pytest.raises(kt.MisconfigurationException, match=r"do not fit the task: it lacks net\.0\.weight"):

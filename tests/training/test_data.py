@@ -155,10 +155,10 @@ def test_any_shape_of_batch_is_moved_and_the_original_left_alone():
     Pair = namedtuple("Pair", "a b")
     Record = dataclasses.make_dataclass("Record", ["value"], frozen=True)
     batch = {"pair": Pair(torch.ones(1), ["text", torch.ones(1).long()]), "record": Record(torch.ones(1))}
-    moved = transfer(batch, torch.device("meta"), torch.float16)
-    assert (moved["pair"].a.dtype, moved["pair"].b[1].dtype, moved["pair"].b[0]) == (torch.float16, torch.int64, "text")
-    assert (moved["record"].value.is_meta, batch["record"].value.is_meta, batch["pair"].a.is_meta) == (
+    batch["packed"] = torch.nn.utils.rnn.pack_sequence([torch.ones(2)])
+    moved = transfer(batch, torch.device("meta"))
+    assert (moved["pair"].a.is_meta, moved["pair"].b[1].is_meta, moved["pair"].b[0]) == (True, True, "text")
+    assert (moved["record"].value.is_meta, moved["packed"].data.is_meta, moved["packed"].batch_sizes.is_cpu) == (
         True,
-        False,
-        False,
-    )
+    ) * 3
+    assert (batch["record"].value.is_meta, batch["pair"].a.is_meta) == (False, False)

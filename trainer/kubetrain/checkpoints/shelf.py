@@ -1,11 +1,13 @@
 """The checkpoints of one output."""
 
+import json
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 from kubetrain.checkpoints.manifest import MANIFEST_FILE, Manifest
 from kubetrain.checkpoints.reading import read_piece
 from kubetrain.checkpoints.storage import Storage
+from kubetrain.checkpoints.tree import join, split
 
 _FOLDER = "checkpoints"
 _FINISHED_FILE = "FINISHED"
@@ -59,9 +61,13 @@ class Shelf:
             self.storage.remove(f"{self.folder(iteration)}/{MANIFEST_FILE}")
             self.storage.remove(self.folder(iteration))
 
-    def mark_finished(self, iteration: int) -> None:
-        """Says that the model file was written from this checkpoint."""
-        self.storage.write(f"{self.folder(iteration)}/{_FINISHED_FILE}", [b"The run ended here.\n"])
+    def mark_finished(self, iteration: int, observation: Mapping[str, float]) -> None:
+        """Says that the model file was written from this checkpoint, and what the final evaluation found."""
+        self.storage.write(f"{self.folder(iteration)}/{_FINISHED_FILE}", [json.dumps(split(observation)[0]).encode()])
 
-    def is_finished(self, iteration: int) -> bool:
-        return self.storage.exists(f"{self.folder(iteration)}/{_FINISHED_FILE}")
+    def ending(self, iteration: int) -> dict[str, float] | None:
+        """The last observation, if the run ended here. Without the mark, only the ending is done again."""
+        try:
+            return dict(join(json.loads(self.storage.read(f"{self.folder(iteration)}/{_FINISHED_FILE}")), {}))
+        except (FileNotFoundError, ValueError):
+            return None

@@ -3,7 +3,7 @@
 import base64
 import math
 from collections import Counter, deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy
@@ -11,7 +11,9 @@ import torch
 from torch import Tensor
 
 from kubetrain.api.errors import MisconfigurationException
+from kubetrain.checkpoints.shards import is_distributed
 
+SHARDED, ON_DEVICE = "sharded", "device"
 _COLLECTIONS: dict[str, Any] = {"$tuple": tuple, "$set": set, "$frozenset": frozenset}
 
 
@@ -35,7 +37,10 @@ def split(state: Any) -> tuple[Any, dict[str, Tensor]]:
         if isinstance(value, float):
             return value if math.isfinite(value) else {"$float": repr(value)}
         if isinstance(value, Tensor):
-            return {"$sparse": refer(value.to_dense(), path)} if value.is_sparse else {"$tensor": refer(value, path)}
+            if value.is_sparse:
+                return {"$sparse": refer(value.to_dense(), path)}
+            place = SHARDED if is_distributed(value) else None if value.is_cpu else ON_DEVICE
+            return {"$tensor": refer(value, path)} | ({"place": place} if place else {})
         if isinstance(value, bytes):
             return {"$bytes": base64.b64encode(value).decode()}
         if isinstance(value, Mapping):
@@ -101,3 +106,12 @@ def _numpy_from(raw: Tensor, dtype: str, shape: list[int] | None) -> Any:
 def key_of(node: Any) -> str | None:
     """The key of the tensor that a piece of the JSON stands for, if it stands for one."""
     return node.get("$tensor") if isinstance(node, dict) else None
+
+
+def places(tree: Any) -> Iterator[tuple[str, str]]:
+    """The keys of the tensors in this JSON that were not plainly on the host, and where they were."""
+    if isinstance(tree, dict) and key_of(tree):
+        yield from [(tree["$tensor"], tree["place"])] if "place" in tree else []
+    elif isinstance(tree, dict | list):
+        for item in tree.values() if isinstance(tree, dict) else tree:
+            yield from places(item)

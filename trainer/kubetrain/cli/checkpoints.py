@@ -33,7 +33,9 @@ def list_checkpoints(output: str, iteration: int | None, *, check: bool) -> int:
                 saved, size = manifest.time, f"{manifest.size / 2**20:.1f} MiB"
                 if check:
                     shelf.verify(manifest)
-                state = ("good" if check else "complete") + (", end of the run" if shelf.is_finished(each) else "")
+                state = ("good" if check else "complete") + (
+                    ", end of the run" if shelf.ending(each) is not None else ""
+                )
         except Damaged as damage:
             state, is_any_damaged = f"damaged: {damage}", True
         rows.append((str(each), saved, size, state))

@@ -1,7 +1,9 @@
 """Randomness is derived from where the run is, so none of it has to be saved."""
 
+import contextlib
 import hashlib
 import random
+from collections.abc import Iterator
 
 import numpy
 import torch
@@ -29,3 +31,16 @@ def seed_device(seed: int, device: torch.device) -> None:
 def seed_everything(seed: int) -> None:
     torch.manual_seed(seed)
     seed_host(seed)
+
+
+@contextlib.contextmanager
+def generators_kept(device: torch.device) -> Iterator[None]:
+    """Our seeding must not leak to the caller, whose next random search would draw the same numbers each time."""
+    python_state, numpy_state = random.getstate(), numpy.random.get_state()
+    on_gpu = device.type == "cuda" and torch.cuda.is_initialized()
+    try:
+        with torch.random.fork_rng([device] if on_gpu else []):
+            yield
+    finally:
+        random.setstate(python_state)
+        numpy.random.set_state(numpy_state)

@@ -4,7 +4,7 @@ import itertools
 import logging
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Iterator, Sized
+from collections.abc import Iterator
 from typing import Any
 
 from torch.utils.data import IterableDataset
@@ -45,10 +45,17 @@ def _in_turn(stream: ShardedStream, cursors: list[Any], first: int) -> Iterator[
             yield sample, shard, cursor
 
 
+def _length_of(stream: Any) -> int | None:
+    try:
+        return len(stream)
+    except (TypeError, NotImplementedError):  # Also from a chain of streams, which has __len__ whatever its parts have.
+        return None
+
+
 class StreamOrder:
     def __init__(self, stream: IterableDataset[Any], seed: int) -> None:
         self._stream, self._seed = stream, seed
-        self.epoch_size = len(stream) if isinstance(stream, Sized) else None
+        self.epoch_size = _length_of(stream)
         self.shards = getattr(stream, "shards", 0) if isinstance(stream, ShardedStream) else None
         if self.shards is not None and not (isinstance(self.shards, int) and self.shards > 0):
             raise MisconfigurationException(f"{type(stream).__name__}.shards must be a whole number, 1 or more.")

@@ -1,6 +1,7 @@
 """A trainer's extensions, in the order in which they run."""
 
 import logging
+import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -8,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from kubetrain.api.errors import MisconfigurationException
 from kubetrain.extensions.evaluation import Evaluation
 from kubetrain.extensions.extension import Extension
-from kubetrain.extensions.triggers import Trigger, TriggerLike, make_trigger
+from kubetrain.extensions.triggers import Trigger, TriggerLike, is_built_in, make_trigger
 
 if TYPE_CHECKING:
     from kubetrain.training.trainer import Trainer
@@ -28,6 +29,7 @@ class Entry:
 class Schedule:
     def __init__(self) -> None:
         self.entries: list[Entry] = []
+        self._need_shared_reports: set[str] = set()
         self.cut_short: str | None = None
         """The extension that has started but not ended. It and those after it are still owed this iteration."""
 
@@ -63,11 +65,16 @@ class Schedule:
         return [entry.extension for entry in self.entries if isinstance(entry.extension, kind)]
 
     def initialize(self, trainer: "Trainer") -> None:
+        # A trigger of the user's own must see the same names on all ranks, to take the same decision.
+        own = {each.name for each in self.entries if not is_built_in(each.trigger) and trainer.world_size > 1}
+        self._need_shared_reports = own.intersection(*trainer.strategy.world.gather(own))
         for hook in self._hooks("initialize"):
             hook(trainer)
 
     def run(self, trainer: "Trainer", *, is_last: bool, first: int = 0) -> None:
         for entry in self.entries[first:]:
+            if entry.name in self._need_shared_reports:
+                _share_reports(trainer)
             # The run's last evaluation comes in its turn, so that the extensions after it see the result.
             if entry.trigger(trainer) or (is_last and isinstance(entry.extension, Evaluation)):
                 self._call(entry, trainer)
@@ -119,6 +126,13 @@ class Schedule:
                     if not hasattr(holder, "load_state_dict"):
                         raise MisconfigurationException(f"The {part} of {entry.name} has no load_state_dict().")
                     yield entry.name, part, holder
+
+
+def _share_reports(trainer: "Trainer") -> None:
+    world, observation = trainer.strategy.world, trainer.observation
+    if not world.all_have(zlib.crc32(repr(sorted(observation)).encode())):
+        for of_rank in world.gather(dict(observation)):
+            observation.update({name: value for name, value in of_rank.items() if name not in observation})
 
 
 def _free_name(extension: Any, chosen: str | None, taken: set[str]) -> str:

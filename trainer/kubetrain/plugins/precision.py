@@ -1,7 +1,7 @@
 """The precision plugins. Under each of them the task's own weights, and so its checkpoints, stay in fp32."""
 
+import contextlib
 from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -14,6 +14,8 @@ from kubetrain.plugins.loss_scale import LossScale
 from kubetrain.plugins.plugin import Plugin
 from kubetrain.plugins.stand_ins import stand_ins
 
+_AS_IT_IS = contextlib.nullcontext()
+
 
 class Precision(Plugin):
     """fp32: the task runs as written."""
@@ -21,10 +23,14 @@ class Precision(Plugin):
     dtype = torch.float32
     loss_scale: LossScale | None = None
     model_dtype: torch.dtype | None = None
-    """The type that weights and inputs have in the forward pass, if it is not their own."""
+    """The type that the weights have during a pass, if it is not their own."""
 
     def connect(self, model: nn.Module, *args: Any, **kwargs: Any) -> None:
-        self.model = model
+        pass
+
+    def pass_context(self, model: nn.Module) -> contextlib.AbstractContextManager[None]:
+        """Entered around a forward pass and its backward pass, which may run parts of the forward pass again."""
+        return _AS_IT_IS
 
 
 class Autocast(Precision):
@@ -34,7 +40,7 @@ class Autocast(Precision):
         self.dtype, self.device_type = dtype, device_type
         self.loss_scale = LossScale() if dtype is torch.float16 else None
 
-    @contextmanager
+    @contextlib.contextmanager
     def train_step_context(self) -> Iterator[None]:
         with torch.autocast(self.device_type, self.dtype):
             yield
@@ -45,25 +51,32 @@ class Autocast(Precision):
 class MasterWeights(Autocast):
     """`amp: apex`: what apex's level O2 was. The model runs on half-precision copies of fp32 master weights.
 
-    The copies are part of the graph, so gradients arrive at the masters. Autocast stays on, for O2 also computed the
-    loss in fp32.
+    The copies are part of the graph, so gradients arrive at the masters. Inputs are halved as they enter a layer, and
+    not in the batch, which also holds the targets. Autocast stays on, for O2 also computed the loss in fp32.
     """
 
     def __init__(self, dtype: torch.dtype, device_type: str) -> None:
         super().__init__(dtype, device_type)
         self.model_dtype = dtype
 
-    @contextmanager
-    def train_step_context(self) -> Iterator[None]:
-        with stand_ins(self.model, self._halve), super().train_step_context():
-            yield
+    @contextlib.contextmanager
+    def pass_context(self, model: nn.Module) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for layer in model.modules():
+                if layer._parameters and not any(layer.children()) and not isinstance(layer, _BatchNorm):
+                    stack.enter_context(layer.register_forward_pre_hook(self._halve_inputs))
+            with stand_ins(model, self._halve_weight):
+                yield
 
-    val_step_context = test_step_context = train_step_context
-
-    def _halve(self, module: nn.Module, weight: Tensor) -> Tensor:
+    def _halve_weight(self, module: nn.Module, weight: Tensor) -> Tensor:
         # A sharding strategy gathers its shards in half precision by itself.
-        is_master = weight.dtype is torch.float32 and not hasattr(weight, "to_local")
-        return weight.to(self.dtype) if is_master and not isinstance(module, _BatchNorm) else weight
+        return weight if hasattr(weight, "to_local") or isinstance(module, _BatchNorm) else self._halve(weight)
+
+    def _halve_inputs(self, module: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+        return tuple(self._halve(each) if isinstance(each, Tensor) else each for each in inputs)
+
+    def _halve(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self.dtype) if tensor.dtype is torch.float32 else tensor
 
 
 def precision_for(precision: str, amp: str, device_type: str) -> Precision:
@@ -74,11 +87,4 @@ def precision_for(precision: str, amp: str, device_type: str) -> Precision:
                 ("amp",), "apex means a half-precision model. Set precision to fp16 or bf16, or remove amp."
             )
         return Precision()
-    if (
-        dtype is torch.bfloat16
-        and device_type == "cuda"
-        and torch.cuda.is_available()
-        and not torch.cuda.is_bf16_supported()
-    ):
-        raise FieldError(("precision",), "this GPU has no bf16. Write fp16 or fp32.")
     return (MasterWeights if amp == AMPType.APEX else Autocast)(dtype, device_type)

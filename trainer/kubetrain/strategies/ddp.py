@@ -1,5 +1,6 @@
 """Every rank holds the whole model, and DistributedDataParallel averages the gradients."""
 
+import contextlib
 from collections.abc import Sequence
 
 import torch
@@ -15,7 +16,8 @@ from kubetrain.strategies.strategy import Forward, Root, Strategy
 class DDPStrategy(Strategy):
     distributed_backend: str | None = DistributedType.DDP
 
-    def __init__(self, find_unused_parameters: bool = True, bucket_cap_mb: int = 25) -> None:
+    def __init__(self, find_unused_parameters: bool = True, bucket_cap_mb: int = 25, lockstep: bool = False) -> None:
+        self.in_lockstep = lockstep
         self.find_unused_parameters, self.bucket_cap_mb = find_unused_parameters, bucket_cap_mb
         self._ddp: DistributedDataParallel | None = None
         self._trainable: list[bool] = []
@@ -29,7 +31,7 @@ class DDPStrategy(Strategy):
         if len(optimizers) > 1 and not self.find_unused_parameters:
             raise self.refusal("needs findUnusedParameters for a task with several objectives. Remove that option.")
         super().bind(model, optimizers)
-        self.in_lockstep = any(isinstance(module, nn.SyncBatchNorm) for module in model.modules())
+        self.in_lockstep |= any(isinstance(module, nn.SyncBatchNorm) for module in model.modules())
 
     def clear_gradients(self, optimizer: Optimizer) -> None:
         # DDP reduces only what was trainable when it was built, so a layer unfrozen later needs a new one.
@@ -44,11 +46,14 @@ class DDPStrategy(Strategy):
     def train_pass(self, forward: Forward, last: bool) -> None:
         if self._ddp is None:
             super().train_pass(forward, last)
-        elif last:
-            self._ddp(forward).backward()
-        else:
-            with self._ddp.no_sync():
+            return
+        try:
+            with contextlib.nullcontext() if last else self._ddp.no_sync():
                 self._ddp(forward).backward()
+        except RuntimeError as error:
+            if "ready only once" not in str(error):
+                raise
+            raise self.refusal("cannot reduce a gradient twice. Pass use_reentrant=False to checkpoint().") from error
 
     def _settle_buckets(self, ddp: DistributedDataParallel) -> None:
         """DDP rebuilds its buckets after its first pass, which changes the order of its sums. A resume must not."""
@@ -59,12 +64,15 @@ class DDPStrategy(Strategy):
         if self.find_unused_parameters and self.device.type == "cpu":
             # Keeps DDP from advising against a flag that the user never set. On a GPU this would cost a device wait.
             root.unused = nn.Parameter(torch.zeros(1))
-        return DistributedDataParallel(
+        ddp = DistributedDataParallel(
             root,
             find_unused_parameters=self.find_unused_parameters,
             bucket_cap_mb=self.bucket_cap_mb,
             gradient_as_bucket_view=True,
         )
+        # The trainer shares the saved buffers. The others are caches, which may have another size on each rank.
+        ddp.broadcast_buffers = False
+        return ddp
 
 
 class DDPCPUStrategy(DDPStrategy):

@@ -90,6 +90,8 @@ class DeepSpeedStrategy(Strategy):
         return squares.sqrt()
 
     def step(self, optimizer: Optimizer) -> None:
+        if self.stage < 3:
+            self._engine.optimizer.refresh_fp32_params()  # Or the step would undo what a hook did to the weights.
         with self._state.left_alone(self._unused):
             self._engine.step()
 
@@ -111,7 +113,7 @@ class DeepSpeedStrategy(Strategy):
         return self._state.weights(task)
 
     def load_weights(self, task: nn.Module, weights: dict[str, Any]) -> None:
-        with self._state.whole():
+        with self.unsharded():
             task.load_state_dict(weights)
 
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:

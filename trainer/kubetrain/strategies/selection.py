@@ -68,6 +68,10 @@ def select(settings: TrainingFields, accelerator: DeviceType, devices: int | Non
     strategy.check()
     _check_gpus(world)
     _check_launch(strategy, devices)
+    if device_type == "cuda" and (World.is_launched() or world.size == 1):
+        torch.cuda.set_device(world.device)  # Before the task is built, for it may call .cuda() itself.
+        if precision.dtype is torch.bfloat16 and not torch.cuda.is_bf16_supported(including_emulation=False):
+            raise FieldError(("precision",), "this GPU has no bf16. Write fp16 or fp32.")
     return strategy
 
 

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.optim import Optimizer
 
@@ -37,6 +37,7 @@ class FullyShardedStrategy(Strategy):
         self.cpu_offload, self.meta_init = cpu_offload, meta_init
         self._root: Any = None
         self._units: list[Any] = []
+        self._called: list[int] = []
 
     @classmethod
     def register_strategies(cls, registry: Registry) -> None:
@@ -73,18 +74,20 @@ class FullyShardedStrategy(Strategy):
     def bind(self, model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
         if set(model.parameters()) != set(self._sharded):
             raise self.refusal("has sharded the task, so a plugin cannot replace its parameters. Write ddp.")
+        if any(type(optimizer).__name__ == "Adafactor" for optimizer in optimizers):
+            raise self.refusal("cannot shard Adafactor's factored state. Use another optimizer, or write ddp.")
         super().bind(model, optimizers)
 
     def train_pass(self, forward: Forward, last: bool) -> None:
         # Every pass is reduced, so that gradients stay sharded. Only the sum between pods waits for the last.
         self._root.set_requires_all_reduce(last)
-        self._root(forward).backward()
+        self._forward(forward).backward()
         if last:
             for parameter in self._usage.unused_among(self._sharded, self.world):
                 parameter.grad = None
 
     def evaluation_pass(self, forward: Forward) -> None:
-        self._root(forward)
+        self._forward(forward)
         for unit in self._units:
             unit.reshard()  # No backward pass comes to do it.
 
@@ -94,6 +97,17 @@ class FullyShardedStrategy(Strategy):
         if only_first:
             return whole_weights_on_first(self._root, self.device, self.world.rank)
         return whole_weights(self._root, self.device)
+
+    def _forward(self, forward: Forward) -> Tensor:
+        """Ranks that call different blocks of one shape would gather each other's weights, and nothing would say so."""
+        self._called = []
+        loss: Tensor = self._root(forward)
+        if len(self._units) > 1 and not self.world.all_have(hash(tuple(self._called))):
+            raise self.refusal(
+                "needs all ranks to call the same blocks in the same order. In the option `blocks`, name only classes "
+                "that every micro-batch calls, or write [] to shard the model as one."
+            )
+        return loss
 
     def _make_mesh(self) -> Any:
         return torch.distributed.init_device_mesh(self.device.type, (self.world.size,))
@@ -121,7 +135,7 @@ class FullyShardedStrategy(Strategy):
         self._sharded = list(model.parameters())
         self._usage = Usage(len(self._sharded))
         numbers = {parameter: number for number, parameter in enumerate(self._sharded)}
-        for unit in self._units:  # Inner units come first, and take their own.
+        for position, unit in enumerate(self._units):  # Inner units come first, and take their own.
             places = [
                 (numbers.pop(parameter), module, name)
                 for module in unit.modules()
@@ -129,7 +143,8 @@ class FullyShardedStrategy(Strategy):
                 if parameter in numbers
             ]
 
-            def watch_gathered(*_: Any, places: Any = places) -> None:
+            def watch_gathered(*_: Any, places: Any = places, position: int = position) -> None:
+                self._called.append(position)
                 for number, module, name in places:
                     self._usage.watch(number, getattr(module, name))
 

@@ -19,6 +19,8 @@ from kubetrain.strategies.world import World
 if TYPE_CHECKING:
     from kubetrain.strategies.registry import Registry
 
+_BUCKET_BYTES = 2**28
+
 Forward = Callable[[], Tensor]
 """Runs this rank's micro-batches of one pass, and returns their weighted loss."""
 
@@ -92,11 +94,9 @@ class Strategy(Plugin):
 
     def share(self, tensors: Sequence[Tensor]) -> None:
         """Give every rank the values that rank 0 has."""
-        if self.world.size > 1:
-            for tensor in tensors:
-                dense = tensor.data.contiguous()
-                dist.broadcast(dense, src=0)
-                tensor.data.copy_(dense)
+        if self.world.size > 1 and tensors:
+            everyone: Any = dist.group.WORLD
+            dist._broadcast_coalesced(everyone, [each.data for each in tensors], _BUCKET_BYTES, 0)
 
     def on_lane(self, lane: int) -> AbstractContextManager[Any]:
         """Entered around the forward pass on each device of this process but the first."""

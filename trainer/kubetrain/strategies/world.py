@@ -1,6 +1,7 @@
 """The processes that train together, and how they agree on small things."""
 
 import atexit
+import datetime
 import functools
 import os
 from collections.abc import Callable, Sequence
@@ -64,7 +65,7 @@ class World:
     @functools.cached_property
     def background_group(self) -> Any:
         """For a thread's collectives, which would cross with training's in any other group. None for one rank."""
-        return dist.new_group(backend="gloo") if self.size > 1 else None
+        return dist.new_group(backend="gloo", timeout=datetime.timedelta(days=1)) if self.size > 1 else None
 
     def sum(self, numbers: Sequence[float]) -> list[float]:
         if self.size == 1:
@@ -74,7 +75,15 @@ class World:
         return tensor.tolist()
 
     def barrier(self) -> None:
-        self.sum([0])
+        """Waits for as long as a download or an export may take, which is longer than any step."""
+        if self.size > 1:
+            dist.all_reduce(torch.zeros(1, device="cpu"), group=self.background_group)
+
+    def all_have(self, number: int) -> bool:
+        """Whether the number is the same on all ranks, but for a chance of one in a million."""
+        number %= 2**20
+        total, squares = self.sum([number, number**2])
+        return total == self.size * number and squares == self.size * number**2
 
     def any(self, flag: bool) -> bool:
         return self.sum([flag])[0] > 0

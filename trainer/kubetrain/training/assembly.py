@@ -1,7 +1,6 @@
 """Puts together what training needs: the data, the placed model, its optimizers and schedulers, and the plugins."""
 
 import functools
-import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -17,22 +16,28 @@ from kubetrain.data.order import Position
 from kubetrain.data.seeds import derive, seed_everything
 from kubetrain.plugins.plugin import Plugin
 from kubetrain.strategies.strategy import Strategy
-from kubetrain.training.passes import Loss
+from kubetrain.training.initial_weights import load_model_file
 from kubetrain.training.run import Length
+from kubetrain.training.schedules import Schedules, settings_of
 from kubetrain.training.settings import Settings
-from kubetrain.training.task import Objective, Task, defined
+from kubetrain.training.task import Loss, Objective, Task, defined
+from kubetrain.training.task_checks import check_objectives, check_task
 
 
 class Assembly:
     def __init__(self, task: Task, settings: Settings, strategy: Strategy, plugins: Sequence[Plugin]) -> None:
+        check_task(task, needs_shapes=bool(settings.output or settings.init_from or strategy.distributed_backend))
         self.task, self.settings, self.strategy = task, settings, strategy
         self.model: nn.Module = task
         """What the loss is called on: the task, unless a plugin has wrapped it."""
         self.plugins = [strategy, strategy.precision, *plugins]
         self.length = Length(settings.epochs, settings.iterations)
         self.objectives: list[Objective] = []
-        self.schedulers: list[Any] = []
+        self.schedules = Schedules()
+        self.first_trainable_flags: dict[str, bool] = {}
         self.first_hyperparameters: list[list[dict[str, Any]]] = []
+        self.has_weights = False
+        """Whether the task has, or is about to get, weights that `initFrom` must not replace."""
         self.is_connected = False
         self._is_prepared = False
         self._evaluation_batches: dict[str, Batches | None] = {}
@@ -82,12 +87,15 @@ class Assembly:
         """Done once. `start` is where training will go on from, which the schedulers' length can depend on."""
         if self.is_connected:
             return
+        self.prepare()
         seed_everything(self.settings.seed)
         model, optimizers, schedulers = self.strategy.connect(self.model) or (self.model, [], [])
         self._adopt(model)
+        if self.settings.init_from and not self.has_weights:
+            load_model_file(self.task, self.strategy, self.settings.init_from)
         self.objectives = self._make_objectives()
         optimizers = list(optimizers) or self.optimizers
-        self.first_hyperparameters = [[dict(group) for group in each.param_groups] for each in optimizers]
+        self.first_hyperparameters = [settings_of(optimizer) for optimizer in optimizers]
         schedulers = list(schedulers) or self._make_schedulers(optimizers, start)
         for plugin in self.plugins[1:]:
             if replacement := plugin.connect(self.model, optimizers, schedulers):
@@ -97,9 +105,13 @@ class Assembly:
             raise MisconfigurationException(
                 f"A plugin returned {len(optimizers)} optimizers, but the task has {len(self.objectives)} objective(s)."
             )
-        self._take(optimizers, schedulers)
+        self._take(optimizers)
+        self.schedules, self.first_trainable_flags = Schedules(optimizers, schedulers), self.trainable_flags()
         self.strategy.bind(self.model, optimizers)
         self.is_connected = True
+
+    def trainable_flags(self) -> dict[str, bool]:
+        return {name: parameter.requires_grad for name, parameter in self.task.named_parameters()}
 
     @property
     def evaluated_losses(self) -> dict[str, Loss]:
@@ -143,22 +155,13 @@ class Assembly:
         if {id(each) for each in model.parameters()} != {id(each) for each in self.task.parameters()}:
             if not isinstance(model, Task):
                 raise MisconfigurationException("A plugin returned a model with other parameters, which is not a Task.")
-            self.task = self.strategy.precision.model = model
+            self.task = model
 
     def _make_objectives(self) -> list[Objective]:
         if not defined(self.task, "objectives") and not defined(self.task, "make_optimizer"):
             return []  # Enough to evaluate.
         objectives = list(self.task.objectives())
-        for each in objectives:
-            if not (isinstance(each, Objective) and isinstance(each.optimizer, Optimizer)):
-                found = type(each.optimizer if isinstance(each, Objective) else each).__name__
-                raise MisconfigurationException(
-                    f"make_optimizer() must return one optimizer, and objectives() a list of Objective; got {found}."
-                )
-            if not (isinstance(each.every, int) and each.every > 0):
-                raise MisconfigurationException(f'The objective "{each.name}" needs a whole `every` of 1 or more.')
-        if not objectives or len({each.name for each in objectives}) < len(objectives):
-            raise MisconfigurationException("objectives() must return one or more objectives, each with its own name.")
+        check_objectives(objectives)
         return objectives
 
     def _make_schedulers(self, optimizers: list[Optimizer], start: Position) -> list[Any]:
@@ -168,13 +171,10 @@ class Assembly:
             raise FieldError(
                 ("iterations",), "make_scheduler() needs the run's length, and a stream has none. Set this."
             )
-        # A skipped first iteration steps the scheduler before the optimizer, on purpose.
-        warnings.filterwarnings("ignore", message=r"Detected call of `lr_scheduler\.step\(\)` before")
         made = (self.task.make_scheduler(optimizer, total) for optimizer in dict.fromkeys(optimizers))
         return [scheduler for scheduler in made if scheduler is not None]
 
-    def _take(self, optimizers: list[Optimizer], schedulers: Sequence[Any]) -> None:
-        self.schedulers = list(schedulers)
+    def _take(self, optimizers: list[Optimizer]) -> None:
         is_plain = not defined(self.task, "objectives")
         for index, (objective, optimizer) in enumerate(zip(self.objectives, optimizers, strict=True)):
             loss: Any = self.model.compute_loss if is_plain else objective.loss

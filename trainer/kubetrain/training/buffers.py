@@ -1,16 +1,15 @@
 """Undoes what a forward pass did to a model's state, such as BatchNorm's statistics or a metric's counts."""
 
-import contextlib
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from kubetrain.strategies.strategy import Strategy
 from kubetrain.training.whole_set_metrics import is_metric
 
 
-def saved_buffers(model: nn.Module) -> list[tuple[nn.Module, str]]:
+def _saved_buffers(model: nn.Module) -> list[tuple[nn.Module, str]]:
     """By place and not by tensor, for a module may put a new tensor under the same name."""
     return [
         (module, name)
@@ -22,22 +21,21 @@ def saved_buffers(model: nn.Module) -> list[tuple[nn.Module, str]]:
 
 class BufferCopy:
     def __init__(self, model: nn.Module) -> None:
-        self._places = saved_buffers(model)
-        self._places += [
+        self._buffers = _saved_buffers(model)
+        self._places = self._buffers + [
             (each, name) for each in model.modules() if is_metric(each) for name in vars(each).get("_defaults", ())
         ]
         self._copies: list[Any] = []
+
+    def share(self, strategy: Strategy) -> None:
+        """Rank 0's buffers are the ones that get saved, so they are the ones to train and to judge with."""
+        if self._buffers:
+            strategy.share([getattr(module, name) for module, name in self._buffers])
 
     def take(self) -> None:
         if self._places:
             values = (getattr(module, name) for module, name in self._places)
             self._copies = [each.detach().clone() if isinstance(each, Tensor) else list(each) for each in values]
-
-    @contextlib.contextmanager
-    def undone(self) -> Iterator[None]:
-        self.take()
-        yield
-        self.put_back()
 
     def put_back(self) -> None:
         with torch.no_grad():

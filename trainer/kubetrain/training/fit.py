@@ -10,6 +10,7 @@ from kubetrain.extensions.evaluation import Evaluation
 from kubetrain.extensions.heartbeat import Heartbeat
 from kubetrain.plugins.plugin import hooks_named
 from kubetrain.reporting import destination
+from kubetrain.training.modes import start_training
 from kubetrain.training.output import Output
 from kubetrain.training.persistence import Persistence
 from kubetrain.training.stop import CutShort
@@ -75,9 +76,9 @@ class Fit:
             stack.callback(setattr, trainer, "_output", None)
             self._persistence = Persistence(trainer, trainer._output)
         parts.prepare()
-        if self._persistence and self._persistence.resume():
-            trainer._has_weights = True
-        trainer._connect()
+        if self._persistence:
+            self._persistence.resume()
+        parts.connect(self._run.position)
         if not parts.objectives:
             parts.task.make_optimizer()  # Raises, saying what to define.
         self._run.total = parts.total_from(self._run.position)
@@ -91,7 +92,7 @@ class Fit:
         run = self._run
         if self._persistence:
             self._persistence.check_extensions()
-        self._parts.model.train()
+        start_training(self._parts.model)
         for hook in hooks_named("pre_training", self._parts.plugins):
             hook()
         try:
@@ -120,16 +121,11 @@ class Fit:
             saver.check()
 
     def _finish(self) -> None:
-        try:
-            for evaluation in self._extensions.of_type(Evaluation):
-                evaluation(self._trainer)
-            self._run.observation.update(self._trainer._evaluate("test"))
-        except Exception:
-            if self._persistence and self._world.size == 1:  # With peers, not all may have come here.
-                self._persistence.save_for_later()
-            raise
         if self._persistence:
-            self._persistence.saver.save_and_wait()
+            self._persistence.saver.save_and_wait()  # First, so that a fault in what follows loses no training.
+        for evaluation in self._extensions.of_type(Evaluation):
+            evaluation(self._trainer)
+        self._run.observation.update(self._trainer._evaluate("test"))
         for hook in hooks_named("post_training", self._parts.plugins):
             hook()
         if self._persistence:

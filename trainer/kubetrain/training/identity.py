@@ -1,29 +1,39 @@
 """What makes a run the same run, so that a resume can name what has changed."""
 
+import dataclasses
 import inspect
 import json
+import zlib
 from collections.abc import Mapping
+from enum import Enum
 from typing import Any
 
-from kubetrain.api.codec import encode
+import numpy
+import torch
+
 from kubetrain.training.assembly import Assembly
 
 LENGTH_FIELDS = ("epochs", "iterations")
-_HOW_THE_STEP_RUNS = ("params", "param_names", "foreach", "fused", "capturable")
+_SHAPE_THE_SCHEDULE = (*LENGTH_FIELDS, "batchSize", "data length")
+_HOW_THE_STEP_RUNS = ("param_names", "foreach", "fused", "capturable")
+_MOST_LEVELS = 6
+_MOST_CHARACTERS = 200
 
 
-def params_with_defaults(kind: type, arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """Writing out a default, or leaving it out, changes nothing."""
-    parameters = inspect.signature(kind.__init__).parameters.values()  # type: ignore[misc]
-    return {each.name: each.default for each in parameters if each.default is not each.empty} | dict(arguments)
+def params_with_defaults(kind: type, arguments: Mapping[str, Any]) -> dict[str, str]:
+    """Writing out a default, or leaving it out, changes nothing. Taken before the task can alter them."""
+    parameters = inspect.signature(kind.__init__).parameters  # type: ignore[misc]
+    params = {name: each.default for name, each in parameters.items() if each.default is not each.empty}
+    params |= {name: value for name, value in arguments.items() if name in parameters}
+    others = {name: value for name, value in arguments.items() if name not in parameters}
+    return {f"params.{name}": _as_text(value) for name, value in params.items()} | {"params": _as_text(others)}
 
 
-def identity_of(parts: Assembly, params: Mapping[str, Any] | None) -> dict[str, Any]:
-    """Flat JSON. `params` is None for a task that came as an instance; its optimizer's settings still show."""
+def identity_of(parts: Assembly, params: Mapping[str, str]) -> dict[str, str]:
+    """`params` is empty for a task that came as an instance. Its optimizer's settings still show."""
     settings, kind, order = parts.settings, type(parts.task), parts.train_batches.order
     identity = {
         "task": f"{kind.__module__}:{kind.__name__}",
-        **{f"params.{name}": value for name, value in (params or {}).items()},
         "batchSize": settings.batch_size,
         "seed": settings.seed,
         "shuffle": settings.shuffle,
@@ -31,31 +41,70 @@ def identity_of(parts: Assembly, params: Mapping[str, Any] | None) -> dict[str, 
         "stream shards": getattr(order, "shards", None),
         "epochs": settings.epochs,
         "iterations": settings.iterations,
+        "schedulers": [type(each).__name__ for each in parts.schedules.schedulers],
     }
-    for index, groups in enumerate(parts.first_hyperparameters):
+    for index, (optimizer, groups) in enumerate(zip(parts.optimizers, parts.first_hyperparameters, strict=True)):
+        identity[f"optimizer {index}"] = type(optimizer).__name__
         for number, group in enumerate(groups):
             where = f"optimizer {index}, group {number}" if index or number else "optimizer"
             identity |= {f"{where}: {name}": value for name, value in group.items() if name not in _HOW_THE_STEP_RUNS}
-    return {name: json.dumps(encode(value), sort_keys=True, default=_stand_in) for name, value in identity.items()}
-
-
-def _stand_in(value: object) -> object:
-    if hasattr(value, "__fspath__"):
-        return str(value)
-    is_one_number = getattr(value, "shape", None) == () and hasattr(value, "item")
-    return value.item() if is_one_number else type(value).__name__  # type: ignore[attr-defined]
+    for index, state in enumerate(parts.schedules.first_states):
+        identity |= {f"scheduler {index}: {name}": value for name, value in state.items() if not name.startswith("_")}
+    return {**params, **{name: _as_text(value) for name, value in identity.items()}}
 
 
 def differences(saved: Mapping[str, str], now: Mapping[str, str]) -> dict[str, str]:
     """By name, a phrase for each thing that both know and that differs. A newer task or torch may know more."""
-    return {
-        name: f"{name} was {saved[name]} and is now {value}"
-        for name, value in now.items()
-        if saved.get(name, value) != value and not (name == "task" and _is_same_task(saved[name], value))
-    }
+    names = [name for name, value in now.items() if saved.get(name, value) != value]
+    if _is_same_task(saved["task"], now["task"]):
+        names = [name for name in names if name != "task"]
+    if any(name in _SHAPE_THE_SCHEDULE for name in names):
+        names = [name for name in names if not name.startswith("scheduler ")]
+    return {name: f"{name} was {saved[name]} and is now {now[name]}" for name in names}
 
 
 def _is_same_task(one: str, other: str) -> bool:
     """A script's class is in `__main__` when run, and in the script's module when a job file names it."""
-    (first_module, first_name), (second_module, second_name) = (json.loads(each).split(":") for each in (one, other))
-    return bool(first_name == second_name and "__main__" in (first_module, second_module))
+    (first_module, _, first_name), (second_module, _, second_name) = (
+        each.strip('"').rpartition(":") for each in (one, other)
+    )
+    return first_name == second_name and "__main__" in (first_module, second_module)
+
+
+def _as_text(value: object) -> str:
+    text = json.dumps(_plain(value, _MOST_LEVELS), sort_keys=True)
+    return (
+        text if len(text) <= _MOST_CHARACTERS else f"{text[:_MOST_CHARACTERS]}... (crc {zlib.crc32(text.encode()):08x})"
+    )
+
+
+def _plain(value: Any, levels: int) -> Any:
+    """JSON that is the same in every process for the same value. What has no such form counts by its type alone."""
+    if isinstance(value, Enum):
+        value = value.value
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    if hasattr(value, "__fspath__") or isinstance(value, torch.dtype):
+        return str(value)
+    if inspect.isclass(value) or inspect.isroutine(value):
+        return value.__name__
+    if isinstance(value, numpy.ndarray | numpy.generic) and value.dtype.kind in "biuf":
+        value = torch.as_tensor(numpy.array(value))
+    if isinstance(value, torch.Tensor):
+        raw = value.detach().cpu().contiguous().flatten().view(torch.uint8).numpy()
+        return value.item() if value.ndim == 0 else f"a tensor of {list(value.shape)}, crc {zlib.crc32(raw.data):08x}"
+    if not levels:
+        return type(value).__name__
+    if isinstance(value, Mapping):
+        return {str(key): _plain(item, levels - 1) for key, item in value.items()}
+    if isinstance(value, list | tuple | set | frozenset):
+        items = [_plain(item, levels - 1) for item in value]
+        return items if isinstance(value, list | tuple) else sorted(items, key=repr)
+    if dataclasses.is_dataclass(value) or type(value).__name__.endswith(("Namespace", "Config")):
+        names = (
+            [each.name for each in dataclasses.fields(value)]
+            if dataclasses.is_dataclass(value)
+            else list(getattr(value, "__dict__", ()))
+        )
+        return {name: _plain(getattr(value, name), levels - 1) for name in names if not name.startswith("_")}
+    return type(value).__name__

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -11,12 +11,13 @@ from kubetrain.api.errors import MisconfigurationException
 from kubetrain.data.batches import Batch, Batches
 from kubetrain.data.seeds import derive, seed_device
 from kubetrain.data.transfer import transfer
+from kubetrain.plugins.plugin import hooks_named
 from kubetrain.reporting import destination
-from kubetrain.strategies.strategy import Strategy
+from kubetrain.training.assembly import Assembly
+from kubetrain.training.buffers import BufferCopy
 from kubetrain.training.means import Means
+from kubetrain.training.task import Loss, defined
 from kubetrain.training.whole_set_metrics import is_metric
-
-Loss = Callable[[Any], Tensor]
 
 
 class MicroBatch(NamedTuple):
@@ -27,16 +28,13 @@ class MicroBatch(NamedTuple):
 
 
 class Passes:
-    def __init__(
-        self,
-        batches: Batches,
-        strategy: Strategy,
-        weigh: Callable[[Any], Any] | None,
-        contexts: Sequence[Callable[[], Any]],
-    ) -> None:
-        self._batches, self._strategy, self._weigh, self._contexts = batches, strategy, weigh, contexts
-        self._moves = strategy.device.type != "cpu" or strategy.precision.model_dtype is not None
-        self.means = Means(strategy.world)
+    def __init__(self, parts: Assembly, batches: Batches, stage: str) -> None:
+        self._batches, self._strategy, self._task = batches, parts.strategy, parts.task
+        self._weigh = defined(parts.task, "loss_weight")
+        self._contexts = hooks_named(f"{stage}_step_context", parts.plugins)
+        self._transfers = parts.strategy.device.type != "cpu" or len(parts.objectives) > 1
+        self._before_filler = BufferCopy(parts.task)
+        self.means = Means(parts.strategy.world)
         self.metrics: dict[str, Any] = {}
         """The torchmetrics objects that have been reported."""
 
@@ -63,6 +61,18 @@ class Passes:
             passes = [each or [filler] for each in passes]
         return passes, total
 
+    def context(self, micro_batches: list[MicroBatch]) -> contextlib.AbstractContextManager[Any]:
+        """To be entered around the whole of a pass."""
+        context = self._strategy.precision.pass_context(self._task)
+        return context if micro_batches[0].weight else self._as_filler(context)
+
+    @contextlib.contextmanager
+    def _as_filler(self, context: contextlib.AbstractContextManager[Any]) -> Iterator[None]:
+        self._before_filler.take()
+        with context:
+            yield
+        self._before_filler.put_back()
+
     def forward(
         self, loss: Loss, name: str, micro_batches: list[MicroBatch], place: tuple[Any, ...], scale: float
     ) -> Tensor:
@@ -80,8 +90,8 @@ class Passes:
         strategy, data = self._strategy, micro_batch.data
         lane = micro_batch.number % self._batches.layout.lanes
         device = strategy.world.devices[lane]
-        if self._moves:
-            data = transfer(data, device, strategy.precision.model_dtype)
+        if self._transfers:
+            data = transfer(data, device)
         outer, reported = destination.values, dict[str, Any]()
         destination.values = reported
         try:

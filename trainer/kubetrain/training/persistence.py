@@ -7,8 +7,10 @@ from kubetrain.api.spec.training import CheckpointPolicy
 from kubetrain.checkpoints import tree
 from kubetrain.checkpoints.model_file import MODEL_FILE, write_model
 from kubetrain.checkpoints.shelf import Shelf
+from kubetrain.plugins.plugin import hooks_named
 from kubetrain.training.capture import load_model_state, model_state
 from kubetrain.training.identity import LENGTH_FIELDS, identity_of
+from kubetrain.training.initial_weights import load_model_file
 from kubetrain.training.output import Output
 from kubetrain.training.resuming import Finder, Resumed
 from kubetrain.training.saving import Saver
@@ -29,16 +31,16 @@ class Persistence:
         keep = (self._parts.settings.checkpoint or CheckpointPolicy()).keep
         self.saver = Saver(output, self._parts, self._run, self._capture, keep)
 
-    def resume(self) -> bool:
+    def resume(self) -> None:
         """Connect the model, and load the newest good checkpoint if there is one."""
         finder = Finder(self._shelf, self._parts)
+        self._parts.has_weights |= finder.has_any
         self._parts.connect(finder.position)
         self._identity = identity_of(self._parts, self._trainer._params)
         resumed = finder.load(self._identity)
         self.saver.damaged = finder.damaged
         if resumed:
             self._restore(resumed)
-        return resumed is not None
 
     def check_extensions(self) -> None:
         """Refuse state that no checkpoint could hold, before any training is at stake."""
@@ -60,7 +62,7 @@ class Persistence:
                     folder.mkdir(exist_ok=True)
                     task.export(folder)
                     storage.publish(EXPORT_FOLDER)
-                self._shelf.mark_finished(self._run.position.iteration)
+                self._shelf.mark_finished(self._run.position.iteration, self._run.observation)
 
     def _capture(self) -> dict[str, Any]:
         extensions = self._trainer._extensions
@@ -75,7 +77,7 @@ class Persistence:
         run, state, changes = self._run, resumed.state, resumed.changes
         run.load_state_dict(state["run"])
         run.checkpoint, self.saver.saved_at = resumed.location, run.position.iteration
-        load_model_state(self._parts, state, run.position.iteration, is_new_schedule=bool(changes))
+        load_model_state(self._parts, state, run.position.iteration, changed=changes)
         self._trainer._extensions.load_state_dict(state["extensions"])
         self._trainer._extensions.cut_short = state["cut_short"]
         size = self._parts.train_batches.order.epoch_size
@@ -83,12 +85,13 @@ class Persistence:
             run.position = run.position._replace(epoch=run.position.epoch + 1, offset=0, cursor=None)
         run.stopped = run.stopped and not changes.keys() & LENGTH_FIELDS
         is_over = run.stopped or self._parts.length.is_reached(run.position)
-        run.finished = is_over and resumed.was_finished and self._parts.strategy.world.by_first(self._has_model)
-        said = [
-            f"The run in {self._output.storage.location} has finished."
-            if run.finished
-            else f"Resuming from {resumed.location}."
-        ]
+        run.observation.update(resumed.last_observation or {})
+        has_ended = is_over and resumed.last_observation is not None
+        run.finished = has_ended and self._parts.strategy.world.by_first(self._has_model)
+        output = self._output.storage.location
+        if run.finished and hooks_named("post_training", self._parts.plugins):  # These may have changed the weights.
+            load_model_file(self._parts.task, self._parts.strategy, output)
+        said = [f"The run in {output} has finished." if run.finished else f"Resuming from {resumed.location}."]
         if changes and not is_over:
             note = f"After iteration {run.position.iteration}: {'; '.join(changes.values())}."
             note += " The schedule is built for the new length." if changes.keys() & LENGTH_FIELDS else ""

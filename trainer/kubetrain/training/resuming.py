@@ -9,14 +9,14 @@ from typing import Any
 from kubetrain.api.errors import FieldError
 from kubetrain.checkpoints import tree
 from kubetrain.checkpoints.manifest import Damaged, Manifest
-from kubetrain.checkpoints.model_file import MODEL_FILE, read_model
+from kubetrain.checkpoints.model_file import MODEL_FILE
 from kubetrain.checkpoints.reading import read_tensors
-from kubetrain.checkpoints.shards import cut_like
 from kubetrain.checkpoints.shelf import Shelf
 from kubetrain.data.order import Position
 from kubetrain.training.assembly import Assembly
-from kubetrain.training.capture import check_weights, shard_models
+from kubetrain.training.capture import shard_models
 from kubetrain.training.identity import LENGTH_FIELDS, differences
+from kubetrain.training.initial_weights import check_weights
 from kubetrain.training.run import position_in
 
 log = logging.getLogger("kubetrain")
@@ -27,7 +27,8 @@ class Resumed:
     state: dict[str, Any]
     location: str
     changes: dict[str, str]
-    was_finished: bool
+    last_observation: dict[str, float] | None
+    """None unless the run ended at this checkpoint."""
 
 
 class Finder:
@@ -36,6 +37,10 @@ class Finder:
         self.damaged: set[int] = set()
         self._candidates = self._manifests()
         self._newest = next(self._candidates, None)
+
+    @property
+    def has_any(self) -> bool:
+        return self._newest is not None
 
     @property
     def position(self) -> Position:
@@ -48,8 +53,8 @@ class Finder:
         while manifest:
             changes = self._accepted_changes(manifest, identity)
             if (state := self._read(manifest)) is not None:
-                was_finished = self._world.by_first(partial(self._shelf.is_finished, manifest.iteration))
-                return Resumed(state, self._shelf.location(manifest.iteration), changes, was_finished)
+                ending = self._world.by_first(partial(self._shelf.ending, manifest.iteration))
+                return Resumed(state, self._shelf.location(manifest.iteration), changes, ending)
             manifest = next(self._candidates, None)
         if self.damaged:
             raise FieldError(
@@ -110,7 +115,7 @@ class Finder:
         return changes
 
     def _read(self, manifest: Manifest) -> dict[str, Any] | None:
-        like = dict.fromkeys(manifest.tensors) | shard_models(self._parts.task, manifest.state)
+        like = dict.fromkeys(manifest.tensors) | shard_models(self._parts.task, manifest)
         tensors, damage = {}, None
         try:
             tensors = read_tensors(self._shelf.storage, self._shelf.folder(manifest.iteration), manifest, like)
@@ -119,18 +124,7 @@ class Finder:
         if damage := next(filter(None, self._world.gather(damage)), None):
             self._pass_over(manifest.iteration, damage)
             return None
+        for key, _ in tree.places([manifest.state["extensions"], manifest.state["plugins"]]):
+            tensors[key] = tensors[key] if like[key] is not None else tensors[key].to(self._world.device)
         state: dict[str, Any] = tree.join(manifest.state, tensors)
         return state
-
-
-def start_from_weights(parts: Assembly, location: str) -> None:
-    weights, own = read_model(location), parts.task.state_dict(keep_vars=True)
-    # Other libraries save a tied weight under one of its names only.
-    by_tensor = {id(own[name]): tensor for name, tensor in weights.items() if name in own}
-    weights |= {
-        name: by_tensor[id(value)] for name, value in own.items() if name not in weights and id(value) in by_tensor
-    }
-    check_weights(parts.task, {name: tuple(each.shape) for name, each in weights.items()}, ("initFrom",), location)
-    for name, whole in weights.items():
-        own[name] = cut_like(whole, own[name])
-    parts.strategy.load_weights(parts.task, own)

@@ -49,7 +49,7 @@ def call(trainer: "Trainer", method: str) -> Any:
         outcome = cloudpickle.loads((folder / "outcome").read_bytes())
     trainer.task.load_state_dict(outcome["weights"])
     trainer._extensions.load_state_dict(outcome["extensions"])
-    trainer._run, trainer._has_weights = outcome["run"], True
+    trainer._run, trainer._parts.has_weights = outcome["run"], True
     if method == "fit":
         trainer.state = outcome["state"]
     if trainer._stop.by_keyboard:

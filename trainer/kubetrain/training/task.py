@@ -12,13 +12,15 @@ from torch.utils.data import Dataset, default_collate
 
 from kubetrain.api.errors import MisconfigurationException
 
+Loss = Callable[[Any], Tensor]
+
 
 @dataclass(frozen=True)
 class Objective:
     """One of several losses, with the optimizer that it steps on every `every`-th iteration."""
 
     name: str
-    loss: Callable[[Any], Tensor]
+    loss: Loss
     optimizer: Optimizer
     every: int = 1
 

@@ -13,7 +13,7 @@ from kubetrain.api.construct import check_arguments
 from kubetrain.api.enums import TrainerState
 from kubetrain.api.errors import FieldError
 from kubetrain.api.spec.pods import PodFields
-from kubetrain.data.seeds import seed_everything
+from kubetrain.data.seeds import generators_kept, seed_everything
 from kubetrain.extensions.schedule import Schedule
 from kubetrain.extensions.triggers import TriggerLike
 from kubetrain.reporting import Observation
@@ -26,7 +26,6 @@ from kubetrain.training.evaluate import evaluate
 from kubetrain.training.fit import Fit
 from kubetrain.training.identity import params_with_defaults
 from kubetrain.training.output import Output
-from kubetrain.training.resuming import start_from_weights
 from kubetrain.training.run import Run
 from kubetrain.training.settings import extension_from, plugin_from, read_settings
 from kubetrain.training.state import HasTrainerState, trainer_state
@@ -73,11 +72,10 @@ class Trainer(HasTrainerState):
         pod = decode(PodFields, {"accelerator": accelerator, "devices": devices})
         chosen = select(settings, pod.device_type, pod.devices, strategy if isinstance(strategy, Strategy) else None)
         own_plugins = [plugin_from(each, ("plugins", index)) for index, each in enumerate(plugins)]
-        self._params: dict[str, Any] | None = None
+        self._params: dict[str, str] = {}
         self._parts = Assembly(self._build(task, params, settings.seed, chosen), settings, chosen, own_plugins)
         self._run, self._stop, self._extensions = Run(), StopVote(), Schedule()
         self._output: Output | None = None
-        self._has_weights = False
         self.state = TrainerState.INITIALIZING
         add_default_extensions(self._extensions, settings, triggers)
         for index, each in enumerate(extensions):
@@ -97,7 +95,8 @@ class Trainer(HasTrainerState):
         if spawn.is_needed(self):
             spawn.call(self, "fit")
         else:
-            Fit(self)()
+            with generators_kept(self.device):
+                Fit(self)()
 
     @trainer_state(entering=TrainerState.RUNNING)
     def validate(self) -> dict[str, float]:
@@ -131,7 +130,7 @@ class Trainer(HasTrainerState):
 
     @property
     def schedulers(self) -> list[Any]:
-        return self._parts.schedulers
+        return self._parts.schedules.schedulers
 
     @property
     def iteration(self) -> int:
@@ -179,18 +178,13 @@ class Trainer(HasTrainerState):
             raise FieldError(("task",), f"{task!r:.200} is not a subclass of kubetrain.Task, or an instance of one.")
         arguments = check_arguments(task, params or {}, ("params",))
         self._params = params_with_defaults(task, arguments)
-        seed_everything(seed)
-        with strategy.building():
-            return task(**arguments)
-
-    def _connect(self) -> None:
-        self._parts.prepare()
-        self._parts.connect(self._run.position)
-        if not self._has_weights and (location := self._parts.settings.init_from):
-            start_from_weights(self._parts, location)
-        self._has_weights = True
+        with generators_kept(strategy.device):
+            seed_everything(seed)
+            with strategy.building():
+                return task(**arguments)
 
     def _evaluate(self, stage: str) -> dict[str, float]:
-        self._connect()
-        batches = self._parts.evaluation_batches(stage)
-        return evaluate(self._parts, batches, stage, self._stop) if batches else {}
+        with generators_kept(self.device):
+            self._parts.connect(self._run.position)
+            batches = self._parts.evaluation_batches(stage)
+            return evaluate(self._parts, batches, stage, self._stop) if batches else {}

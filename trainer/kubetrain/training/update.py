@@ -1,6 +1,5 @@
 """One iteration's update: for each objective, accumulate, reduce, unscale, check, clip and step."""
 
-import contextlib
 import logging
 import math
 import time
@@ -8,16 +7,16 @@ from functools import partial
 
 from kubetrain.api.errors import NonFiniteError
 from kubetrain.data.batches import Batch
+from kubetrain.data.seeds import derive, seed_device
 from kubetrain.plugins.plugin import hooks_named
 from kubetrain.training.assembly import Assembly
 from kubetrain.training.buffers import BufferCopy
 from kubetrain.training.passes import MicroBatch, Passes
 from kubetrain.training.run import Run
 from kubetrain.training.stop import StopVote
-from kubetrain.training.task import Objective, defined
+from kubetrain.training.task import Objective
 
 MOST_SKIPPED_IN_A_ROW = 10
-_AS_IT_IS = contextlib.nullcontext()
 
 log = logging.getLogger("kubetrain")
 
@@ -25,11 +24,10 @@ log = logging.getLogger("kubetrain")
 class Update:
     def __init__(self, parts: Assembly, run: Run, stop: StopVote) -> None:
         self._parts, self._run, self._stop, self._strategy = parts, run, stop, parts.strategy
-        contexts = hooks_named("train_step_context", parts.plugins)
-        self._passes = Passes(parts.train_batches, parts.strategy, defined(parts.task, "loss_weight"), contexts)
+        self._passes = Passes(parts, parts.train_batches, "train")
         self._before_step = hooks_named("pre_optimizer_step", parts.plugins)
         self._after_step = hooks_named("post_optimizer_step", parts.plugins)
-        self._before_objective, self._before_filler = BufferCopy(parts.task), BufferCopy(parts.task)
+        self._before_objective = BufferCopy(parts.task)
         self._clock_start = time.monotonic() - run.counts.elapsed
         self._elapsed = run.counts.elapsed
 
@@ -44,6 +42,8 @@ class Update:
                 self._accumulate(index, objective, passes, weight, iteration)
                 loss, is_finite = self._check(objective)
                 losses.append(loss)
+                # What the step, plugins and extensions draw must be the same on all ranks, or they would drift apart.
+                seed_device(derive(self._parts.settings.seed, "step", iteration, index), self._strategy.device)
                 if is_finite:
                     self._step(index, objective)
                 else:
@@ -54,8 +54,7 @@ class Update:
         if losses:
             self._run.observation.unread["loss"] = sum(losses)
             self._count(skipped_losses, iteration)
-        for scheduler in self._parts.schedulers:
-            scheduler.step()
+        self._parts.schedules.after_iteration()
         self._run.end_iteration(batch.end, len(batch.draw.items), weight, self._elapsed)
         self._run.meter.update_seconds += time.monotonic() - started
 
@@ -64,13 +63,14 @@ class Update:
     ) -> None:
         strategy = self._strategy
         strategy.clear_gradients(objective.optimizer)
+        self._before_objective.share(strategy)
         self._before_objective.take()
         # The strategy averages over the ranks, and we want the weighted sum.
         scale = strategy.world.size * self._loss_scale() / weight
         place = ("forward", iteration, index)
         for number, micro_batches in enumerate(passes, start=1):
             forward = partial(self._passes.forward, objective.loss, objective.name, micro_batches, place, scale)
-            with _AS_IT_IS if micro_batches[0].weight else self._before_filler.undone():
+            with self._passes.context(micro_batches):
                 strategy.train_pass(forward, last=number == len(passes))
 
     def _check(self, objective: Objective) -> tuple[float, bool]:

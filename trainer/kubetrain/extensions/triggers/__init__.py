@@ -15,6 +15,10 @@ Trigger = Callable[["Trainer"], bool]
 TriggerLike = tuple[int, str] | str | Trigger
 
 
+def is_built_in(trigger: Trigger) -> bool:
+    return type(trigger) in (At, BestValue, Every, Once)
+
+
 def make_trigger(given: TriggerLike) -> Trigger:
     if callable(given):
         return given

@@ -1,0 +1,67 @@
+"""The schedulers of a run, and the settings that they give the optimizers."""
+
+import copy
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+from kubetrain.api.errors import MisconfigurationException
+
+
+def settings_of(optimizer: Optimizer) -> list[dict[str, Any]]:
+    return [
+        copy.deepcopy({key: value for key, value in group.items() if key != "params"})
+        for group in optimizer.param_groups
+    ]
+
+
+class Schedules:
+    def __init__(self, optimizers: Sequence[Optimizer] = (), schedulers: Sequence[Any] = ()) -> None:
+        for each in schedulers:
+            if not all(hasattr(each, method) for method in ("step", "state_dict", "load_state_dict")):
+                raise MisconfigurationException(
+                    f"make_scheduler() must return one scheduler or None, not a {type(each).__name__}."
+                )
+        self.schedulers = list(schedulers)
+        self._on_plateau = [each for each in schedulers if isinstance(each, ReduceLROnPlateau)]
+        self._by_iteration = [each for each in schedulers if each not in self._on_plateau]
+        self._first_settings = {optimizer: settings_of(optimizer) for optimizer in optimizers}
+        self.first_states = [copy.deepcopy(each.state_dict()) for each in schedulers]
+        if schedulers:
+            # A skipped first iteration, or a resume, steps the scheduler before the optimizer on purpose.
+            warnings.filterwarnings("ignore", message=r"Detected call of `lr_scheduler\.step\(\)` before")
+
+    def after_iteration(self) -> None:
+        for scheduler in self._by_iteration:
+            scheduler.step()
+
+    def after_validation(self, means: Mapping[str, float]) -> None:
+        for scheduler in self._on_plateau:
+            if scheduler.mode != "min" or "val_loss" not in means:
+                raise MisconfigurationException(
+                    'ReduceLROnPlateau follows val_loss, so it needs val_data() and mode="min".'
+                )
+            scheduler.step(means["val_loss"])
+
+    def load(self, states: Sequence[Any]) -> None:
+        for scheduler, state in zip(self.schedulers, states, strict=True):
+            scheduler.load_state_dict(state)
+
+    def begin_anew(self, iteration: int, *, in_full: bool) -> None:
+        """Take the schedule as the task gives it now, and play it forward.
+
+        Unless `in_full`, what does not follow from the iteration stays: a rate that a plateau or an extension has set.
+        """
+        followers = [getattr(each, "optimizer", None) for each in self._by_iteration]
+        for optimizer, groups in self._first_settings.items():
+            if in_full or optimizer in followers:
+                for group, first in zip(optimizer.param_groups, groups, strict=False):
+                    group.update(copy.deepcopy(first))
+        for scheduler, first_state in zip(self.schedulers, self.first_states, strict=True):
+            if in_full or scheduler in self._by_iteration:
+                scheduler.load_state_dict(copy.deepcopy(first_state))
+        for _ in range(iteration if self._by_iteration else 0):
+            self.after_iteration()

@@ -41,5 +41,5 @@ test: lint  ## Everything, the cluster's tests included where a cluster can run
 cluster-test: .venv/installed  ## Only the cluster's tests
 	hack/with-cluster $(BIN)/pytest -q tests/cluster
 
-generate: .venv/examples  ## Write the CRD, the field reference and manifests/install.yaml
-	$(BIN)/python hack/generate.py
+generate: .venv/installed  ## Write the CRD, the references, the dashboards and manifests/install.yaml
+	$(BIN)/python -m hack.generate

@@ -101,7 +101,7 @@ async def time_creation(api, jobs, *, children):
 
 
 async def run_pods(api, iteration):
-    """Mark every pod running, and answer for its agent. Returns the pods by job."""
+    """Mark every pod running, and answer for its agent. Returns that server, and a pod of each job."""
     pods, owners = (await api.call("GET", f"{CORE}/pods"))["items"], {}
 
     async def heartbeat(request):
@@ -119,7 +119,7 @@ async def run_pods(api, iteration):
     await runner.setup()
     await web.TCPSite(runner, "0.0.0.0", AGENT_PORT).start()
     await in_parallel(mark, range(len(pods)))
-    return {pod["metadata"]["labels"]["kubetrain.dev/job"]: pod["metadata"]["name"] for pod in pods}
+    return runner, {pod["metadata"]["labels"]["kubetrain.dev/job"]: pod["metadata"]["name"] for pod in pods}
 
 
 async def keep_a_node_ready(api):
@@ -160,7 +160,7 @@ async def measure_operator(api, jobs):
         while (await api.call("GET", f"{CORE}/pods?fieldSelector=spec.nodeName%3D&limit=1"))["items"]:
             await asyncio.sleep(2)  # The scheduler is the real one.
         moving = False
-        pods = await run_pods(api, lambda: int(time.time() * 10) % 10**9 if moving else 1)
+        agents, pods = await run_pods(api, lambda: int(time.time() * 10) % 10**9 if moving else 1)
         while sum(job["status"]["state"] == "RUNNING" for job in (await api.call("GET", JOBS))["items"]) < jobs:
             await asyncio.sleep(5)
         for _ in range(30):  # The last events are still on their way.
@@ -173,6 +173,7 @@ async def measure_operator(api, jobs):
         results["progress writes a second"] = await api.writes_per_second(WINDOW)
         results["reaction under progress, ms (median / worst)"] = await time_to_react(api, pods)
         peak = re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{operator.pid}/status").read_text())
+        await agents.cleanup()
         return {**results, "peak memory, MiB": int(peak[1]) / 1024}
     finally:
         operator.kill()

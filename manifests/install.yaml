@@ -644,6 +644,33 @@ spec:
               countedRestarts:
                 description: The restarts that count against `maxRestarts`.
                 type: integer
+              restartsByReason:
+                description: '`restarts`, by the reason of the failure.'
+                type: object
+                additionalProperties:
+                  type: integer
+              goodput:
+                description: Where its time went, as of its last change. Suspension is left out.
+                type: object
+                properties:
+                  queueingSeconds:
+                    description: Waiting for a queue, a quota or nodes.
+                    type: number
+                  startingSeconds:
+                    description: From having nodes to training, also after a resume or a resize.
+                    type: number
+                  trainingSeconds:
+                    description: Work that still stands. For a command, all the time that it ran.
+                    type: number
+                  savingSeconds:
+                    description: Training paused for checkpoints.
+                    type: number
+                  recoveringSeconds:
+                    description: From a failure to training again.
+                    type: number
+                  redoneSeconds:
+                    description: 'The rest of the time that it ran: work lost to a restart, or a stall.'
+                    type: number
               observedGeneration:
                 description: The `metadata.generation` that this status describes.
                 type: integer
@@ -681,6 +708,22 @@ spec:
                   eta:
                     description: An estimate of the time left.
                     type: string
+              stopwatch:
+                description: The operator's notes for `goodput`. Not for programs.
+                type: object
+                properties:
+                  activity:
+                    description: What is being timed.
+                    type: string
+                  since:
+                    description: When its time was last added to `goodput`.
+                    type: string
+                  reportedSeconds:
+                    description: The training time in the last heartbeat.
+                    type: number
+                  inheritedSeconds:
+                    description: The part of it that an earlier job on the same output spent.
+                    type: number
               gang:
                 description: The operator's record of the pods. Not for programs.
                 type: object
@@ -711,6 +754,9 @@ spec:
                   iteration:
                     description: The lowest iteration seen. One above it shows progress.
                     type: integer
+                  savingSeconds:
+                    description: The saving time in its last heartbeat.
+                    type: number
                   suspect:
                     description: The first pod seen to fail, while the true cause may still show up.
                     type: string

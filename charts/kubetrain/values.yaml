@@ -36,6 +36,14 @@ networkPolicy:
         matchLabels:
           app.kubernetes.io/name: prometheus
 
+monitoring:
+  # A ServiceMonitor, a PodMonitor and the alert rules. They are left out where the Prometheus operator is not installed.
+  monitors: true
+  labels:  # kube-prometheus-stack ignores monitors and rules that lack the name of its own release.
+    release: kube-prometheus-stack
+  # A ConfigMap with the dashboards, for Grafana's sidecar.
+  dashboards: true
+
 # The operator's own pods. One leads, and the others stand by.
 replicas: 2
 resources:

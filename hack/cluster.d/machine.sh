@@ -35,6 +35,16 @@ check_machine() {
   exit 1
 }
 
+# conda-forge's Prometheus lacks it, and installing Debian's whole package would start a server.
+install_promtool() (
+  cd "$(mktemp -d)"
+  trap 'rm -rf "$PWD"' EXIT
+  apt-get update -qq
+  apt-get download -qq -o APT::Sandbox::User=root prometheus
+  dpkg-deb --extract prometheus_*.deb .
+  mv usr/bin/promtool "$TOOLS/bin/"
+)
+
 install_tools() {
   local package missing=()
   for package in "${DEBIAN_PACKAGES[@]}"; do
@@ -53,4 +63,5 @@ install_tools() {
     micromamba create --quiet --yes --prefix "$TOOLS" --override-channels --channel conda-forge "${CONDA_PACKAGES[@]}"
     echo "${CONDA_PACKAGES[*]}" > "$TOOLS/packages"
   fi
+  [[ -x $TOOLS/bin/promtool ]] || install_promtool
 }

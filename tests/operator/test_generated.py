@@ -1,7 +1,6 @@
 """The CRD, the reference and install.yaml follow from the code, and the chart from its values."""
 
 import json
-import os
 import re
 import subprocess
 from dataclasses import dataclass
@@ -10,36 +9,26 @@ from typing import Literal
 import pytest
 import yaml
 
-from hack.generate import CHART, REPO, crd_text, find_helm, install_text
+from hack.generate import CHART, REPO, generated_files, install_text
 from kubetrain.api.codec import decode
 from kubetrain.api.enums import AMPType
 from kubetrain.api.fields import About, described
 from kubetrain_operator.model.settings import Settings
-from kubetrain_operator.schema.reference import build_reference
 from kubetrain_operator.schema.shapes import schema_of
 
 DIGEST = "sha256:" + "a" * 64
 
 
-@pytest.fixture
-def helm():
-    found = find_helm()
-    if not found and not os.environ.get("CI"):
-        pytest.skip("needs helm")
-    return found
-
-
-def render(helm, **values):
+def render(helm, *options, **values):
     command = [helm, "template", "kubetrain", CHART, "--namespace", "ops", "--kube-version", "1.34", "--values", "-"]
-    done = subprocess.run(command, input=json.dumps(values), capture_output=True, text=True)
+    done = subprocess.run([*command, *options], input=json.dumps(values), capture_output=True, text=True)
     if done.returncode:
         raise ValueError(done.stderr)
     return [document for document in yaml.load_all(done.stdout, yaml.CSafeLoader) if document]
 
 
-def test_the_crd_and_the_reference_have_not_drifted_from_the_dataclasses():
-    assert (CHART / "files/crd.yaml").read_text() == crd_text(), "run `make generate`"
-    assert (REPO / "docs/reference.md").read_text() == build_reference(), "run `make generate`"
+def test_the_crd_the_references_and_the_dashboards_have_not_drifted_from_the_code():
+    assert [path.name for path, text in generated_files().items() if path.read_text() != text] == [], "make generate"
 
 
 def test_install_yaml_has_not_drifted_from_the_chart(helm):
@@ -80,7 +69,7 @@ def test_both_images_take_a_registry_a_digest_and_pull_secrets(helm):
 
 
 def test_a_namespaced_install_without_the_crd_has_nothing_cluster_wide(helm):
-    objects = render(helm, watchNamespaces=["a", "b"], crd={"install": False})
+    objects = render(helm, watchNamespaces=["a", "b"], crd={"install": False}, monitoring={"dashboards": False})
     assert {item["metadata"].get("namespace") for item in objects} == {"ops", "a", "b"}
     assert {item["kind"] for item in objects} == {"ServiceAccount", "Role", "RoleBinding", "Deployment"}
 

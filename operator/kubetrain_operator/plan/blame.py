@@ -13,6 +13,11 @@ from kubetrain_operator.model.text import clip
 from kubetrain_operator.plan.scene import Scene
 
 MAX_MESSAGE = 2400
+# Every reason for which a job restarts. They become label values, so a pod cannot add its own.
+RESTART_REASONS = (
+    *(heartbeat.WORKER_ERROR, heartbeat.WORKER_KILLED, heartbeat.GPU_OUT_OF_MEMORY, heartbeat.NON_FINITE),
+    *(heartbeat.PEER_LOST, "OOMKilled", "Evicted", "Preempted", "NodeLost", "PodDeleted"),
+)
 
 
 class Kind(IntEnum):
@@ -115,7 +120,7 @@ def _exited(scene: Scene, replica: int, ended: Exit) -> Blame:
     if ended.why.reason == "OOMKilled":
         return Blame(Kind.PROGRAM, replace(failure, reason="OOMKilled", message="the pod ran out of memory"), time)
     if fault:
-        reason = fault.reason if fault.reason.isascii() and fault.reason.isalnum() else heartbeat.WORKER_ERROR
+        reason = fault.reason if fault.reason in (*RESTART_REASONS, heartbeat.MISCONFIGURED) else heartbeat.WORKER_ERROR
         kind = {heartbeat.MISCONFIGURED: Kind.CONFIGURATION, heartbeat.PEER_LOST: Kind.EFFECT}.get(reason, Kind.PROGRAM)
         return Blame(kind, replace(failure, reason=reason, message=fault.message), time)
     if scene.job.spec.task and ended.code in (0, EXIT_INTERRUPTED):  # SIGTERM to any one rank stops them all.

@@ -37,7 +37,8 @@ def handle_failure(scene: Scene) -> Scene | None:
             )
         scene = scene.with_status(counted_restarts=spent + 1)
     if cause.kind is not Kind.INFRASTRUCTURE or scene.gang.started_at:
-        scene = scene.with_status(restarts=status.restarts + 1)
+        by_reason = {**status.restarts_by_reason, failure.reason: status.restarts_by_reason.get(failure.reason, 0) + 1}
+        scene = scene.with_status(restarts=status.restarts + 1, restarts_by_reason=by_reason)
     return close_gang(scene, failure.reason, story, pause)
 
 

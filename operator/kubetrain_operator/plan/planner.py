@@ -11,6 +11,7 @@ from kubetrain_operator.model.text import parse_time
 from kubetrain_operator.plan import faults, lifecycle, startup
 from kubetrain_operator.plan.actions import Action, Announce, Create, DeleteJob
 from kubetrain_operator.plan.cleanup import free_pods, give_up_at
+from kubetrain_operator.plan.goodput import account_for_time
 from kubetrain_operator.plan.observe import note_heartbeat, note_pods
 from kubetrain_operator.plan.scene import Scene
 from kubetrain_operator.plan.summary import summarise
@@ -44,10 +45,11 @@ class Plan:
 def plan(scene: Scene) -> Plan:
     if scene.job.deleting:  # The garbage collector takes it from here.
         return Plan(scene.status, [], None)
+    restarts_before = scene.status.restarts
     scene = note_heartbeat(note_pods(scene))
     if not scene.job.ended:
         scene = next(filter(None, (policy(scene) for policy in _POLICIES)))
-    scene = lifecycle.run_deadline_clock(scene)
+    scene = account_for_time(lifecycle.run_deadline_clock(scene), restarted=scene.status.restarts > restarts_before)
     wake_at = min((time for time in _times(scene) if time is not None and time > scene.now), default=None)
     return Plan(summarise(scene), list(islice(_actions(scene), MAX_ACTIONS)), wake_at)
 

@@ -13,6 +13,7 @@ from kubernetes.aio.client import Configuration
 from kubernetes.aio.client.rest import RESTClientObject
 
 from kubetrain.api.names import API_VERSION, KIND, PLURAL
+from kubetrain_operator.runtime.instruments import count_request
 
 Body = dict[str, Any]
 
@@ -97,7 +98,9 @@ class HttpClient:
             response = await self._rest.request(method, url, headers, body, _request_timeout=_TIMEOUT)
             data = await response.read()
         except (aiohttp.ClientError, asyncio.TimeoutError, OSError) as error:
+            count_request(UNREACHABLE)
             raise ApiError(UNREACHABLE, f"no answer from the API server: {error!r}") from error
+        count_request(response.status)
         try:
             answer: Body = json.loads(data)
         except ValueError:  # From a proxy, or for a path that is not served.

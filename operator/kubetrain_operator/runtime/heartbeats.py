@@ -16,8 +16,8 @@ from kubetrain_operator.runtime.queue import PROGRESS_PER_SECOND, Queue
 from kubetrain_operator.runtime.store import Store
 
 _TICK = 0.5
-_SHORTEST_INTERVAL = 1.0
-_STARTING_POLLS_PER_SECOND = 100
+_INTERVAL = 1.0
+_STARTING_PER_TICK = 50
 _MOST_BRACKETS = 1000  # Thousands of nested ones would take half a second to refuse.
 _TIMEOUT = aiohttp.ClientTimeout(total=3)
 
@@ -53,16 +53,17 @@ async def poll_heartbeats(store: Store, queue: Queue) -> None:
             leaders, now = list(_leaders(store)), time.monotonic()
             asked_at = {job.uid: asked_at.get(job.uid, float("-inf")) for job, _ in leaders}
             in_flight = {uid: task for uid, task in in_flight.items() if not task.done()}
-            for job, ip in leaders:
-                if job.uid not in in_flight and now - asked_at[job.uid] >= _interval(job, len(leaders)):
-                    asked_at[job.uid] = now
-                    in_flight[job.uid] = asyncio.create_task(_ask(session, store, queue, job, ip))
+            idle = sorted((pair for pair in leaders if pair[0].uid not in in_flight), key=lambda p: asked_at[p[0].uid])
+            starting = [(job, ip) for job, ip in idle if _is_starting(job)]
+            training = [(job, ip) for job, ip in idle if not _is_starting(job) and now - asked_at[job.uid] >= _INTERVAL]
+            # Asking more often than we may write is no use, so jobs that train take turns.
+            for job, ip in starting[:_STARTING_PER_TICK] + training[: int(PROGRESS_PER_SECOND * _TICK)]:
+                asked_at[job.uid] = now
+                in_flight[job.uid] = asyncio.create_task(_ask(session, store, queue, job, ip))
 
 
-def _interval(job: Job, jobs: int) -> float:
-    if job.status.state == TrainerState.INITIALIZING:
-        return jobs / _STARTING_POLLS_PER_SECOND
-    return max(_SHORTEST_INTERVAL, jobs / PROGRESS_PER_SECOND)  # Asking more often than we may write is no use.
+def _is_starting(job: Job) -> bool:
+    return job.status.state == TrainerState.INITIALIZING
 
 
 def _leaders(store: Store) -> Iterator[tuple[Job, str]]:
@@ -79,7 +80,7 @@ async def _ask(session: aiohttp.ClientSession, store: Store, queue: Queue, job: 
         return  # The address may have passed to another job's pod.
     if job.uid in store.jobs and store.heartbeats.get(job.uid) != beat:
         store.heartbeats[job.uid] = beat
-        if job.status.state == TrainerState.INITIALIZING and shows_training(beat):
+        if _is_starting(job) and shows_training(beat):
             queue.add(job.uid)  # A change of state, which does not wait in line with progress.
         else:
             queue.add_progress(job.uid)

@@ -1,33 +1,55 @@
-"""What the operator exports about jobs. It is read from the store at each scrape, so a deleted job leaves nothing."""
+"""What the operator exports about jobs. It is read from status at each scrape, so it outlasts a change of leader."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from prometheus_client.core import GaugeMetricFamily, Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from kubetrain.api.enums import TrainerState
+from kubetrain.api.enums import DeviceType, TrainerState
+from kubetrain.api.metrics import ITERATIONS, JOB_LABELS, PLANNED, VALUE, MetricInfo
+from kubetrain.api.status import Phase
 from kubetrain_operator.model.job import Job
+from kubetrain_operator.model.metrics import GPUS, INFO, JOB_METRICS, PHASE, RESTARTS, STATE, TIME
+from kubetrain_operator.plan.blame import RESTART_REASONS
+from kubetrain_operator.plan.goodput import seconds_by_activity
 
-_LABELS = ("namespace", "trainingjob")
+_FAMILIES: dict[str, type[CounterMetricFamily | GaugeMetricFamily]] = {
+    "counter": CounterMetricFamily,
+    "gauge": GaugeMetricFamily,
+}
 
 
 @dataclass(frozen=True)
 class JobMetrics(Collector):
     jobs: list[Job]
+    now: float
 
     def collect(self) -> Iterator[Metric]:
-        states = GaugeMetricFamily("kubetrain_job_state", "1 for the job's state, else 0.", labels=(*_LABELS, "state"))
-        values = GaugeMetricFamily(
-            "kubetrain_metric", "The latest value that the job reported.", labels=(*_LABELS, "name")
-        )
+        families = {
+            info: _FAMILIES[info.kind](info.name, info.description, labels=(*JOB_LABELS, *info.labels))
+            for info in (*JOB_METRICS, VALUE, ITERATIONS, PLANNED)
+        }
         # For a moment after a job is deleted and applied again, the store can hold both.
         newest = {(job.namespace, job.name): job for job in sorted(self.jobs, key=lambda job: job.version)}
         for key, job in newest.items():
-            for state in TrainerState:
-                states.add_metric((*key, state.value), job.status.state == state)
-            if job.ended:  # Until then its agent exports them. Finished pods are not scraped.
-                for name, value in job.status.metrics.items():
-                    values.add_metric((*key, name), float(value))
-        yield states
-        yield values
+            for info, value, labels in _samples(job, self.now):
+                families[info].add_metric((*key, *labels), value)
+        yield from families.values()
+
+
+def _samples(job: Job, now: float) -> Iterator[tuple[MetricInfo, float, tuple[str, ...]]]:
+    spec, status = job.spec, job.status
+    at_rest = job.ended or status.phase is Phase.SUSPENDED
+    yield from ((STATE, status.state == state, (state.value,)) for state in TrainerState)
+    yield from ((PHASE, status.phase is phase, (phase.value,)) for phase in Phase)
+    yield INFO, 1, (status.phase.value, status.reason or "")
+    yield GPUS, spec.replicas * spec.device_count if spec.device_type == DeviceType.GPU and not at_rest else 0, ()
+    yield from ((RESTARTS, status.restarts_by_reason.get(reason, 0), (reason,)) for reason in RESTART_REASONS)
+    yield from ((TIME, seconds, (activity,)) for activity, seconds in seconds_by_activity(job, now).items())
+    if at_rest:  # Until then its agent exports these. Pods that have ended are not scraped.
+        yield from ((VALUE, float(value), (name,)) for name, value in status.metrics.items())
+        if status.progress:
+            yield ITERATIONS, status.progress.iteration, ()
+        if status.progress and status.progress.iterations:
+            yield PLANNED, status.progress.iterations, ()

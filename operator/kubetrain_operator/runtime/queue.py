@@ -5,6 +5,7 @@ import logging
 import time
 from collections.abc import Awaitable, Callable
 
+from kubetrain_operator.runtime import instruments
 from kubetrain_operator.runtime.client import ApiError
 
 log = logging.getLogger(__name__)
@@ -25,6 +26,8 @@ class Queue:
         self._unhurried: dict[str, None] = {}  # An ordered set.
         self._timers: dict[str, asyncio.TimerHandle] = {}
         self._errors: dict[str, int] = {}
+        instruments.queue_depth.labels("change").set_function(lambda: len(self._wanted))
+        instruments.queue_depth.labels("progress").set_function(lambda: len(self._unhurried))
 
     def add(self, key: str) -> None:
         if key not in self._wanted and key not in self._running:
@@ -58,7 +61,8 @@ class Queue:
             if timer := self._timers.pop(key, None):
                 timer.cancel()
             try:
-                wake_at = await reconcile(key)
+                with instruments.reconcile_time.time():
+                    wake_at = await reconcile(key)
                 self._errors.pop(key, None)
             except Exception as error:  # One job's trouble must not stop the others.
                 count = self._errors[key] = self._errors.get(key, 0) + 1

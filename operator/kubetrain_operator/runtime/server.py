@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable
 from aiohttp import web
 from prometheus_client import generate_latest
 
+from kubetrain_operator.runtime import instruments
 from kubetrain_operator.runtime.lease import DURATION, Lease
 from kubetrain_operator.runtime.metrics import JobMetrics
 from kubetrain_operator.runtime.store import Store
@@ -37,7 +38,9 @@ async def start_server(store: Store, lease: Lease, synced: asyncio.Event) -> web
         return answer
 
     async def metrics(_: web.Request) -> web.Response:
-        text = await asyncio.to_thread(generate_latest, JobMetrics(list(store.jobs.values())))
+        instruments.leader.set(lease.held)
+        jobs = await asyncio.to_thread(generate_latest, JobMetrics(list(store.jobs.values()), time.time()))
+        text = generate_latest(instruments.REGISTRY) + jobs
         return web.Response(body=text, headers={"Content-Type": "text/plain; version=0.0.4; charset=utf-8"})
 
     app = web.Application()

@@ -1,1 +1,1 @@
-"""Generates the CRD and the field reference from the dataclasses in kubetrain.api."""
+"""Generates the CRD, and the references of fields and metrics."""

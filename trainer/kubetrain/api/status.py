@@ -38,6 +38,24 @@ class Failure:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Goodput:
+    queueing_seconds: float = described("Waiting for a queue, a quota or nodes.", 0.0)
+    starting_seconds: float = described("From having nodes to training, also after a resume or a resize.", 0.0)
+    training_seconds: float = described("Work that still stands. For a command, all the time that it ran.", 0.0)
+    saving_seconds: float = described("Training paused for checkpoints.", 0.0)
+    recovering_seconds: float = described("From a failure to training again.", 0.0)
+    redone_seconds: float = described("The rest of the time that it ran: work lost to a restart, or a stall.", 0.0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stopwatch:
+    activity: str | None = described("What is being timed.", None)
+    since: str | None = described("When its time was last added to `goodput`.", None)
+    reported_seconds: float = described("The training time in the last heartbeat.", 0.0)
+    inherited_seconds: float = described("The part of it that an earlier job on the same output spent.", 0.0)
+
+
+@dataclass(frozen=True, kw_only=True)
 class Columns:
     pods: str | None = described("Pods that run, out of `spec.replicas`.", None)
     iteration: str | None = described("Iterations completed, out of all.", None)
@@ -57,6 +75,7 @@ class Gang:
     started_at: str | None = described("When all were first seen running.", None)
     finished: list[int] = described("The replicas that have succeeded.", list)
     iteration: int = described("The lowest iteration seen. One above it shows progress.", 0)
+    saving_seconds: float = described("The saving time in its last heartbeat.", 0.0)
     suspect: str | None = described("The first pod seen to fail, while the true cause may still show up.", None)
     suspected_at: str | None = described("When it was seen.", None)
     closed: bool = described("The pods are being stopped, or are gone.", False)
@@ -80,6 +99,8 @@ class Status:
 
     # Only the operator sets the rest.
     counted_restarts: int | None = described("The restarts that count against `maxRestarts`.", None)
+    restarts_by_reason: dict[str, int] = described("`restarts`, by the reason of the failure.", dict)
+    goodput: Goodput | None = described("Where its time went, as of its last change. Suspension is left out.", None)
     observed_generation: int | None = described("The `metadata.generation` that this status describes.", None)
     replicas: int | None = described("Pods that run now.", None)
     image: str | None = described("The image, pinned at the first start.", None)
@@ -88,6 +109,9 @@ class Status:
     active_seconds: float | None = described("Time counted against the deadline before `activeSince`.", None)
     active_since: str | None = described("Since when the deadline's clock has been running.", None)
     columns: Columns | None = described("Texts for `kubectl get`. Not for programs.", None, internal=True)
+    stopwatch: Stopwatch | None = described(
+        "The operator's notes for `goodput`. Not for programs.", None, internal=True
+    )
     gang: Gang | None = described("The operator's record of the pods. Not for programs.", None, internal=True)
 
 

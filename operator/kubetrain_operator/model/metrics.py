@@ -1,0 +1,33 @@
+"""The metrics that the operator exports. The exporter, the dashboards and the metric reference all go by this list."""
+
+from kubetrain.api.metrics import MetricInfo
+
+STATE = MetricInfo("kubetrain_job_state", "gauge", "1 for the job's `status.state`, and 0 for the others.", ("state",))
+PHASE = MetricInfo("kubetrain_job_phase", "gauge", "1 for the job's `status.phase`, and 0 for the others.", ("phase",))
+INFO = MetricInfo("kubetrain_job_info", "gauge", "Always 1. Says why a job waits or has failed.", ("phase", "reason"))
+GPUS = MetricInfo("kubetrain_job_requested_gpus", "gauge", "GPUs that it holds or waits for; 0 if suspended or ended.")
+RESTARTS = MetricInfo("kubetrain_job_restarts_total", "counter", "Restarts, by the failure's reason.", ("reason",))
+TIME = MetricInfo(
+    "kubetrain_job_time_seconds",
+    "gauge",
+    "`status.goodput`: time spent `queueing`, `starting`, `training`, `saving`, `recovering` or `redone`.",
+    ("activity",),
+)
+JOB_METRICS = (STATE, PHASE, INFO, GPUS, RESTARTS, TIME)
+
+LEADER = MetricInfo("kubetrain_operator_leader", "gauge", "1 on the replica that holds the Lease, else 0.")
+QUEUE_DEPTH = MetricInfo(
+    "kubetrain_operator_queue_depth",
+    "gauge",
+    "Jobs that wait for a pass, in the lane `change` or `progress`.",
+    ("lane",),
+)
+RECONCILE_TIME = MetricInfo("kubetrain_operator_reconcile_seconds", "histogram", "How long a pass over one job took.")
+API_REQUESTS = MetricInfo(
+    "kubetrain_operator_api_requests_total",
+    "counter",
+    "Requests to the API server, without watches: `ok`, `stale` (404, 409), `refused`, or `error` (429, 5xx, none).",
+    ("result",),
+)
+MEMORY = MetricInfo("kubetrain_operator_memory_bytes", "gauge", "The process's resident memory.")
+OPERATOR_METRICS = (LEADER, QUEUE_DEPTH, RECONCILE_TIME, API_REQUESTS, MEMORY)

@@ -1,0 +1,69 @@
+"""Divides a job's time among what it was doing. The books change only when the job does, so waiting costs no writes."""
+
+from dataclasses import replace
+
+from kubetrain.api.enums import TrainerState
+from kubetrain.api.status import Goodput, Phase, Stopwatch
+from kubetrain_operator.model.job import Job
+from kubetrain_operator.model.text import format_time, parse_time
+from kubetrain_operator.plan.observe import latest_heartbeat
+from kubetrain_operator.plan.scene import Scene
+
+
+def account_for_time(scene: Scene, *, restarted: bool) -> Scene:
+    watch, beat = scene.status.stopwatch or Stopwatch(), latest_heartbeat(scene)
+    activity = _activity(scene, recovering=restarted or watch.activity == "recovering")
+    # Until the trainer has loaded its checkpoint it reports 0, which is no news.
+    reported = beat.training_seconds if beat and beat.progress and beat.training_seconds else watch.reported_seconds
+    saved = max(0.0, beat.saving_seconds - scene.gang.saving_seconds) if beat else 0.0
+    if (activity, reported, saved) == (watch.activity, watch.reported_seconds, 0.0):
+        return scene
+
+    seconds = _with_open_interval(scene.job, scene.now)
+    inherited = watch.inherited_seconds
+    if scene.job.spec.task and scene.status.start_time:
+        # Training that is older than this job was done by another, on the same output.
+        inherited = max(inherited, round(reported - (scene.now - parse_time(scene.status.start_time)), 3))
+        ran = seconds["training"] + seconds["saving"] + seconds["redone"]
+        seconds["training"], seconds["saving"] = max(0.0, reported - inherited), seconds["saving"] + saved
+        rest = ran - seconds["training"] - seconds["saving"]
+        seconds["redone"] = max(0.0, rest)
+        if rest < 0:  # It began to train before we heard of it.
+            late = "recovering" if watch.activity == "recovering" else "starting"
+            seconds[late] = max(0.0, seconds[late] + rest)
+    if beat and saved:
+        scene = scene.with_gang(saving_seconds=beat.saving_seconds)
+    since = format_time(scene.now) if activity else None
+    return scene.with_status(
+        goodput=Goodput(**{f"{name}_seconds": round(value, 3) for name, value in seconds.items()}),
+        stopwatch=replace(
+            watch, activity=activity, since=since, reported_seconds=reported, inherited_seconds=inherited
+        ),
+    )
+
+
+def seconds_by_activity(job: Job, now: float) -> dict[str, float]:
+    """Up to now. For a task that runs, up to its last heartbeat: only the next can tell what it has done since."""
+    watch = job.status.stopwatch
+    unknown = job.spec.task and watch and watch.activity == "running"
+    return _with_open_interval(job, None if unknown else now)
+
+
+def _with_open_interval(job: Job, now: float | None) -> dict[str, float]:
+    seconds = {name.removesuffix("_seconds"): value for name, value in vars(job.status.goodput or Goodput()).items()}
+    watch = job.status.stopwatch
+    if now is not None and watch and watch.activity and watch.since:
+        running = "redone" if job.spec.task else "training"  # A task's heartbeat then claims its share.
+        seconds[running if watch.activity == "running" else watch.activity] += max(0.0, now - parse_time(watch.since))
+    return seconds
+
+
+def _activity(scene: Scene, *, recovering: bool) -> str | None:
+    status = scene.status
+    if scene.job.ended or status.phase is Phase.SUSPENDED:
+        return None
+    if status.state == TrainerState.RUNNING:
+        return "running"
+    if recovering:
+        return "recovering"
+    return "starting" if scene.gang.placed_at or scene.gang.started_at else "queueing"

@@ -1,0 +1,25 @@
+"""The metric reference, in Markdown."""
+
+from kubetrain.api.metrics import TRAINER_METRICS
+from kubetrain_operator.model.metrics import JOB_METRICS, OPERATOR_METRICS
+
+_SECTIONS = (
+    (
+        "From training pods",
+        "Each also has the labels `namespace` and `trainingjob`. Once a job is suspended or has ended, the operator "
+        "exports\nits last `kubetrain_metric`, `kubetrain_iterations_total` and `kubetrain_planned_iterations`.",
+        TRAINER_METRICS,
+    ),
+    ("From the operator, about each job", "Each also has the labels `namespace` and `trainingjob`.", JOB_METRICS),
+    ("From the operator, about itself", "Each replica exports these.", OPERATOR_METRICS),
+)
+
+
+def build_metric_reference() -> str:
+    lines = ["# Metric reference", "", "<!-- Generated from the code by `make generate`. Do not edit. -->"]
+    for title, note, metrics in _SECTIONS:
+        lines += ["", f"## {title}", "", note, "", "| Metric | Type | Labels | Meaning |", "|---|---|---|---|"]
+        for metric in metrics:
+            labels = ", ".join(f"`{label}`" for label in metric.labels)
+            lines.append(f"| `{metric.name}` | {metric.kind} | {labels} | {metric.description} |")
+    return "\n".join(lines) + "\n"

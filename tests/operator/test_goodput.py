@@ -1,0 +1,99 @@
+"""Where a job's time goes, in status and in the operator's metrics."""
+
+from prometheus_client import generate_latest
+from prometheus_client.parser import text_string_to_metric_families
+
+from kubetrain.api.enums import TrainerState
+from kubetrain.api.heartbeat import Fault, Progress
+from kubetrain.api.status import Goodput
+from kubetrain_operator.model.job import Job
+from kubetrain_operator.runtime.metrics import JobMetrics
+from tests.operator.world import COMMAND, TASK, World
+
+
+def training(seconds, saving=0, state=TrainerState.RUNNING):
+    progress = Progress(iteration=int(seconds), iterations=5000)
+    return {"state": state, "progress": progress, "training_seconds": seconds, "saving_seconds": saving}
+
+
+def report(world, after, *arguments):
+    world.heartbeat = world.beat(**training(*arguments))
+    world.step(after)
+
+
+def scrape(world, after=0):
+    text = generate_latest(JobMetrics([Job.parse(world.body)], world.now + after)).decode()
+    samples = [sample for family in text_string_to_metric_families(text) for sample in family.samples]
+    assert all((s.labels.pop("namespace"), s.labels.pop("trainingjob")) == ("default", "job") for s in samples)
+    return {(sample.name.removeprefix("kubetrain_"), *sample.labels.values()): sample.value for sample in samples}
+
+
+def test_a_job_that_queues_saves_crashes_and_is_suspended_has_each_second_in_one_place():
+    world = World({**TASK, "replicas": 1})
+    world.step(100)
+    world.start()
+    report(world, 20, 0)
+    report(world, 65, 60, 5)  # Its checkpoint holds 40 of these 60 seconds.
+    world.exit(0, 1, fault=Fault(reason="WorkerError"), **training(60, 5))
+    world.step()
+    world.step(7)
+    world.start()
+    report(world, 8, 40)
+    report(world, 52, 90, 2)
+    world.edit(suspend=True)
+    world.reap()
+    world.step(3600)
+    assert world.status.goodput == Goodput(
+        queueing_seconds=100,
+        starting_seconds=20,
+        training_seconds=90,
+        saving_seconds=7,
+        recovering_seconds=15,
+        redone_seconds=20,
+    )
+
+
+def test_a_run_too_short_to_be_seen_running_still_has_its_training_time():
+    world = World({**TASK, "replicas": 1}).start()
+    world.now += 10
+    world.exit(0, 0, **training(3, state=TrainerState.FINISHED))
+    world.step()
+    assert world.status.goodput == Goodput(starting_seconds=7, training_seconds=3)
+
+
+def test_training_by_an_earlier_job_on_the_same_output_does_not_count():
+    world = World(TASK).start()
+    report(world, 0, 1000)
+    report(world, 30, 1030)
+    assert world.status.goodput == Goodput(training_seconds=30)
+
+
+def test_time_runs_on_in_the_metrics_with_no_write():
+    waiting, running = World(TASK), World(COMMAND).start()
+    for world, activity in ((waiting, "queueing"), (running, "training")):
+        before = world.status
+        world.step(500)
+        assert world.status == before
+        assert scrape(world)["job_time_seconds", activity] == 500
+
+
+def test_counters_start_at_0_and_an_ended_job_leaves_its_last_values():
+    world = World({**TASK, "accelerator": "gpu", "devices": 4}).start()
+    seen = scrape(world)
+    assert (seen["job_restarts_total", "PodDeleted"], seen["job_requested_gpus",]) == (0, 8)
+    assert ("iterations_total",) not in seen
+
+    del world.all_pods[world.pods[0]["metadata"]["name"]]
+    world.step()
+    assert scrape(world)["job_info", "Restarting", "PodDeleted"] == 1
+    world.reap()
+    world.wake()
+    world.start()
+    for replica in (0, 1):
+        world.exit(replica, 0, metrics={'odd "name"\n': "nan", "loss": "0.25"}, **training(9, 0, TrainerState.FINISHED))
+    world.step()
+    seen = scrape(world)
+    assert (seen["job_restarts_total", "PodDeleted"], seen["job_requested_gpus",]) == (1, 0)
+    assert (seen["metric", "loss"], seen["iterations_total",], seen["planned_iterations",]) == (0.25, 9, 5000)
+    assert ("metric", 'odd "name"\n') in seen
+    assert (seen["job_state", "FINISHED"], seen["job_state", "RUNNING"], seen["job_phase", "Succeeded"]) == (1, 0, 1)

@@ -7,7 +7,7 @@ import sys
 import pytest
 from safetensors.torch import load_file
 
-from tests.support.processes import is_gone, job_file, kubetrain, running, until
+from tests.support.processes import children_of, is_gone, job_file, kubetrain, running, until
 from tests.support.tasks import Noisy, assert_same, files_in, fit, log_of, status_of, weights_of
 
 pytestmark = pytest.mark.slow
@@ -131,6 +131,15 @@ def test_sigterm_saves_and_exits_143_with_no_iteration_lost(folder, expected, ta
     assert (done.returncode, "Resuming from" in done.stderr) == (0, True), done.stderr
     assert [row["iteration"] for row in log_of(folder / "runs/job")] == [1, 2, 3, 4, 5, 6]
     assert_same(load_file(folder / "runs/job/model.safetensors"), expected, 1e-5)
+
+
+@pytest.mark.parametrize("target", ["the command", "the whole group"])
+def test_sigterm_while_torch_is_still_being_imported_exits_143(folder, target):
+    with running("run", job_file(folder, **HELD), cwd=folder) as process:
+        agent = until(lambda: children_of(process.pid))[0]
+        until(lambda: children_of(agent))
+        os.kill(process.pid if target == "the command" else -process.pid, signal.SIGTERM)
+        assert process.wait(100) == 143, (folder / "printed").read_text()
 
 
 SLOW_DISK = """

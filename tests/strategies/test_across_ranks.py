@@ -87,7 +87,7 @@ def test_a_rank_left_with_no_samples_does_not_hang_or_touch_batchnorm_or_metrics
     (first, means), (second, other_means) = on_ranks(train, 2)
     assert means == other_means == [3.5, 9.0]
     assert (first[1][-1], second[1][-1]) == (2, 1)  # Batches that BatchNorm has counted.
-    assert_same(second[1], second[0])
+    assert_same(second[1], first[0])  # As rank 0 handed them over before the last iteration.
 
 
 @pytest.mark.parametrize("strategy", ["ddp_sharded", "fsdp", "deepspeed_stage_1", "deepspeed_stage_3"])

@@ -2,8 +2,9 @@
 
 import signal
 
-# A signal to the whole group must leave the parent alive, to report how its workers end.
-signal.signal(signal.SIGTERM, signal.SIG_IGN)
+# A signal to the whole group must leave the parent alive, to report how its workers end. Blocked and not ignored,
+# so that a worker which gets one just after its fork does not lose it.
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
 
 import torch._dynamo  # noqa: E402, F401  Building the first optimizer would import it.
 

@@ -27,7 +27,7 @@ from kubetrain.training.trainer import Trainer
 
 
 def main(assignment: Assignment, seat: Seat, generation: int, line: Any, listener: socket.socket | None) -> None:
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The agent turns Ctrl-C into a clean stop.
     threading.Thread(target=_end_with_agent, args=(line,), name="lifeline", daemon=True).start()
     agent = outlet.current = outlet.Outlet(

@@ -24,6 +24,8 @@ HEARTBEAT, METRICS = b"H", b"M"
 
 _SECONDS_TO_EXPLAIN = 3.0
 """After a fault, how long the other workers get to say what they saw before they are killed."""
+_SECONDS_TO_EXIT = 600.0
+"""After the run has finished: long enough for a logger's last upload, but a stray thread does not hold the pod."""
 
 _forks = multiprocessing.get_context("forkserver")
 
@@ -32,6 +34,9 @@ def warm_up(workers: int) -> multiprocessing.context.ForkServerContext:
     """Start the warm parent, which imports torch while the agents find each other."""
     os.environ.setdefault("OMP_NUM_THREADS", str(max(usable_cpus() // workers, 1)))
     os.environ.setdefault("PYTHONUNBUFFERED", "1")
+    os.environ.setdefault(
+        "PYTORCH_NVML_BASED_CUDA_CHECK", "1"
+    )  # The other check would make CUDA unusable after a fork.
     _forks.set_forkserver_preload(["kubetrain.agent.warm"])
     multiprocessing.forkserver.ensure_running()
     return _forks
@@ -86,6 +91,8 @@ class Workers:
             if exit_code is not None:
                 worker.has_ended = True
                 self._note_end(worker, exit_code)
+        if self.have_finished():
+            self._give_up_in(_SECONDS_TO_EXIT)
 
     def stop(self) -> None:
         """Ask for a save and a stop. The bound on that is the pod's grace period."""
@@ -131,7 +138,7 @@ class Workers:
             return
         if exit_code == -signal.SIGTERM:
             # Before training there is nothing to save, so SIGTERM simply ends a worker. Its peers would wait for ever.
-            self._deadline = min(self._deadline, time.monotonic() + _SECONDS_TO_EXPLAIN)
+            self._give_up_in(_SECONDS_TO_EXPLAIN)
             return
         if exit_code < 0:
             reason, message = WORKER_KILLED, f"rank {worker.rank} was killed by {signal.Signals(-exit_code).name}."
@@ -142,4 +149,7 @@ class Workers:
 
     def _note_fault(self, fault: Fault) -> None:
         self.faults.append(fault)
-        self._deadline = min(self._deadline, time.monotonic() + _SECONDS_TO_EXPLAIN)
+        self._give_up_in(_SECONDS_TO_EXPLAIN)
+
+    def _give_up_in(self, seconds: float) -> None:
+        self._deadline = min(self._deadline, time.monotonic() + seconds)

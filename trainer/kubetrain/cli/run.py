@@ -61,7 +61,7 @@ def _supervise(replicas: Replicas, signals: list[int], grace: float) -> list[Hea
         for replica, process in enumerate(replicas.processes):
             if replica not in beats and process.poll() is not None:
                 beat = replicas.last_word(replica, time.time())
-                is_our_doing = has_asked and beat.fault and beat.fault.rank is None
+                is_our_doing = (has_asked or signals) and beat.fault and beat.fault.rank is None
                 beats[replica] = replace(beat, fault=None) if is_our_doing else beat
                 if beat.state is not TrainerState.FINISHED:
                     stop_at = min(stop_at, now + _SECONDS_TO_EXPLAIN)

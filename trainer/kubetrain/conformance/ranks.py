@@ -67,7 +67,7 @@ def _collect(lines: list[Any], deadline: float) -> list[Any]:
 def _be_rank(function: bytes, variables: dict[str, str], line: Any, store: socket.socket | None) -> None:
     from kubetrain.strategies import meeting
 
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
     os.environ.update(variables)
     parent: Any = multiprocessing.parent_process()
     with meeting.hosting(store.detach() if store else None):

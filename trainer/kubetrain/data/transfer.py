@@ -6,16 +6,15 @@ from collections.abc import MutableMapping
 from typing import Any
 
 import torch
-from torch.nn.utils.rnn import PackedSequence
 
 
 def transfer(data: Any, device: torch.device) -> Any:
     """Lists and dicts are copied, so that a loss function that takes them apart leaves the micro-batch whole."""
     if isinstance(data, torch.Tensor):
         return data.to(device, non_blocking=device.type == "cuda")
-    if isinstance(data, PackedSequence):  # A named tuple, part of which must stay on the host.
-        return data.to(device=device)
     if isinstance(data, tuple) and hasattr(data, "_fields"):
+        if hasattr(data, "to"):  # A PackedSequence, part of which must stay on the host.
+            return data.to(device)
         return type(data)(*(transfer(item, device) for item in data))
     if isinstance(data, list | tuple):
         return type(data)(transfer(item, device) for item in data)

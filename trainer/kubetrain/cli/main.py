@@ -21,6 +21,12 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("job", type=Path, metavar="JOB.yaml")
     run.add_argument("--output", metavar="DIR", help="write here instead of to spec.output")
 
+    validate = commands.add_parser("validate", help="check a job file, with no cluster", allow_abbrev=False)
+    validate.add_argument("job", type=Path, metavar="JOB.yaml")
+
+    convert = commands.add_parser("convert", help="print a Kubeflow job as a TrainingJob", allow_abbrev=False)
+    convert.add_argument("job", type=Path, metavar="KUBEFLOW.yaml")
+
     commands.add_parser("strategies", help="list the strategies, and what each needs")
 
     conformance = commands.add_parser("conformance", help="compare a strategy with plain torch", allow_abbrev=False)
@@ -55,6 +61,15 @@ def _dispatch(arguments: argparse.Namespace) -> int:
         from kubetrain.cli.run import run
 
         return run(arguments.job, arguments.output)
+    if arguments.command == "validate":
+        from kubetrain.cli.job_file import read_job
+
+        print(f"{arguments.job}: {read_job(arguments.job).name} is a valid TrainingJob.")
+        return 0
+    if arguments.command == "convert":
+        from kubetrain.cli.convert import convert
+
+        return convert(arguments.job)
     if arguments.command == "strategies":
         from kubetrain.cli.strategies import list_strategies
 

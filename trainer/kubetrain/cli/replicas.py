@@ -24,12 +24,11 @@ class Replicas:
     def __init__(self, job: JobFile, folder: Path) -> None:
         self._job, self._folder = job, folder
         self.processes: list[subprocess.Popen[bytes]] = []
-        self._variables = self._job_variables()
 
     def start(self) -> None:
         spec = self._job.spec
         threads = max(usable_cpus() // (spec.replicas * spec.device_count), 1)
-        environment = {"OMP_NUM_THREADS": str(threads), **ON_LOOPBACK, **os.environ, **self._variables}
+        environment = {"OMP_NUM_THREADS": str(threads), **ON_LOOPBACK, **os.environ}
         if self._job.source_files:
             (source := self._folder / "source").mkdir()
             for name, text in self._job.source_files.items():
@@ -51,14 +50,15 @@ class Replicas:
         fault = Fault(reason=reason, message=f"replica {replica} {how}.", exit_code=exit_code, time=ended_at)
         return Heartbeat(state=TrainerState.INTERRUPTED, fault=fault)
 
-    def _job_variables(self) -> dict[str, str]:
-        spec = self._job.spec
-        variables = {str(each.get("name")): str(each.get("value", "")) for each in spec.env if "valueFrom" not in each}
+    def _variables(self, ours: dict[str, str]) -> dict[str, str]:
+        """As in a pod, a value can refer to the variables before it."""
+        spec, variables = self._job.spec, dict(ours)
         if spec.output:
             location = resolve(spec.output)
-            variables[api.OUTPUT_VARIABLE] = (
-                location if is_in_object_store(location) else str(Path(location).expanduser().absolute())
-            )
+            is_path = not is_in_object_store(location)
+            variables[api.OUTPUT_VARIABLE] = str(Path(location).expanduser().absolute()) if is_path else location
+        for each in (each for each in spec.env if "valueFrom" not in each):
+            variables[str(each.get("name"))] = _expanded(str(each.get("value", "")), variables)
         return variables
 
     def _on_own_gpus(self, replica: int, environment: dict[str, str]) -> dict[str, str]:
@@ -88,7 +88,8 @@ class Replicas:
             folder.mkdir()
             (folder / api.ASSIGNMENT_FILE).write_text(json.dumps(encode(assignment)))
             command = [sys.executable, "-m", "kubetrain.agent", str(folder)]
-            self.processes.append(subprocess.Popen(command, env=self._on_own_gpus(replica, environment)))
+            variables = self._on_own_gpus(replica, environment | self._variables({}))
+            self.processes.append(subprocess.Popen(command, env=variables))
         while not (port_file := folders[0] / api.PORT_FILE).exists():
             if self.processes[0].poll() is not None:
                 return
@@ -106,11 +107,15 @@ class Replicas:
         # A pod finds its ConfigMap's files in the working folder.
         folder = self._folder / "source" if self._job.source_files else None
         for replica in range(spec.replicas):
-            known = api.torchrun_variables(spec, replica, _HOST, port) | self._variables
-            command = [api.rewrite_word(word, known, known.__getitem__, str) for word in spec.command]
+            known = self._variables(api.torchrun_variables(spec, replica, _HOST, port))
+            command = [_expanded(word, known) for word in spec.command]
             try:
                 self.processes.append(
                     subprocess.Popen(command, env=self._on_own_gpus(replica, environment | known), cwd=folder)
                 )
             except OSError as error:
                 raise FieldError(("command",), f"cannot run {command[0]!r}: {error.strerror}.") from None
+
+
+def _expanded(text: str, variables: dict[str, str]) -> str:
+    return api.rewrite_word(text, variables, variables.__getitem__, str)

@@ -4,7 +4,6 @@ import os
 import shutil
 import subprocess
 import sys
-import warnings
 from pathlib import Path
 
 import yaml
@@ -55,15 +54,11 @@ def install_text(helm: str) -> str:
 
 def generated_files() -> dict[Path, str]:
     """All but install.yaml, which needs helm."""
-    with warnings.catch_warnings():
-        # The SDK prefers its second dashboard model, which older releases of Grafana cannot load.
-        warnings.filterwarnings("ignore", "Prefer using dashboardv2")
-        dashboards = {CHART / f"dashboards/{name}.json": to_json(build()) for name, build in DASHBOARDS.items()}
     return {
         CHART / "files/crd.yaml": crd_text(),
         REPO / "docs/reference.md": build_reference(),
         REPO / "docs/metrics.md": build_metric_reference(),
-        **dashboards,
+        **{CHART / f"dashboards/{name}.json": to_json(build()) for name, build in DASHBOARDS.items()},
     }
 
 

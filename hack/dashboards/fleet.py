@@ -66,10 +66,10 @@ def _jobs():
         "Progress": (progress, "percentunit"),
         "Time left": (_per_job("kubetrain_eta_seconds"), "s"),
         "Loss": (_per_job("kubetrain_metric", where=', name="loss"'), "short"),
-        "GPUs": (GPUS, "none"),
-        "Queued for": (_per_job("kubetrain_job_time_seconds", where=', activity="queueing"'), "s"),
         "Restarts": (f"{by_job} ({RESTARTS})", "none"),
         "Goodput": (f"{TRAINING} / {by_job} ({TIME})", "percentunit"),
+        "GPUs": (GPUS, "none"),
+        "Queued for": (_per_job("kubetrain_job_time_seconds", where=', activity="queueing"'), "s"),
     }
     jobs = _per_job("kubetrain_job_info", "phase", "reason")
     return job_table(

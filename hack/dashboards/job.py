@@ -70,7 +70,7 @@ def _speed():
     samples = f"sum(rate(kubetrain_samples_total{{{JOB}}}[$__rate_interval]))"
     busy = _rate_by_rank("iteration_seconds")
     return [
-        graph("Throughput", "Samples a second, over all ranks.", "suffix: /s", {"samples": samples}),
+        graph("Throughput", "Samples a second, over all ranks.", "suffix:/s", {"samples": samples}),
         graph(
             "Iteration time by rank",
             "Waiting for data, and the update. Ranks wait for each other, so one slow rank raises all.",

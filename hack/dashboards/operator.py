@@ -8,7 +8,7 @@ RESULT_COLOURS = {"ok": "green", "stale": "blue", "refused": "orange", "error": 
 
 def _quantile(share):
     buckets = "sum by (le) (rate(kubetrain_operator_reconcile_seconds_bucket[$__rate_interval]))"
-    return f"histogram_quantile({share}, {buckets})"
+    return f"histogram_quantile({share}, {buckets}) >= 0"  # With no passes it is NaN.
 
 
 def _headline():

@@ -85,7 +85,8 @@ def _setting(name, value):
 
 def number(title, description, expression, unit, *, width=3, decimals=None, colour="text", bad_from=None, names=None):
     """One current value. It turns red at `bad_from`; `names` shows a value as a coloured word."""
-    panel = _panel(stat.Panel(), title, description, width, 3).unit(unit).with_target(_query(expression).instant())
+    panel = _panel(stat.Panel(), title, description, width, 4).unit(unit).text_mode(kinds.BigValueTextMode.VALUE)
+    panel.with_target(_query(expression).instant().legend_format(" "))
     panel.graph_mode(kinds.BigValueGraphMode.NONE).reduce_options(common.ReduceDataOptions().calcs(["lastNotNull"]))
     steps = [models.Threshold(color=colour), *([models.Threshold(value=bad_from, color="red")] if bad_from else [])]
     panel.thresholds(dashboard.ThresholdsConfig().mode(models.ThresholdsMode.ABSOLUTE).steps(steps))
@@ -110,6 +111,8 @@ def graph(title, description, unit, series, *, width=8, height=7, stacked=False,
         panel.min(0)
     if unit == "none":  # A count.
         panel.decimals(0).axis_soft_max(4).line_interpolation(kinds.LineInterpolation.STEP_AFTER)
+    if unit == "percentunit":  # Or a share of 0.5% would fill the graph.
+        panel.axis_soft_max(0.2)
     if stacked:
         panel.fill_opacity(60).stacking(common.StackingConfig().mode(kinds.StackingMode.NORMAL))
     for name, colour in (colours or {}).items():
@@ -121,7 +124,7 @@ def graph(title, description, unit, series, *, width=8, height=7, stacked=False,
 
 def job_table(title, description, jobs, columns, *, width=24, height=8):
     """A row for each series of `jobs`, linked to its dashboard. `columns` maps a heading to a query and a unit."""
-    panel = _panel(table.Panel(), title, description, width, height)
+    panel = _panel(table.Panel(), title, description, width, height).min_width(90)
     on_these = [f"({query}) and on (namespace, trainingjob) {jobs}" for query, _ in columns.values()]
     for index, expression in enumerate([jobs, *on_these]):
         panel.with_target(_query(expression, index).instant().format(PromQueryFormat.TABLE))

@@ -5,6 +5,8 @@ import json
 import os
 import subprocess
 import time
+import urllib.parse
+import urllib.request
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -155,3 +157,8 @@ def read_from_claim(start: Callable[..., Job], *paths: str) -> list[bytes]:
     job = start(shell("; ".join(f'base64 "$KUBETRAIN_OUTPUT/{path}"; echo -' for path in paths), output="pvc://runs"))
     job.until(phase="Succeeded")
     return [base64.b64decode(part) for part in job.log(job.pods()[0]).split("-")[:-1]]
+
+
+def prometheus(query: str) -> list[float]:
+    with urllib.request.urlopen(f"http://127.0.0.1:9090/api/v1/query?query={urllib.parse.quote(query)}") as answer:
+        return [float(series["value"][1]) for series in json.load(answer)["data"]["result"]]

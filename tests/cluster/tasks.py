@@ -29,6 +29,7 @@ class Line(kt.Task):
         if self.steps == 10 and self.crash_rank is not None and torch.distributed.get_rank() == self.crash_rank:
             raise ValueError("the tenth step is cursed")
         x, y = batch
+        kt.report(largest_input=x.max())
         return nn.functional.mse_loss(self.net(x), y)
 
     def make_optimizer(self):

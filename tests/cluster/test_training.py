@@ -2,8 +2,6 @@
 
 import json
 import subprocess
-import urllib.parse
-import urllib.request
 from pydoc_data.topics import topics
 
 import pytest
@@ -22,6 +20,7 @@ from tests.cluster.kube import (
     line,
     needs_own_cluster,
     on_separate_nodes,
+    prometheus,
     read_from_claim,
     set_gpus,
 )
@@ -29,11 +28,6 @@ from tests.cluster.kube import (
 
 def example(name, **changes):
     return {**yaml.safe_load((REPO / f"manifests/examples/{name}.yaml").read_text())["spec"], **changes}
-
-
-def prometheus(query):
-    with urllib.request.urlopen(f"http://127.0.0.1:9090/api/v1/query?query={urllib.parse.quote(query)}") as answer:
-        return [float(series["value"][1]) for series in json.load(answer)["data"]["result"]]
 
 
 def test_digits_learns_on_two_pods_on_two_nodes_and_status_follows_it(start, name):
@@ -61,12 +55,15 @@ def test_digits_learns_on_two_pods_on_two_nodes_and_status_follows_it(start, nam
     assert float(final["metrics"]["val_accuracy"]) >= 0.95
     assert final["columns"]["iteration"] == "1380/1380"
     assert (final["restarts"], final.get("warnings")) == (0, None)
+    assert final["goodput"]["trainingSeconds"] > 0
+    assert sum(final["goodput"].values()) == pytest.approx(final["activeSeconds"], abs=0.5)
     assert len({pod["spec"]["nodeName"] for pod in job.pods()}) == 2
     if OWN_CLUSTER:
         labels = f'namespace="default",trainingjob="{name}"'
         assert prometheus(f'last_over_time(kubetrain_metric{{name="loss",{labels},pod=~"{name}.*"}}[10m])')
         from_operator = f'kubetrain_metric{{name="loss",{labels},pod=~"kubetrain-.*"}}'
         assert eventually(lambda: prometheus(from_operator)) == [float(final["metrics"]["loss"])]
+        assert prometheus(f'kubetrain_iterations_total{{{labels},pod=~"kubetrain-.*"}}') == [1380]
         assert prometheus(f'kubetrain_job_state{{state="FINISHED",{labels}}}') == [1]
 
 

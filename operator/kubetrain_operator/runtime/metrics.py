@@ -47,7 +47,7 @@ def _samples(job: Job, now: float) -> Iterator[tuple[MetricInfo, float, tuple[st
     yield GPUS, spec.replicas * spec.device_count if spec.device_type == DeviceType.GPU and not at_rest else 0, ()
     yield from ((RESTARTS, status.restarts_by_reason.get(reason, 0), (reason,)) for reason in RESTART_REASONS)
     yield from ((TIME, seconds, (activity,)) for activity, seconds in seconds_by_activity(job, now).items())
-    if at_rest:  # Until then its agent exports these. Pods that have ended are not scraped.
+    if status.state != TrainerState.RUNNING:  # While it trains, its agent exports these.
         yield from ((VALUE, float(value), (name,)) for name, value in status.metrics.items())
         if status.progress:
             yield ITERATIONS, status.progress.iteration, ()

@@ -6,7 +6,7 @@ from kubetrain_operator.model.metrics import JOB_METRICS, OPERATOR_METRICS
 _SECTIONS = (
     (
         "From training pods",
-        "Each also has the labels `namespace` and `trainingjob`. Once a job is suspended or has ended, the operator "
+        "Each also has the labels `namespace` and `trainingjob`. While a job is not `RUNNING`, the operator "
         "exports\nits last `kubetrain_metric`, `kubetrain_iterations_total` and `kubetrain_planned_iterations`.",
         TRAINER_METRICS,
     ),

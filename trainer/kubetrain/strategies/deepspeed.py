@@ -71,12 +71,12 @@ class DeepSpeedStrategy(Strategy):
 
     def train_pass(self, forward: Forward, last: bool) -> None:
         self._engine.set_gradient_accumulation_boundary(last)
-        self._engine.backward(self._engine(lambda: self._same_on_all_ranks(forward())), scale_wrt_gas=False)
+        self._engine.backward(self._forward(lambda: self._same_on_all_ranks(forward())), scale_wrt_gas=False)
         if not last:
             self._engine.step()  # Between boundaries this only counts.
 
     def evaluation_pass(self, forward: Forward) -> None:
-        self._engine(forward)
+        self._forward(forward)
 
     def unscale_and_check(self, optimizer: Optimizer, scale: float) -> Tensor | float:
         self._unused = self._usage.unused_among(self._trainable, self.world)
@@ -134,18 +134,31 @@ class DeepSpeedStrategy(Strategy):
         warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
         # Only inference uses this op, and building it takes minutes and a compiler.
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-        bucket = min(self.bucket_size, sum(each.numel() for each in self._trainable) + 64)
-        zero = {"stage": self.stage, "reduce_bucket_size": bucket}
-        # By default stage 3 keeps up to a billion parameters whole between the forward and the backward pass.
-        zero |= {"stage3_param_persistence_threshold": 0, "stage3_max_reuse_distance": 0}
-        zero["stage3_prefetch_bucket_size"] = bucket // 128
+        zero = {
+            "stage": self.stage,
+            "reduce_bucket_size": min(self.bucket_size, sum(each.numel() for each in self._trainable) + 64),
+            "stage3_param_persistence_threshold": 0,
+        }
         config = {
             "train_micro_batch_size_per_gpu": 1,  # Unused: the trainer weighs the micro-batches.
             "gradient_clipping": 0.0,  # Its default would clip at 1.
             "zero_allow_untested_optimizer": True,
             "zero_optimization": zero,
         }
-        return deepspeed.initialize(model=Root(model), optimizer=optimizer, config=config)[0]
+        engine = deepspeed.initialize(model=(root := Root(model)), optimizer=optimizer, config=config)[0]
+        # A loss function uses the task's own parameters outside any forward(), and maybe on one rank only.
+        for parameter in model.parameters(recurse=False) if self.stage == 3 else ():
+            deepspeed.zero.register_external_parameter(root, parameter)
+        return engine
+
+    def _forward(self, forward: Forward) -> Any:
+        if self.stage == 3:
+            # It would fetch ahead by its trace of an earlier pass: that fails when a pass uses other parameters, and
+            # by default keeps up to a billion of them whole.
+            coordinator = self._engine.optimizer._get_param_coordinator()
+            if not coordinator.is_invalid_trace():
+                coordinator._invalidate_trace()
+        return self._engine(forward)
 
     def _same_on_all_ranks(self, loss: Tensor) -> Tensor:
         """The engine reduces gradients as they arrive, so all ranks must produce the same ones in the same order."""

@@ -183,6 +183,15 @@ def test_sigterm_during_a_long_evaluation_saves_and_the_resume_finishes_that_ite
     assert [(row["iteration"], row.get("val_index")) for row in log_of(tmp_path)] == readers
 
 
+@pytest.fixture
+def keyboard():
+    """A shell starts a background job, such as CI, with SIGINT ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+@pytest.mark.usefixtures("keyboard")
 def test_ctrl_c_saves_before_it_is_raised(tmp_path):
     interrupt = kt.make_extension(at(2))(lambda _: os.kill(os.getpid(), signal.SIGINT))
     with pytest.raises(KeyboardInterrupt):

@@ -1,3 +1,4 @@
+import importlib
 import urllib.request
 
 import pytest
@@ -121,6 +122,7 @@ def test_report_does_nothing_outside_training():
 
 
 def test_extensions_can_be_written_as_in_a_job_file(capsys):
+    importlib.import_module("ipykernel")  # Merely having it imported is not being in a notebook.
     fit(extensions=[{"type": "ProgressBar", "trigger": "2 iterations", "options": {"seconds": 0}}])
     assert [line.split(":")[0].split(",")[0] for line in capsys.readouterr().err.splitlines()] == [
         f"iteration {number}/6" for number in (2, 4, 6, 6)

@@ -35,7 +35,8 @@ def check_arguments(
     parameters = list(inspect.signature(function).parameters.values())[isinstance(factory, type) :]
     named = {parameter.name: parameter for parameter in parameters if parameter.kind in _NAMED}
     # The constructors of object and of nn.Module declare **kwargs only to refuse them.
-    is_bare = function.__qualname__ in ("object.__init__", "Module.__init__")
+    author = next((base.__name__ for base in getattr(factory, "__mro__", ()) if "__init__" in vars(base)), None)
+    is_bare = author in ("object", "Module")
     takes_any = not is_bare and any(parameter.kind is inspect.Parameter.VAR_KEYWORD for parameter in parameters)
     spellings = {camel_case(name): parameter for name, parameter in named.items()} | named
     owner = getattr(factory, "__name__", repr(factory))

@@ -26,7 +26,7 @@ class ProgressBar(Extension):
 
     def initialize(self, trainer: "Trainer") -> None:
         if trainer.rank == 0:
-            if sys.stderr.isatty() or "ipykernel" in sys.modules:
+            if sys.stderr.isatty() or _is_in_notebook():
                 self._bar = tqdm(total=trainer.iterations, initial=trainer.iteration, dynamic_ncols=True, mininterval=0)
             self._pace = Pace(self._seconds if self._bar is None else 0.1)
 
@@ -52,3 +52,7 @@ class ProgressBar(Extension):
             self._bar.set_postfix_str(values, refresh=False)
             if not self._bar.update(trainer.iteration - self._bar.n):
                 self._bar.refresh()
+
+
+def _is_in_notebook() -> bool:
+    return "IPython" in sys.modules and hasattr(sys.modules["IPython"].get_ipython(), "kernel")

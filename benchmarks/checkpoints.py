@@ -25,6 +25,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import kubetrain as kt
+from kubetrain.extensions.memory import resident_bytes
 from kubetrain.training.saving import Saver
 
 ROUNDS = 7
@@ -69,17 +70,13 @@ def timed(action: Callable[[], Any]) -> float:
     return time.perf_counter() - start
 
 
-def resident() -> int:
-    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
-
-
 def peak_during(action: Callable[[], Any]) -> int:
-    thread, peak = threading.Thread(target=action), resident()
+    thread, peak = threading.Thread(target=action), resident_bytes()
     thread.start()
     while thread.is_alive():
-        peak = max(peak, resident())
+        peak = max(peak, resident_bytes())
         time.sleep(0.001)
-    return max(peak, resident())
+    return max(peak, resident_bytes())
 
 
 def saving(folder: Path, accelerator: str) -> tuple[float, float, float, int]:
@@ -88,7 +85,7 @@ def saving(folder: Path, accelerator: str) -> tuple[float, float, float, int]:
     save, rehearse = Saver.save, Saver.rehearse
 
     def measured_rehearse(saver: Saver) -> None:
-        before = resident()
+        before = resident_bytes()
         rehearse(saver)
         growth.append(peak_during(saver.wait) - before)
 
@@ -97,7 +94,7 @@ def saving(folder: Path, accelerator: str) -> tuple[float, float, float, int]:
         state_bytes.append(3 * sum(each.nbytes for each in trainer.task.parameters()))
         (folder / "blocking.pt").unlink(missing_ok=True)
         blocking.append(timed(lambda: torch.save(state, folder / "blocking.pt")))
-        before = resident()
+        before = resident_bytes()
         pauses.append(timed(lambda: save(saver)))
         growth.append(growth[0] + peak_during(saver.wait) - before)
 

@@ -26,9 +26,6 @@ class Means:
         if len(self._unread) > _MOST_UNREAD:
             self._read([])
 
-    def clear(self) -> None:
-        self._unread, self._sums = [], {}
-
     def agree(self, counts: Sequence[Tensor | float] = ()) -> tuple[dict[str, float], list[float]]:
         """The means since the last call, and each of `counts` summed over the ranks. Ranks may differ in names."""
         totals = self._read(counts)

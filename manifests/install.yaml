@@ -396,7 +396,7 @@ spec:
                 description: Stop the pods, and start no new ones until this is false again.
                 type: boolean
               failurePolicy:
-                description: When to give up.
+                description: How to recover, and when to give up.
                 type: object
                 properties:
                   maxRestarts:
@@ -405,13 +405,25 @@ spec:
                     minimum: 0
                     maximum: 2147483647
                   startupTimeout:
-                    description: How long pods that have their nodes may take to start. Time spent waiting for nodes does
-                      not count.
+                    description: 'How long pods that have their nodes may take to start, and how long the others wait for
+                      a lost pod''s replacement. Also the bound on one step that may be slow: setting up, compiling, a batch
+                      of an evaluation, or a save.'
                     type: string
                     maxLength: 24
                     x-kubernetes-validations:
                     - rule: self.matches("^(?:([1-9][0-9]{0,5}[hms]){1,3})$")
                       message: write whole numbers with units, such as "90s", "15m" or "1h30m"
+                  stallTimeout:
+                    description: No progress for this long is a failure, with the reason `Stalled`.
+                    type: string
+                    maxLength: 24
+                    x-kubernetes-validations:
+                    - rule: self.matches("^(?:([1-9][0-9]{0,5}[hms]){1,3})$")
+                      message: write whole numbers with units, such as "90s", "15m" or "1h30m"
+                  rescue:
+                    description: After a fault, go on from a surviving worker's state where it has all of it, and not from
+                      the checkpoint.
+                    type: boolean
               activeDeadlineSeconds:
                 description: Fail the job after this long. Time spent suspended or in a queue does not count.
                 type: integer
@@ -639,6 +651,22 @@ spec:
                     time:
                       description: When the operator saw it.
                       type: string
+                    iteration:
+                      description: The iteration that the rank was in.
+                      type: integer
+                    resumed:
+                      description: Where the run went on from, once it has.
+                      type: object
+                      properties:
+                        source:
+                          description: '`Rescue` (a surviving worker''s state), `Checkpoint`, or `Beginning` if there was
+                            neither.'
+                          type: string
+                        iteration:
+                          description: The iterations that were kept.
+                          type: integer
+                      required:
+                      - source
                   required:
                   - reason
               countedRestarts:

@@ -4,12 +4,10 @@ import re
 from typing import Any
 
 from kubetrain.api.assignment import AGENT_PORT, OUTPUT_VARIABLE, rewrite_word, torchrun_variables
-from kubetrain.api.enums import DeviceType
-from kubetrain.api.errors import FieldError
 from kubetrain.api.location import CLAIMS_VARIABLE, resolve
 from kubetrain.api.names import TRAINER_CONTAINER
 from kubetrain.api.spec import Spec
-from kubetrain.api.spec.pods import GPU_RESOURCE
+from kubetrain_operator.builders.accelerators import device_variables, resources_of
 from kubetrain_operator.builders.merge import merge
 from kubetrain_operator.builders.names import host_name, service_name
 from kubetrain_operator.builders.storage import AGENT_FOLDER, CLAIMS_FOLDER, HOME_FOLDER
@@ -23,6 +21,7 @@ def build_trainer(job: Job, replica: int, image: str) -> dict[str, Any]:
         "USER": "kubetrain",  # torch asks for the user's name, and most images have none for our user id.
         "PYTHONUNBUFFERED": "1",
         CLAIMS_VARIABLE: CLAIMS_FOLDER,
+        **device_variables(job, replica),
         **({OUTPUT_VARIABLE: resolve(spec.output, CLAIMS_FOLDER)} if spec.output else {}),
         **({} if spec.task else torchrun_variables(spec, replica, f"{host_name(job, 0)}.{service_name(job)}")),
     }
@@ -36,7 +35,7 @@ def build_trainer(job: Job, replica: int, image: str) -> dict[str, Any]:
         container["command"] = ["python3", "-m", "kubetrain.agent", AGENT_FOLDER]
         container["ports"] = [{"name": "metrics", "containerPort": AGENT_PORT}]
     written = {"env": spec.env, "envFrom": spec.env_from, "volumeMounts": spec.volume_mounts}
-    return merge(container, {**written, "resources": _resources(spec)}, ("spec",))
+    return merge(container, {**written, "resources": resources_of(spec)}, ("spec",))
 
 
 def add_command(spec: Spec, trainer: dict[str, Any]) -> None:
@@ -59,14 +58,3 @@ def _escaped(text: str) -> str:
 def _cores(quantity: object) -> float | None:
     match = re.fullmatch(r"([0-9]{0,6}\.?[0-9]{1,9})(m?)", str(quantity))
     return float(match[1]) / (1000 if match[2] else 1) if match else None
-
-
-def _resources(spec: Spec) -> dict[str, Any]:
-    wanted = spec.device_count if spec.device_type == DeviceType.GPU else 0
-    if spec.requested_gpus not in (0, wanted):
-        raise FieldError(
-            ("spec", "resources"),
-            f"it asks for {spec.requested_gpus} of {GPU_RESOURCE}, but accelerator and devices ask for {wanted}. "
-            "Remove one of them, or make them agree.",
-        )
-    return merge({"limits": {GPU_RESOURCE: wanted}} if wanted else {}, spec.resources, ("spec", "resources"))

@@ -3,15 +3,15 @@
 import json
 from typing import Any
 
-from kubetrain.api.assignment import Assignment, Membership, for_agent
+from kubetrain.api.assignment import Assignment, for_agent
 from kubetrain.api.codec import encode
-from kubetrain.api.enums import DeviceType
 from kubetrain.api.errors import FieldError
 from kubetrain.api.names import ASSIGNMENT_ANNOTATION, JOB_LABEL, MEMBERSHIP_ANNOTATION, REPLICA_LABEL
-from kubetrain.api.spec.pods import GPU_RESOURCE
 from kubetrain.api.status import Gang
 from kubetrain_operator.builders import kueue
+from kubetrain_operator.builders.accelerators import device_placement
 from kubetrain_operator.builders.container import add_command, build_trainer
+from kubetrain_operator.builders.membership import membership_text, watch_agent
 from kubetrain_operator.builders.merge import merge
 from kubetrain_operator.builders.names import child_metadata, group_name, host_name, pod_names, service_name
 from kubetrain_operator.builders.security import restrict
@@ -40,6 +40,7 @@ def build_pod(job: Job, gang: Gang, replica: int, image: str, settings: Settings
         add_command(job.spec, trainer)
     for container in pod.get("initContainers", []):  # So that status can quote its log.
         container.setdefault("terminationMessagePolicy", "FallbackToLogsOnError")
+    watch_agent(job, trainer)
     restrict(pod, trainer)
     _tolerate_briefly_a_node_that_is_down(pod)
     if pod.get("hostNetwork"):
@@ -49,10 +50,6 @@ def build_pod(job: Job, gang: Gang, replica: int, image: str, settings: Settings
         pod.setdefault("shareProcessNamespace", True)
     metadata = _metadata(job, gang, replica, merged.get("metadata", {}))
     return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": pod}
-
-
-def membership_text(gang: Gang, leader: str | None) -> str:
-    return json.dumps(encode(Membership(generation=gang.generation, replicas=gang.replicas, leader=leader)))
 
 
 def _check_template(template: dict[str, Any]) -> None:
@@ -71,7 +68,6 @@ def _base_spec(job: Job, replica: int, image: str, settings: Settings) -> dict[s
     spec, trainer = job.spec, build_trainer(job, replica, image)
     if not spec.image and settings.trainer_pull_policy:
         trainer["imagePullPolicy"] = settings.trainer_pull_policy
-    gpu_nodes = [{"key": GPU_RESOURCE, "operator": "Exists", "effect": "NoSchedule"}]
     ours = {
         "containers": [trainer],
         "restartPolicy": "Never",
@@ -80,7 +76,7 @@ def _base_spec(job: Job, replica: int, image: str, settings: Settings) -> dict[s
         "automountServiceAccountToken": False,
         "enableServiceLinks": False,
         "imagePullSecrets": [] if spec.image else settings.trainer_pull_secrets,
-        "tolerations": gpu_nodes if spec.device_type == DeviceType.GPU else [],
+        **device_placement(spec),
     }
     written = {
         "imagePullSecrets": spec.image_pull_secrets,
@@ -110,7 +106,7 @@ def _metadata(job: Job, gang: Gang, replica: int, written: dict[str, Any]) -> di
         spec = for_agent(job.spec)
         assignment = Assignment(job=job.uid, name=job.name, namespace=job.namespace, replica=replica, spec=spec)
         annotations[ASSIGNMENT_ANNOTATION] = json.dumps(encode(assignment))
-        annotations[MEMBERSHIP_ANNOTATION] = membership_text(gang, None)
+        annotations[MEMBERSHIP_ANNOTATION] = membership_text(job, gang, None)
     # Also with no queue label: Kueue may add its default queue, and would then admit the pods one by one.
     labels[kueue.GROUP_LABEL] = group_name(job, gang)
     annotations.update(kueue.group_annotations(gang))

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from itertools import islice
 
 from kubetrain.api.status import Status
+from kubetrain_operator.builders.membership import membership_text
 from kubetrain_operator.builders.network import build_network_policy, build_service
-from kubetrain_operator.builders.pod import build_pod, membership_text
+from kubetrain_operator.builders.pod import build_pod
 from kubetrain_operator.model.text import parse_time
 from kubetrain_operator.plan import faults, lifecycle, startup
 from kubetrain_operator.plan.actions import Action, Announce, Create, DeleteJob
@@ -70,7 +71,7 @@ def _actions(scene: Scene) -> Iterator[Action]:
         for replica in (replica for replica, pod in enumerate(members) if pod is None):
             yield Create(build_pod(job, gang, replica, scene.status.image or "", scene.settings))
     elif job.spec.task and gang.replicas > 1 and members[0] and members[0].ip:
-        membership = membership_text(gang, members[0].ip)
+        membership = membership_text(job, gang, members[0].ip)
         yield from (Announce(pod, membership) for pod in members if pod and pod.live and pod.membership != membership)
 
 

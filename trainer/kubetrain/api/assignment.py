@@ -6,10 +6,12 @@ API projects, so no text in them is ever expanded.
 
 import re
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 
 from kubetrain.api.fields import default_of
+from kubetrain.api.heartbeat import Ledger
 from kubetrain.api.spec import Spec
+from kubetrain.api.spec.lifecycle import FailurePolicy
 from kubetrain.api.spec.pods import PodFields
 
 ASSIGNMENT_FILE = "assignment"
@@ -40,21 +42,28 @@ class Assignment:
     host: str = "0.0.0.0"
     port: int = AGENT_PORT
     last_word: str = "/dev/termination-log"  # Where the final heartbeat goes.
+    scratch: str = "/tmp"  # Where the agent makes a folder for what its workers leave with it.
 
 
 @dataclass(frozen=True, kw_only=True)
 class Membership:
-    """Which pods make up the job. The agent waits until the file is there and names replica 0."""
+    """Which pods make up the job. The agent waits until the file is there and names replica 0.
+
+    An agent that sees a new generation breaks off its round, and meets only agents of that generation.
+    """
 
     generation: int
     replicas: int
     leader: str | None = None  # The IP address of replica 0.
     leader_port: int = AGENT_PORT
+    failure_policy: FailurePolicy = field(default_factory=FailurePolicy)  # Here, as it can change while pods run.
+    counted_restarts: int = 0  # Those that count against `maxRestarts` and are in no ledger: pods were replaced.
+    ledger: Ledger = field(default_factory=Ledger)  # Its totals as last heard of, in case no agent has outlived them.
 
 
 def for_agent(spec: Spec) -> Spec:
     """The spec without what only the operator reads, and with the devices worked out."""
-    blank = {field.name: default_of(field) for field in fields(PodFields)}
+    blank = {each.name: default_of(each) for each in fields(PodFields)}
     blank.update(accelerator=spec.device_type.lower(), devices=spec.device_count, replicas=spec.replicas)
     return replace(spec, **blank)
 

@@ -17,6 +17,7 @@ MAX_METRIC_NAME = 64
 MAX_MESSAGE = 2000
 MAX_WARNINGS = 8
 MAX_WARNING = 400
+MAX_RESTARTS_LISTED = 10
 _LARGEST = 2**53
 
 MISCONFIGURED = "Misconfigured"
@@ -30,6 +31,11 @@ NON_FINITE = "NonFinite"
 """Many iterations in a row had a loss or gradients that were not finite."""
 PEER_LOST = "PeerLost"
 """A worker lost touch with another: the effect of a fault elsewhere, not its cause."""
+STALLED = "Stalled"
+"""No rank made progress for `stallTimeout`."""
+
+RESCUE, CHECKPOINT, BEGINNING = "Rescue", "Checkpoint", "Beginning"
+"""Where a run can go on from."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,6 +47,14 @@ class Progress:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Resumption:
+    source: str = described(
+        "`Rescue` (a surviving worker's state), `Checkpoint`, or `Beginning` if there was neither.", max_length=16
+    )
+    iteration: int = described("The iterations that were kept.", 0, minimum=0, maximum=_LARGEST)
+
+
+@dataclass(frozen=True, kw_only=True)
 class Fault:
     reason: str = described("One word for the kind of fault.", max_length=64)
     message: str = described("The cause in one line, then the end of the traceback.", "", max_length=MAX_MESSAGE)
@@ -49,6 +63,8 @@ class Fault:
     time: float = described(
         "When it happened by the pod's clock, in seconds since 1970.", 0.0, minimum=0, maximum=2**40
     )
+    iteration: int | None = described("The iteration that the worker was in.", None, minimum=0, maximum=_LARGEST)
+    resumed: Resumption | None = described("In a ledger: where the run went on from, once it has.", None)
 
     @property
     def blame_order(self) -> tuple[bool, float]:
@@ -57,8 +73,23 @@ class Fault:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Ledger:
+    """The restarts that the agents have made by themselves, over the job's whole life.
+
+    Every agent has a copy, so it outlives any of them. Of two copies, the one with more restarts is the later.
+    """
+
+    restarts: int = described("How many there have been.", 0, minimum=0, maximum=2**31 - 1)
+    counted: int = described("Those that count against `maxRestarts`.", 0, minimum=0, maximum=2**31 - 1)
+    faults: list[Fault] = described("The causes of the last few, oldest first.", list, max_items=MAX_RESTARTS_LISTED)
+
+
+@dataclass(frozen=True, kw_only=True)
 class Heartbeat:
-    """Progress, metrics and the checkpoint come from rank 0, so only replica 0 has them."""
+    """Progress, metrics and the checkpoint come from rank 0, so only replica 0 has them.
+
+    From a fault until training goes on, the state is INTERRUPTED and there is no `fault`: that is for the last word.
+    """
 
     job: str = described("The job's UID.", "", max_length=64)
     generation: int = described("The generation that the pod belongs to.", 0, minimum=0, maximum=_LARGEST)
@@ -74,9 +105,17 @@ class Heartbeat:
     saving_seconds: float = described(
         "Time that this pod's training has paused for saves.", 0.0, minimum=0, maximum=2**40
     )
+    recovering_seconds: float = described(
+        "Time from a fault to training again, over the restarts that this pod has seen through with no pod replaced.",
+        0.0,
+        minimum=0,
+        maximum=2**40,
+    )
+    resumed: Resumption | None = described("Where the workers that train now went on from.", None)
+    ledger: Ledger | None = described("The restarts in place, if there have been any.", None)
     checkpoint: str | None = described("The last good checkpoint.", None, max_length=1100)
     warnings: list[str] = described("What the user should know.", list, max_items=MAX_WARNINGS, max_length=MAX_WARNING)
-    fault: Fault | None = described("The first thing that went wrong in this pod.", None)
+    fault: Fault | None = described("In a last word: why the agent gave up.", None)
 
     def to_bytes(self, limit: int = MAX_BYTES) -> bytes:
         """JSON of at most `limit` bytes: what matters least is left out until it fits."""
@@ -86,6 +125,11 @@ class Heartbeat:
         return data
 
     def _shortened(self) -> "Heartbeat":
+        if self.ledger and (faults := self.ledger.faults):
+            briefer = [replace(each, message=each.message[: len(each.message) // 2]) for each in faults]
+            is_brief = all(len(each.message) <= 100 for each in faults)
+            if not is_brief or len(faults) > 3:
+                return replace(self, ledger=replace(self.ledger, faults=faults[1:] if is_brief else briefer))
         if self.warnings and len(self.metrics) <= MAX_METRICS // 2:
             return replace(self, warnings=self.warnings[:-1])
         if len(self.metrics) > 8 or (self.metrics and not (self.fault and self.fault.message)):
@@ -95,6 +139,8 @@ class Heartbeat:
             return replace(self, fault=replace(self.fault, message=message))
         if self.checkpoint:
             return replace(self, checkpoint=None)
+        if self.ledger and self.ledger.faults:
+            return replace(self, ledger=replace(self.ledger, faults=[]))
         raise ValueError("no heartbeat fits in so few bytes")
 
     @staticmethod

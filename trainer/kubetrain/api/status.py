@@ -5,7 +5,7 @@ from enum import Enum
 
 from kubetrain.api.enums import TrainerState
 from kubetrain.api.fields import described
-from kubetrain.api.heartbeat import Progress
+from kubetrain.api.heartbeat import Progress, Resumption
 
 
 class Phase(str, Enum):
@@ -35,6 +35,8 @@ class Failure:
     exit_code: int | None = described("Its exit code; 128 + N for signal N.", None)
     message: str = described("The cause, and the end of the traceback.", "")
     time: str | None = described("When the operator saw it.", None)
+    iteration: int | None = described("The iteration that the rank was in.", None)
+    resumed: Resumption | None = described("Where the run went on from, once it has.", None)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -15,6 +15,7 @@ from kubetrain.strategies.strategy import Forward, Root, Strategy
 
 class DDPStrategy(Strategy):
     distributed_backend: str | None = DistributedType.DDP
+    replicates_state = True
 
     def __init__(self, find_unused_parameters: bool = True, bucket_cap_mb: int = 25, lockstep: bool = False) -> None:
         self.in_lockstep = lockstep

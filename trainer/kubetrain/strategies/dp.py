@@ -20,6 +20,7 @@ class _AllDevices(Strategy):
     """
 
     drives_all_devices = True
+    replicates_state = True
 
     @contextlib.contextmanager
     def on_lane(self, lane: int) -> Iterator[None]:

@@ -5,6 +5,8 @@ from kubetrain.strategies.strategy import Strategy
 
 
 class SingleDeviceStrategy(Strategy):
+    replicates_state = True
+
     @classmethod
     def register_strategies(cls, registry: Registry) -> None:
         registry.register("single_device", cls, "One process on one device")

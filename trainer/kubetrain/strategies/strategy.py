@@ -55,6 +55,8 @@ class Strategy(Plugin):
     """Whether even a single process needs torch.distributed."""
     in_lockstep = False
     """Whether a forward pass holds collectives, so that all ranks must run equally many."""
+    replicates_state = False
+    """Whether each rank alone can give the whole weights and optimizer state, so that a survivor can hand them on."""
 
     name: str
     world: World

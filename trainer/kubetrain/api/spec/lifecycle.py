@@ -23,17 +23,26 @@ class FailurePolicy:
         maximum=_LARGEST,
     )
     startup_timeout: str = described(
-        "How long pods that have their nodes may take to start. Time spent waiting for nodes does not count.",
+        "How long pods that have their nodes may take to start, and how long the others wait for a lost pod's "
+        "replacement. Also the bound on one step that may be slow: setting up, compiling, a batch of an evaluation, "
+        "or a save.",
         "15m",
         max_length=24,
         pattern=DURATION,
+    )
+    stall_timeout: str = described(
+        "No progress for this long is a failure, with the reason `Stalled`.", "10m", max_length=24, pattern=DURATION
+    )
+    rescue: bool = described(
+        "After a fault, go on from a surviving worker's state where it has all of it, and not from the checkpoint.",
+        True,
     )
 
 
 @dataclass(frozen=True, kw_only=True)
 class LifecycleFields:
     suspend: bool = described("Stop the pods, and start no new ones until this is false again.", False)
-    failure_policy: FailurePolicy = described("When to give up.", FailurePolicy)
+    failure_policy: FailurePolicy = described("How to recover, and when to give up.", FailurePolicy)
     active_deadline_seconds: int | None = described(
         "Fail the job after this long. Time spent suspended or in a queue does not count.",
         None,

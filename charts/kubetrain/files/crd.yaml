@@ -79,6 +79,19 @@ spec:
                 description: Arguments of the task's constructor, checked against its annotations.
                 type: object
                 x-kubernetes-preserve-unknown-fields: true
+              script:
+                description: A Python file to run once for each device, with torchrun's variables set.
+                type: string
+                maxLength: 1024
+                x-kubernetes-validations:
+                - rule: self.matches("^(?:[^-\\s][^\\n]*)$")
+                  message: write the path of a Python file, such as train.py, and its options in args
+              args:
+                description: The script's arguments. `$(NAME)` stands for a variable's value.
+                type: array
+                items:
+                  type: string
+                maxItems: 512
               command:
                 description: A program to run once in each pod, with torchrun's `PET_*` variables set.
                 type: array
@@ -109,8 +122,44 @@ spec:
                     x-kubernetes-validations:
                     - rule: self.matches("^(?:[a-z0-9]([-.a-z0-9]*[a-z0-9])?)$")
                       message: write the name of a ConfigMap in the job's namespace
-                required:
-                - configMap
+                  git:
+                    description: A repository to check out there. Its commit is pinned at the first start.
+                    type: object
+                    properties:
+                      url:
+                        description: 'The repository: `https://HOST/PATH`, `ssh://USER@HOST/PATH` or `USER@HOST:PATH`.'
+                        type: string
+                        maxLength: 1024
+                        x-kubernetes-validations:
+                        - rule: self.matches("^(?:((https?|git)://[A-Za-z0-9\\[][-.:A-Za-z0-9_\\]]*/|ssh://([A-Za-z0-9_][-.A-Za-z0-9_]*@)?[A-Za-z0-9\\[][-.:A-Za-z0-9_\\]]*/|[A-Za-z0-9_][-.A-Za-z0-9_]*@[A-Za-z0-9\\[][-.:A-Za-z0-9_\\]]*:)[^\\s?#]+)$")
+                          message: write https://HOST/PATH or git@HOST:PATH, and put any password or token in a Secret, named
+                            in secretName
+                      ref:
+                        description: 'A branch, a tag or a whole commit hash. Default: the repository''s default branch.'
+                        type: string
+                        maxLength: 255
+                        x-kubernetes-validations:
+                        - rule: self.matches("^(?:[^-+\\s:~^?*\\[\\\\][^\\s:~^?*\\[\\\\]*)$")
+                          message: write a branch, a tag or a whole commit hash
+                      secretName:
+                        description: A Secret with `password` (or a token) and `username`, or with `ssh-privatekey` and `known_hosts`.
+                        type: string
+                        maxLength: 253
+                        x-kubernetes-validations:
+                        - rule: self.matches("^(?:[a-z0-9]([-.a-z0-9]*[a-z0-9])?)$")
+                          message: write the name of a Secret in the job's namespace
+                    required:
+                    - url
+                x-kubernetes-validations:
+                - rule: has(self.configMap) != has(self.git)
+                  message: write exactly one of configMap and git
+              pip:
+                description: 'What each pod installs before it starts: lines of a requirements file, such as `-r requirements.txt`.'
+                type: array
+                items:
+                  type: string
+                  maxLength: 1024
+                maxItems: 128
               replicas:
                 description: The number of pods.
                 type: integer
@@ -418,69 +467,74 @@ spec:
                 minimum: 0
                 maximum: 2147483647
             x-kubernetes-validations:
-            - rule: has(self.task) != has(self.command)
-              message: write exactly one of task (module:Class) and command (a list of words)
+            - rule: '[has(self.task), has(self.script), has(self.command)].exists_one(written, written)'
+              message: write exactly one of task (module:Class), script (a Python file) and command (a list of words)
             - rule: has(self.task) || !has(self.params)
-              message: 'params are the arguments of a task: remove them, or write task instead of command'
+              message: 'params are the arguments of a task: remove them, or pass them in args or in the command'
+            - rule: has(self.script) || !has(self.args) || size(self.args) == 0
+              message: 'args are the arguments of a script: write params for a task, or add them to the command'
             - rule: '!has(self.checkpoint) || has(self.output)'
               message: 'checkpoint: there is nowhere to save. Write output too'
             - rule: '!has(self.task) || has(self.epochs) || has(self.iterations)'
               message: 'say how long to train: write epochs, iterations or both'
             - rule: has(self.task) || !has(self.strategy)
-              message: 'strategy applies to a task, and a command would ignore it: remove it, or pass it in the command'
+              message: 'strategy applies to a task only: remove it, or pass it to your program in args or in the command'
             - rule: has(self.task) || !has(self.strategyOptions)
-              message: 'strategyOptions applies to a task, and a command would ignore it: remove it, or pass it in the command'
+              message: 'strategyOptions applies to a task only: remove it, or pass it to your program in args or in the command'
             - rule: has(self.task) || !has(self.batchSize)
-              message: 'batchSize applies to a task, and a command would ignore it: remove it, or pass it in the command'
+              message: 'batchSize applies to a task only: remove it, or pass it to your program in args or in the command'
             - rule: has(self.task) || !has(self.microBatchSize)
-              message: 'microBatchSize applies to a task, and a command would ignore it: remove it, or pass it in the command'
+              message: 'microBatchSize applies to a task only: remove it, or pass it to your program in args or in the command'
             - rule: has(self.task) || !has(self.epochs)
-              message: 'epochs applies to a task, and a command would ignore it: remove it, or pass it in the command'
+              message: 'epochs applies to a task only: remove it, or pass it to your program in args or in the command'
             - rule: has(self.task) || !has(self.iterations)
-              message: 'iterations applies to a task, and a command would ignore it: remove it, or pass it in the command'
+              message: 'iterations applies to a task only: remove it, or pass it to your program in args or in the command'
             - rule: has(self.task) || !has(self.seed)
-              message: 'seed applies to a task, and a command would ignore it: remove it, or pass it in the command'
+              message: 'seed applies to a task only: remove it, or pass it to your program in args or in the command'
             - rule: has(self.task) || !has(self.shuffle)
-              message: 'shuffle applies to a task, and a command would ignore it: remove it, or pass it in the command'
+              message: 'shuffle applies to a task only: remove it, or pass it to your program in args or in the command'
             - rule: has(self.task) || !has(self.loaderWorkers)
-              message: 'loaderWorkers applies to a task, and a command would ignore it: remove it, or pass it in the command'
+              message: 'loaderWorkers applies to a task only: remove it, or pass it to your program in args or in the command'
             - rule: has(self.task) || !has(self.precision)
-              message: 'precision applies to a task, and a command would ignore it: remove it, or pass it in the command'
+              message: 'precision applies to a task only: remove it, or pass it to your program in args or in the command'
             - rule: has(self.task) || !has(self.amp)
-              message: 'amp applies to a task, and a command would ignore it: remove it, or pass it in the command'
+              message: 'amp applies to a task only: remove it, or pass it to your program in args or in the command'
             - rule: has(self.task) || !has(self.gradientClip)
-              message: 'gradientClip applies to a task, and a command would ignore it: remove it, or pass it in the command'
+              message: 'gradientClip applies to a task only: remove it, or pass it to your program in args or in the command'
             - rule: has(self.task) || !has(self.compile)
-              message: 'compile applies to a task, and a command would ignore it: remove it, or pass it in the command'
+              message: 'compile applies to a task only: remove it, or pass it to your program in args or in the command'
             - rule: has(self.task) || !has(self.validation)
-              message: 'validation applies to a task, and a command would ignore it: remove it, or pass it in the command'
+              message: 'validation applies to a task only: remove it, or pass it to your program in args or in the command'
             - rule: has(self.task) || !has(self.extensions)
-              message: 'extensions applies to a task, and a command would ignore it: remove it, or pass it in the command'
+              message: 'extensions applies to a task only: remove it, or pass it to your program in args or in the command'
             - rule: has(self.task) || !has(self.plugins)
-              message: 'plugins applies to a task, and a command would ignore it: remove it, or pass it in the command'
+              message: 'plugins applies to a task only: remove it, or pass it to your program in args or in the command'
             - rule: has(self.task) || !has(self.checkpoint)
-              message: 'checkpoint applies to a task, and a command would ignore it: remove it, or pass it in the command'
+              message: 'checkpoint applies to a task only: remove it, or pass it to your program in args or in the command'
             - rule: has(self.task) || !has(self.initFrom)
-              message: 'initFrom applies to a task, and a command would ignore it: remove it, or pass it in the command'
+              message: 'initFrom applies to a task only: remove it, or pass it to your program in args or in the command'
             - rule: has(self.task) || !has(self.resume)
-              message: 'resume applies to a task, and a command would ignore it: remove it, or pass it in the command'
+              message: 'resume applies to a task only: remove it, or pass it to your program in args or in the command'
             - rule: 'self == oldSelf || (has(self.task) ? has(oldSelf.task) && self.task == oldSelf.task : !has(oldSelf.task))
-                && (has(self.params) ? has(oldSelf.params) && self.params == oldSelf.params : !has(oldSelf.params)) && (has(self.command)
-                ? has(oldSelf.command) && self.command == oldSelf.command : !has(oldSelf.command)) && (has(self.image) ? has(oldSelf.image)
-                && self.image == oldSelf.image : !has(oldSelf.image)) && (has(self.imagePullSecrets) ? has(oldSelf.imagePullSecrets)
-                && self.imagePullSecrets == oldSelf.imagePullSecrets : !has(oldSelf.imagePullSecrets)) && (has(self.source)
-                ? has(oldSelf.source) && self.source == oldSelf.source : !has(oldSelf.source)) && (has(self.strategy) ? has(oldSelf.strategy)
-                && self.strategy == oldSelf.strategy : !has(oldSelf.strategy)) && (has(self.strategyOptions) ? has(oldSelf.strategyOptions)
-                && self.strategyOptions == oldSelf.strategyOptions : !has(oldSelf.strategyOptions)) && (has(self.batchSize)
-                ? has(oldSelf.batchSize) && self.batchSize == oldSelf.batchSize : !has(oldSelf.batchSize)) && (has(self.microBatchSize)
-                ? has(oldSelf.microBatchSize) && self.microBatchSize == oldSelf.microBatchSize : !has(oldSelf.microBatchSize))
-                && (has(self.epochs) ? has(oldSelf.epochs) && self.epochs == oldSelf.epochs : !has(oldSelf.epochs)) && (has(self.iterations)
-                ? has(oldSelf.iterations) && self.iterations == oldSelf.iterations : !has(oldSelf.iterations)) && (has(self.seed)
-                ? has(oldSelf.seed) && self.seed == oldSelf.seed : !has(oldSelf.seed)) && (has(self.shuffle) ? has(oldSelf.shuffle)
-                && self.shuffle == oldSelf.shuffle : !has(oldSelf.shuffle)) && (has(self.loaderWorkers) ? has(oldSelf.loaderWorkers)
-                && self.loaderWorkers == oldSelf.loaderWorkers : !has(oldSelf.loaderWorkers)) && (has(self.precision) ? has(oldSelf.precision)
-                && self.precision == oldSelf.precision : !has(oldSelf.precision)) && (has(self.amp) ? has(oldSelf.amp) &&
-                self.amp == oldSelf.amp : !has(oldSelf.amp)) && (has(self.gradientClip) ? has(oldSelf.gradientClip) && self.gradientClip
+                && (has(self.params) ? has(oldSelf.params) && self.params == oldSelf.params : !has(oldSelf.params)) && (has(self.script)
+                ? has(oldSelf.script) && self.script == oldSelf.script : !has(oldSelf.script)) && (has(self.args) ? has(oldSelf.args)
+                && self.args == oldSelf.args : !has(oldSelf.args)) && (has(self.command) ? has(oldSelf.command) && self.command
+                == oldSelf.command : !has(oldSelf.command)) && (has(self.image) ? has(oldSelf.image) && self.image == oldSelf.image
+                : !has(oldSelf.image)) && (has(self.imagePullSecrets) ? has(oldSelf.imagePullSecrets) && self.imagePullSecrets
+                == oldSelf.imagePullSecrets : !has(oldSelf.imagePullSecrets)) && (has(self.source) ? has(oldSelf.source) &&
+                self.source == oldSelf.source : !has(oldSelf.source)) && (has(self.pip) ? has(oldSelf.pip) && self.pip ==
+                oldSelf.pip : !has(oldSelf.pip)) && (has(self.strategy) ? has(oldSelf.strategy) && self.strategy == oldSelf.strategy
+                : !has(oldSelf.strategy)) && (has(self.strategyOptions) ? has(oldSelf.strategyOptions) && self.strategyOptions
+                == oldSelf.strategyOptions : !has(oldSelf.strategyOptions)) && (has(self.batchSize) ? has(oldSelf.batchSize)
+                && self.batchSize == oldSelf.batchSize : !has(oldSelf.batchSize)) && (has(self.microBatchSize) ? has(oldSelf.microBatchSize)
+                && self.microBatchSize == oldSelf.microBatchSize : !has(oldSelf.microBatchSize)) && (has(self.epochs) ? has(oldSelf.epochs)
+                && self.epochs == oldSelf.epochs : !has(oldSelf.epochs)) && (has(self.iterations) ? has(oldSelf.iterations)
+                && self.iterations == oldSelf.iterations : !has(oldSelf.iterations)) && (has(self.seed) ? has(oldSelf.seed)
+                && self.seed == oldSelf.seed : !has(oldSelf.seed)) && (has(self.shuffle) ? has(oldSelf.shuffle) && self.shuffle
+                == oldSelf.shuffle : !has(oldSelf.shuffle)) && (has(self.loaderWorkers) ? has(oldSelf.loaderWorkers) && self.loaderWorkers
+                == oldSelf.loaderWorkers : !has(oldSelf.loaderWorkers)) && (has(self.precision) ? has(oldSelf.precision) &&
+                self.precision == oldSelf.precision : !has(oldSelf.precision)) && (has(self.amp) ? has(oldSelf.amp) && self.amp
+                == oldSelf.amp : !has(oldSelf.amp)) && (has(self.gradientClip) ? has(oldSelf.gradientClip) && self.gradientClip
                 == oldSelf.gradientClip : !has(oldSelf.gradientClip)) && (has(self.compile) ? has(oldSelf.compile) && self.compile
                 == oldSelf.compile : !has(oldSelf.compile)) && (has(self.validation) ? has(oldSelf.validation) && self.validation
                 == oldSelf.validation : !has(oldSelf.validation)) && (has(self.extensions) ? has(oldSelf.extensions) && self.extensions
@@ -491,11 +545,14 @@ spec:
                 : !has(oldSelf.initFrom)) && (has(self.resume) ? has(oldSelf.resume) && self.resume == oldSelf.resume : !has(oldSelf.resume))'
               messageExpression: '(!(has(self.task) ? has(oldSelf.task) && self.task == oldSelf.task : !has(oldSelf.task))
                 ? ''task'' : !(has(self.params) ? has(oldSelf.params) && self.params == oldSelf.params : !has(oldSelf.params))
-                ? ''params'' : !(has(self.command) ? has(oldSelf.command) && self.command == oldSelf.command : !has(oldSelf.command))
-                ? ''command'' : !(has(self.image) ? has(oldSelf.image) && self.image == oldSelf.image : !has(oldSelf.image))
+                ? ''params'' : !(has(self.script) ? has(oldSelf.script) && self.script == oldSelf.script : !has(oldSelf.script))
+                ? ''script'' : !(has(self.args) ? has(oldSelf.args) && self.args == oldSelf.args : !has(oldSelf.args)) ? ''args''
+                : !(has(self.command) ? has(oldSelf.command) && self.command == oldSelf.command : !has(oldSelf.command)) ?
+                ''command'' : !(has(self.image) ? has(oldSelf.image) && self.image == oldSelf.image : !has(oldSelf.image))
                 ? ''image'' : !(has(self.imagePullSecrets) ? has(oldSelf.imagePullSecrets) && self.imagePullSecrets == oldSelf.imagePullSecrets
                 : !has(oldSelf.imagePullSecrets)) ? ''imagePullSecrets'' : !(has(self.source) ? has(oldSelf.source) && self.source
-                == oldSelf.source : !has(oldSelf.source)) ? ''source'' : !(has(self.strategy) ? has(oldSelf.strategy) && self.strategy
+                == oldSelf.source : !has(oldSelf.source)) ? ''source'' : !(has(self.pip) ? has(oldSelf.pip) && self.pip ==
+                oldSelf.pip : !has(oldSelf.pip)) ? ''pip'' : !(has(self.strategy) ? has(oldSelf.strategy) && self.strategy
                 == oldSelf.strategy : !has(oldSelf.strategy)) ? ''strategy'' : !(has(self.strategyOptions) ? has(oldSelf.strategyOptions)
                 && self.strategyOptions == oldSelf.strategyOptions : !has(oldSelf.strategyOptions)) ? ''strategyOptions''
                 : !(has(self.batchSize) ? has(oldSelf.batchSize) && self.batchSize == oldSelf.batchSize : !has(oldSelf.batchSize))

@@ -34,7 +34,7 @@ def build_pod(job: Job, gang: Gang, replica: int, image: str, settings: Settings
     pod, trainer = merged["spec"], merged["spec"]["containers"][0]
 
     add_storage(job.spec, pod, trainer)
-    if job.spec.source:
+    if job.spec.source and job.spec.source.config_map:
         add_source(job.spec.source.config_map, pod, trainer)
     if not job.spec.task:
         add_command(job.spec, trainer)

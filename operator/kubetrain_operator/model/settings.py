@@ -12,6 +12,7 @@ class Settings:
     lease: str = "kubetrain"
     watch_namespaces: list[str] = field(default_factory=list)  # Empty: all.
     trainer_image: str
+    runtime_image: str = "kubetrain-runtime"  # Pulled with the trainer image's policy and secrets.
     trainer_pull_policy: str | None = None
     trainer_pull_secrets: list[dict[str, Any]] = field(default_factory=list)
     network_policy_peers: list[dict[str, Any]] | None = None  # Who may read an agent's port. None: make no policies.

@@ -14,7 +14,7 @@ def _needs_a_task(name: str, default: object) -> Rule:
     return Rule(
         f"has(self.task) || !has(self.{camel_case(name)})",
         lambda spec: bool(spec.task) or getattr(spec, name) == default,
-        f"{camel_case(name)} applies to a task, and a command would ignore it: remove it, or pass it in the command",
+        f"{camel_case(name)} applies to a task only: remove it, or pass it to your program in args or in the command",
     )
 
 

@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: help demo test quick lint generate cluster-test cluster-demo
+.PHONY: help demo test test-backends quick lint generate cluster-test cluster-demo
 
 help:  ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-14s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -37,6 +37,10 @@ quick: .venv/installed  ## The tests for everyday work, in under a minute
 test: lint  ## Everything, the cluster's tests included where a cluster can run
 	$(BIN)/pytest -q -m 'not cluster'
 	$(MAKE) --no-print-directory cluster-test
+
+test-backends: .venv/installed  ## Horovod and torch_xla, which it builds and caches first. Not part of `make test`
+	hack/backends python horovod -m pytest -q tests/backends/test_horovod.py
+	hack/backends python xla -m pytest -q tests/backends/test_xla.py tests/checkpoints/test_resuming.py
 
 cluster-test: .venv/installed  ## Only the cluster's tests
 	hack/with-cluster $(BIN)/pytest -q tests/cluster

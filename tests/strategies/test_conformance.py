@@ -13,7 +13,8 @@ REFUSALS = {
     "deepspeed_stage_3": DEEPSPEED_REFUSES | {"bf16 apex", "a parameter that only one rank uses"},
 }
 OWN_SHAPES = {"single_device": [(1, 1)], "dp": [(1, 2), (1, 3)], "ddp2": [(2, 2), (3, 2)], "hsdp": [(1, 2), (2, 2)]}
-SHAPES = [(name, *shape) for name in sorted(kt.StrategyRegistry) for shape in OWN_SHAPES.get(name, [(1, 2), (3, 1)])]
+AT_HAND = set(kt.StrategyRegistry) - {"horovod", "tpu_spawn", "xla"}  # Those are in tests/backends.
+SHAPES = [(name, *shape) for name in sorted(AT_HAND) for shape in OWN_SHAPES.get(name, [(1, 2), (3, 1)])]
 
 
 def not_passed(results, verdict):
@@ -29,7 +30,7 @@ def test_the_strategy_trains_the_model_of_a_plain_torch_loop(strategy, replicas,
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("devices", [1, 2])
-@pytest.mark.parametrize("strategy", sorted(set(kt.StrategyRegistry) - {"ddp_cpu"}))
+@pytest.mark.parametrize("strategy", sorted(AT_HAND - {"ddp_cpu"}))
 def test_the_strategy_conforms_on_gpus(strategy, devices):
     if torch.cuda.device_count() < devices or (strategy == "single_device" and devices > 1):
         pytest.skip(f"needs {devices} GPU(s), and a strategy for that many")

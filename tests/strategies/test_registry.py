@@ -90,7 +90,7 @@ def test_a_users_strategy_trains_under_its_name_in_any_case_with_checked_options
 def test_every_built_in_has_a_description_and_names_its_back_end(registry):
     assert all(entry["description"] for entry in registry.values())
     offered = set(kt.DistributedType) & set(registry)
-    assert offered == set(kt.DistributedType) - {"horovod", "tpu_spawn"}
+    assert offered == set(kt.DistributedType)
     assert all(registry[name]["distributed_backend"] == name for name in offered)
 
 

@@ -39,8 +39,8 @@ def run_suite(
     arguments = {"strategy": strategy, "strategy_options": options, "accelerator": accelerator}
     if getattr(kind, "drives_all_devices", False):
         arguments["devices"], devices = devices, 1  # type: ignore[assignment]
-    # The replicas share this machine, so on GPUs they must not each count their devices from 0.
-    shape = (1, replicas * devices) if accelerator.lower() == "gpu" else (replicas, devices)
+    # The replicas share this machine, so they must not each count its accelerators from 0.
+    shape = (1, replicas * devices) if accelerator.lower() != "cpu" else (replicas, devices)
     with tempfile.TemporaryDirectory(prefix="kubetrain-") as folder:
         by_rank = on_ranks(partial(_run_cases, Subject(arguments, Path(folder)), modules), *shape, timeout=900)
     return [min(results, key=lambda result: result.verdict) for results in zip(*by_rank, strict=True)]

@@ -24,8 +24,12 @@ def seed_host(seed: int) -> None:
 
 def seed_device(seed: int, device: torch.device) -> None:
     seed_host(seed)
-    if device.type == "cuda":
+    if (kind := device.type) == "cuda":
         torch.cuda.default_generators[device.index].manual_seed(seed)
+    elif kind == "xla":
+        import torch_xla
+
+        torch_xla.manual_seed(seed)
 
 
 def seed_everything(seed: int) -> None:

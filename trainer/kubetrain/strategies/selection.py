@@ -16,6 +16,7 @@ from kubetrain.api.enums import DeviceType, DistributedType
 from kubetrain.api.errors import FieldError, did_you_mean
 from kubetrain.api.spec.training import TrainingFields
 from kubetrain.plugins.precision import precision_for
+from kubetrain.strategies import mig
 from kubetrain.strategies.registry import StrategyRegistry, call_register_strategies
 from kubetrain.strategies.strategy import Strategy
 from kubetrain.strategies.world import World
@@ -54,12 +55,18 @@ def missing_modules(kind: type) -> list[str]:
 def select(settings: TrainingFields, accelerator: DeviceType, devices: int | None, given: Strategy | None) -> Strategy:
     """`given` is an instance to use instead of the name in `settings`."""
     name = type(given).__name__ if given else registered_name(settings.strategy)
+    if name == "auto" and accelerator == DeviceType.TPU:
+        name = "tpu_spawn"
     if name == "auto" and not settings.strategy_options and not World.is_launched():
         name = "ddp_spawn" if (devices or 1) > 1 else "single_device"
+    _check_accelerator(name, type(given) if given else StrategyRegistry[name]["strategy"], accelerator)
     strategy = given or _build(name, settings.strategy_options)
+    strategy.accelerator = accelerator
     if name == "auto":
         strategy.spawns = True
-    device_type = "cuda" if accelerator == DeviceType.GPU else "cpu"
+    device_type = strategy.device_type or ("cuda" if accelerator == DeviceType.GPU else "cpu")
+    if settings.compile and device_type == "xla":
+        raise FieldError(("compile",), f"{name} compiles every step by itself. Remove this.")
     world = World.of_this_process(device_type, (devices or 1) if strategy.drives_all_devices else 1)
     if not World.is_launched() and not strategy.drives_all_devices:
         world = replace(world, size=devices or 1, local_size=devices or 1)
@@ -80,15 +87,29 @@ def _build(name: str, options: Mapping[str, Any]) -> Strategy:
     if not (isinstance(kind, type) and issubclass(kind, Strategy)):
         raise FieldError(("strategy",), f'"{name}" is registered as {kind!r}, which is not a kubetrain.Strategy.')
     if missing := missing_modules(kind):
-        raise FieldError(
-            ("strategy",), f"{name} needs a package that is not installed: pip install {' '.join(missing)}"
-        )
+        how = kind.how_to_install or f"pip install {' '.join(missing)}"
+        raise FieldError(("strategy",), f"{name} needs a package that is not installed: {how}")
     return kind(**check_arguments(kind, options, ("strategyOptions",), preset))
 
 
+def _check_accelerator(name: str, kind: type, accelerator: DeviceType) -> None:
+    if accelerator == DeviceType.TPU and getattr(kind, "device_type", None) is None:
+        raise FieldError(("strategy",), f"{name} would leave the TPU idle. Write tpu_spawn, or remove strategy.")
+    if accelerator == DeviceType.IPU and kind.__module__.startswith("kubetrain.strategies."):
+        raise FieldError(
+            ("strategy",),
+            "a task on an IPU needs a strategy registered by your image, and the built-in ones would leave the IPU "
+            "idle. Register one that uses Graphcore's PopTorch and name it here, or write script or command.",
+        )
+
+
 def _check_gpus(world: World) -> None:
-    needed = world.local_size * len(world.devices)
-    if world.device.type == "cuda" and (present := torch.cuda.device_count()) < needed:
+    if world.device.type != "cuda":
+        return
+    needed, present = world.local_size * len(world.devices), torch.cuda.device_count()
+    if present and len(world.devices) == 1:
+        present = len(mig.slices()) or present
+    if present < needed:
         why = "" if torch.backends.cuda.is_built() else f" This torch ({torch.__version__}) was built without CUDA."
         raise FieldError(
             ("accelerator",),

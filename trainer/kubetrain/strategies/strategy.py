@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from kubetrain.api.enums import DeviceType
 from kubetrain.api.errors import FieldError
 from kubetrain.api.spec.training import GradientClip
 from kubetrain.plugins.plugin import Plugin, Replacement
@@ -41,12 +42,16 @@ def parameters_of(optimizer: Optimizer) -> list[Tensor]:
 
 
 class Strategy(Plugin):
-    """The trainer calls `configure`, `check`, `connect` and `bind` in that order, and then the step's methods."""
+    """The trainer calls `configure`, `check`, `join`, `connect` and `bind` in that order, then the step's methods."""
 
     distributed_backend: str | None = None
     """The `DistributedType` that this is a kind of; None for one device."""
     requires: tuple[str, ...] = ()
     """Modules that must be installed."""
+    how_to_install: str | None = None
+    """What to tell a user who lacks them, where `pip install` and their names is not enough."""
+    device_type: str | None = None
+    """The kind of torch device that it trains on, if not the CPU or CUDA."""
     spawns = False
     """Whether `fit()` starts the processes, unless something else already has."""
     drives_all_devices = False
@@ -59,6 +64,7 @@ class Strategy(Plugin):
     """Whether each rank alone can give the whole weights and optimizer state, so that a survivor can hand them on."""
 
     name: str
+    accelerator = DeviceType.CPU
     world: World
     precision: Precision
     gradient_clip: GradientClip | None
@@ -82,6 +88,10 @@ class Strategy(Plugin):
     def building(self) -> AbstractContextManager[Any]:
         """Entered while the trainer builds a task from its class."""
         return nullcontext()
+
+    def join(self) -> None:
+        """Meet the other ranks. This may be called again."""
+        self.world.join(even_alone=self.needs_process_group)
 
     def connect(self, model: nn.Module, *args: Any, **kwargs: Any) -> Replacement | None:
         """Put the task on its device, and shard it. The optimizers are made afterwards."""

@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 from kubetrain.api.errors import MisconfigurationException
+from kubetrain.strategies import mig
 
 T = TypeVar("T")
 
@@ -42,7 +43,10 @@ class World:
             local_rank = int(os.environ.get("LOCAL_RANK", rank))
             local_size = int(os.environ.get("LOCAL_WORLD_SIZE", size))
         indices = range(local_rank * lanes, (local_rank + 1) * lanes)
-        devices = [torch.device("cuda", index) if device_type == "cuda" else torch.device("cpu") for index in indices]
+        may_be_a_slice = device_type == "cuda" and lanes == 1 and World.is_launched()
+        if device_type == "xla" or (may_be_a_slice and mig.take(local_rank)):
+            indices = range(1)  # The process sees no device but its own.
+        devices = [torch.device("cpu") if device_type == "cpu" else torch.device(device_type, each) for each in indices]
         return World(devices, rank, size, local_rank, local_size)
 
     @property
@@ -56,7 +60,7 @@ class World:
         if not dist.is_initialized() and (self.size > 1 or even_alone):
             meeting: dict[str, Any] = {} if self.size > 1 else {"store": dist.HashStore()}
             # gloo beside NCCL serves the tensors that a strategy offloads to the host.
-            backend = "cpu:gloo,cuda:nccl" if on_gpu else "gloo"
+            backend = "cpu:gloo,cuda:nccl" if on_gpu and not mig.slices() else "gloo"
             dist.init_process_group(backend, rank=self.rank, world_size=self.size, **meeting)
             atexit.register(_leave)
         if self.size > 1 and self._host_group is None and dist.get_backend() != "gloo":

@@ -47,7 +47,7 @@ class Assembly:
         return [objective.optimizer for objective in self.objectives]
 
     def join(self) -> None:
-        self.strategy.world.join(even_alone=self.strategy.needs_process_group)
+        self.strategy.join()
 
     def prepare(self) -> None:
         if not self._is_prepared:

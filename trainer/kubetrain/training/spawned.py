@@ -1,12 +1,14 @@
 """One rank that `fit()` started: `python -m kubetrain.training.spawned FOLDER LISTENER`."""
 
+import io
 import os
 import sys
 import threading
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import cloudpickle
+import torch
 
 from kubetrain.api.faults import fault_from
 from kubetrain.strategies import meeting
@@ -20,6 +22,19 @@ if TYPE_CHECKING:
 def _end_with_parent() -> None:
     os.read(sys.stdin.fileno(), 1)
     os._exit(1)
+
+
+def _pickled_for_parent(outcome: object) -> bytes:
+    """An XLA tensor would start the runtime in the parent, which would then keep a chip from the next call's ranks."""
+
+    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+        def reducer_override(self, value: Any) -> Any:
+            if isinstance(value, torch.Tensor) and value.is_xla:
+                return value.detach().cpu().__reduce_ex__(cloudpickle.DEFAULT_PROTOCOL)
+            return super().reducer_override(value)
+
+    Pickler(file := io.BytesIO()).dump(outcome)
+    return file.getvalue()
 
 
 def _call(folder: Path) -> None:
@@ -37,7 +52,7 @@ def _call(folder: Path) -> None:
                 "weights": {name: each.cpu() if hasattr(each, "cpu") else each for name, each in weights.items()},
                 "extensions": trainer._extensions.state_dict(),
             }
-            (folder / "outcome").write_bytes(cloudpickle.dumps(outcome))
+            (folder / "outcome").write_bytes(_pickled_for_parent(outcome))
     trainer.strategy.world.barrier()
 
 

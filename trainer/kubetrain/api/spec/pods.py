@@ -3,35 +3,36 @@
 from dataclasses import dataclass
 from typing import Any
 
+from kubetrain.api.devices import device_requests
 from kubetrain.api.enums import DeviceType
 from kubetrain.api.fields import Pattern, described
-
-GPU_RESOURCE = "nvidia.com/gpu"
 
 
 @dataclass(frozen=True, kw_only=True)
 class PodFields:
     replicas: int = described("The number of pods.", 1, minimum=1, maximum=1024)
     accelerator: str | None = described(
-        "`cpu` or `gpu`. Default: what `resources` asks for, else `cpu`.",
+        "`cpu`, `gpu`, `tpu` or `ipu`. Default: what `resources` asks for, else `cpu`.",
         None,
         max_length=16,
-        pattern=Pattern("(?i:cpu|gpu)", "write cpu or gpu"),
+        pattern=Pattern("(?i:cpu|gpu|tpu|ipu)", "write cpu, gpu, tpu or ipu"),
     )
     devices: int | None = described(
-        "Devices in each pod; on `cpu`, worker processes. Default: the GPUs in `resources`, else 1.",
+        "Devices in each pod; on `cpu`, worker processes. Default: those in `resources`, else 1.",
         None,
         minimum=1,
         maximum=256,
     )
-    resources: dict[str, Any] = described("As in a container. GPUs are added from `accelerator` and `devices`.", dict)
+    resources: dict[str, Any] = described(
+        "As in a container. Devices are added from `accelerator` and `devices`.", dict
+    )
     env: list[dict[str, Any]] = described("As in a container.", list, max_items=512)
     env_from: list[dict[str, Any]] = described("As in a container.", list, max_items=64)
     volumes: list[dict[str, Any]] = described("As in a pod.", list, max_items=64)
     volume_mounts: list[dict[str, Any]] = described("As in a container.", list, max_items=64)
     node_selector: dict[str, str] = described("As in a pod.", dict, max_items=64)
     tolerations: list[dict[str, Any]] = described(
-        "As in a pod. A GPU job also tolerates GPU nodes.", list, max_items=64
+        "As in a pod. A job also tolerates the nodes of its accelerator.", list, max_items=64
     )
     service_account_name: str | None = described("As in a pod.", None, max_length=253)
     termination_grace_period_seconds: int = described("How long a pod has to stop.", 120, minimum=0, maximum=86400)
@@ -40,20 +41,11 @@ class PodFields:
     )
 
     @property
-    def requested_gpus(self) -> int:
-        """The GPUs that `resources` asks for."""
-        for section in ("limits", "requests"):
-            amounts = self.resources.get(section)
-            if isinstance(amounts, dict) and str(amounts.get(GPU_RESOURCE)).isdecimal():
-                return int(amounts[GPU_RESOURCE])
-        return 0
-
-    @property
     def device_type(self) -> DeviceType:
-        return DeviceType.from_str(self.accelerator or "") or (
-            DeviceType.GPU if self.requested_gpus else DeviceType.CPU
-        )
+        requests = device_requests(self.resources)
+        return DeviceType.from_str(self.accelerator or "") or (requests[0].kind if requests else DeviceType.CPU)
 
     @property
     def device_count(self) -> int:
-        return self.devices or self.requested_gpus or 1
+        requests = device_requests(self.resources)
+        return self.devices or (requests[0].devices if requests else 1)

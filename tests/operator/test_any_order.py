@@ -1,23 +1,34 @@
 """The real reconciler and store, killed between any two writes and told of everything late."""
 
 import asyncio
+import itertools
 import random
 
 import pytest
 
-from kubetrain.api.heartbeat import Fault, Heartbeat
+from kubetrain.api.heartbeat import MAX_RESTARTS_LISTED, Fault, Heartbeat, Ledger
+from kubetrain_operator.builders.names import group_name
+from kubetrain_operator.model.job import Job
 from kubetrain_operator.runtime.client import ApiError
 from kubetrain_operator.runtime.reconcile import Reconciler
 from kubetrain_operator.runtime.store import Store
 from kubetrain_operator.runtime.watch import list_all
 from tests.operator.simulation import Killed, Server, UnreliableClient
-from tests.operator.world import SETTINGS, TASK, UID, end, job_body, run
+from tests.operator.world import COMMAND, SETTINGS, TASK, UID, end, job_body, membership, run
 
 ENDED = ("Succeeded", "Failed")
 
 
 def generation_of(pod):
     return int(pod["metadata"]["name"].split("-")[-2])
+
+
+def replica_of(pod):
+    return int(pod["metadata"]["labels"]["kubetrain.dev/replica"])
+
+
+def gang_of(pod):
+    return pod["metadata"]["labels"]["kueue.x-k8s.io/pod-group-name"]
 
 
 def is_live(pod):
@@ -27,9 +38,15 @@ def is_live(pod):
 class Story:
     """One job's life. It keeps its own record of the faults that it causes, to judge the status by."""
 
+    SPEC = COMMAND
+
     def __init__(self, seed):
         self.dice = random.Random(seed)
-        spec = {**TASK, "replicas": self.dice.randint(1, 3), "failurePolicy": {"maxRestarts": self.dice.randint(0, 3)}}
+        spec = {
+            **self.SPEC,
+            "replicas": self.dice.randint(1, 3),
+            "failurePolicy": {"maxRestarts": self.dice.randint(0, 3)},
+        }
         self.server = Server(job_body(spec), self.check)
         self.client = UnreliableClient(self.server, self.dice, self.meanwhile)
         self.faults = {}  # By generation: "crash" or "loss".
@@ -42,16 +59,18 @@ class Story:
 
     def check(self):
         """After every write, by anyone."""
-        status, live = self.status, [pod for pod in self.server.pods.values() if is_live(pod)]
-        assert len({generation_of(pod) for pod in live}) <= 1, "two generations run together"
-        assert len(live) <= status.get("gang", {}).get("replicas", 0), "a pod too many"
+        status = self.status
         uids = {pod["metadata"]["uid"] for pod in self.server.pods.values()}
         if self.ended_as:
             assert status["phase"] == self.ended_as, "an ended job was revived"
             assert uids <= self.pods_seen, "an ended job got a pod"
         self.pods_seen |= uids
         self.ended_as = status.get("phase") if status.get("phase") in ENDED else None
+        self.judge(status, [pod for pod in self.server.pods.values() if is_live(pod)])
 
+    def judge(self, status, live):
+        assert len({generation_of(pod) for pod in live}) <= 1, "two generations run together"
+        assert len(live) <= status.get("gang", {}).get("replicas", 0), "a pod too many"
         blamed = [int(failure["pod"].split("-")[-2]) for failure in status.get("failures", [])]
         assert len(blamed) == len(set(blamed)), "a fault was counted twice"
         assert set(blamed) <= set(self.faults), "a fault was made up"
@@ -140,9 +159,81 @@ class Story:
             await self.operator()
 
 
-@pytest.mark.parametrize("seeds", [range(20), pytest.param(range(20, 500), marks=pytest.mark.slow)], ids=str)
-def test_never_a_pod_too_many_a_fault_counted_twice_or_an_ended_job_revived(seeds):
-    stories = [Story(seed) for seed in seeds]
+class AgentStory(Story):
+    """The agents restart their workers in place, and outlive each other."""
+
+    SPEC = TASK
+
+    def __init__(self, seed):
+        super().__init__(seed)
+        self.server.job["spec"]["failurePolicy"]["maxRestarts"] *= 4
+        self.ledgers, self.uids, self.successors = {}, {}, set()  # By gang; by pod name; a set of pod names.
+        self.most_in_place = 0
+
+    def judge(self, status, live):
+        for name, pod in self.server.pods.items():
+            assert self.uids.setdefault(name, pod["metadata"]["uid"]) == pod["metadata"]["uid"], "a name was reused"
+        assert len({gang_of(pod) for pod in live}) <= 1, "two gangs run together"
+        for one, other in itertools.permutations(live, 2):
+            if replica_of(one) == replica_of(other) and generation_of(one) < generation_of(other):
+                self.successors.add(other["metadata"]["name"])
+                assert "leader" not in membership(other), "a replacement may join while the old pod runs"
+                assert max(
+                    membership(pod)["generation"] for pod in live if generation_of(pod) < generation_of(other)
+                ) < (generation_of(other)), "a generation was announced while a pod that it leaves out runs"
+
+        failures = status.get("failures", [])
+        blamed = [failure.get("inPlace") or failure["pod"] for failure in failures]
+        assert len(blamed) == len(set(blamed)), "a fault was counted twice"
+        assert {failure["pod"] for failure in failures if "inPlace" not in failure} <= set(self.faults), "made up"
+        in_place = status.get("restartsByReason", {}).get("Stalled", 0)
+        assert in_place == status.get("gang", {}).get("heard", {}).get("restarts", 0) <= self.most_in_place
+        assert status.get("countedRestarts", 0) <= in_place + list(self.faults.values()).count("crash")
+        assert status.get("restarts", 0) <= in_place + len(self.faults)
+
+    def kubelet(self):
+        server = self.server
+        if not server.pods:
+            return
+        pod = self.dice.choice(list(server.pods.values()))
+        peers = [peer for peer in server.pods.values() if is_live(peer) and gang_of(peer) == gang_of(pod)]
+        told = membership(pod)
+        has_met = [(peer["status"]["phase"], membership(peer)) for peer in peers] == [("Running", told)] * told[
+            "replicas"
+        ]
+        if "deletionTimestamp" in pod["metadata"] or "activeDeadlineSeconds" in pod["spec"]:
+            if is_live(pod):
+                self.stop(pod, 143, ledger=self.ledgers.get(gang_of(pod)))
+            elif "deletionTimestamp" in pod["metadata"]:
+                server.delete_pod(pod)
+        elif pod["status"]["phase"] == "Pending":
+            run(pod, server.now)
+            server.changed("Pod", pod)
+        elif is_live(pod) and self.calm:
+            if has_met and ("leader" in told or told["replicas"] == 1):
+                for peer in peers:
+                    self.stop(peer, 0, state="FINISHED", ledger=self.ledgers.get(gang_of(pod)))
+        elif is_live(pod) and has_met and self.dice.random() < 0.5:
+            self.restart_in_place(pod, told)
+        elif is_live(pod) and self.dice.random() < 0.25:
+            kind = self.faults[pod["metadata"]["name"]] = self.dice.choice(["crash", "loss"])
+            self.stop(pod, 137) if kind == "crash" else server.delete_pod(pod, force=self.dice.random() < 0.5)
+
+    def restart_in_place(self, pod, told):
+        number = max(self.ledgers.get(gang_of(pod), Ledger()).restarts, told["ledger"]["restarts"]) + 1
+        faults = [Fault(reason="Stalled", rank=replica_of(pod))] * number
+        if number <= MAX_RESTARTS_LISTED:
+            ledger = self.ledgers[gang_of(pod)] = Ledger(restarts=number, counted=number, faults=faults)
+            self.most_in_place = max(self.most_in_place, number)
+            if self.store and self.dice.random() < 0.5:
+                self.store.heartbeats[UID] = Heartbeat(job=UID, generation=told["generation"], ledger=ledger)
+                self.dirty = True
+
+
+@pytest.mark.parametrize("seeds", [range(12), pytest.param(range(12, 250), marks=pytest.mark.slow)], ids=str)
+@pytest.mark.parametrize("kind", [Story, AgentStory])
+def test_never_a_pod_too_many_a_fault_counted_twice_or_an_ended_job_revived(kind, seeds):
+    stories = [kind(seed) for seed in seeds]
     for story in stories:
         asyncio.run(story.play(200))
         story.calm, story.client.trouble = True, 0
@@ -152,3 +243,9 @@ def test_never_a_pod_too_many_a_fault_counted_twice_or_an_ended_job_revived(seed
         assert not any(map(is_live, story.server.pods.values()))
     assert sum(story.kills for story in stories) > 2 * len(stories)
     assert {story.status["phase"] for story in stories} == set(ENDED)
+    if kind is AgentStory:
+        assert any(story.successors for story in stories)
+        for story in stories:
+            last = story.ledgers.get(group_name(job := Job.parse(story.server.job), job.status.gang))
+            if last and story.status["phase"] == "Succeeded":
+                assert story.status["restartsByReason"]["Stalled"] == last.restarts, "a restart in place was missed"

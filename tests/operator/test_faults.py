@@ -159,12 +159,12 @@ def test_a_silent_node_alone_is_reported_and_its_pod_given_up_once_kubernetes_ev
     set_condition(world.pods[1], "DisruptionTarget", True, reason="DeletionByTaintManager")
     request_deletion(world.pods[1], world.now)
     world.step()
-    assert [name[-4:] for name in world.all_pods] == ["-1-0"]
+    assert world.names == ["1-0", "2-1"]
     assert world.status.reason == "NodeLost"
 
 
 def test_a_pod_that_stays_terminating_is_waited_for_until_just_after_its_grace_period():
-    world = World(TASK).start()
+    world = World(COMMAND).start()
     is_deleted(world)
     world.step()
     world.step(139)

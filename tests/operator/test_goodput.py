@@ -8,7 +8,7 @@ from kubetrain.api.heartbeat import Fault, Progress
 from kubetrain.api.status import Goodput
 from kubetrain_operator.model.job import Job
 from kubetrain_operator.runtime.metrics import JobMetrics
-from tests.operator.world import COMMAND, TASK, World
+from tests.operator.world import COMMAND, TASK, World, set_condition
 
 
 def training(seconds, saving=0, state=TrainerState.RUNNING):
@@ -53,6 +53,45 @@ def test_a_job_that_queues_saves_crashes_and_is_suspended_has_each_second_in_one
     )
 
 
+def test_restarts_in_place_are_timed_once_whether_or_not_the_operator_saw_them():
+    world = World(TASK).start()
+    report(world, 0, 0)
+    world.heartbeat = world.beat(**training(28), recovering_seconds=2)
+    world.step(30)
+    assert world.status.goodput == Goodput(training_seconds=28, recovering_seconds=2)
+    world.heartbeat = world.beat(**training(30, 0, TrainerState.INTERRUPTED), recovering_seconds=2)
+    world.step(3)  # It has been interrupted for a second, and will be for ten.
+    assert scrape(world, after=5)["job_time_seconds", "recovering"] == 7
+    world.heartbeat = world.beat(**training(24), recovering_seconds=12)  # From a checkpoint, of 20 s.
+    world.step(13)
+    assert world.status.goodput == Goodput(training_seconds=24, recovering_seconds=12, redone_seconds=10)
+
+
+def test_a_new_replica_0_starts_its_own_count_of_saving_and_recovering():
+    world = World(TASK).start()
+    report(world, 0, 0)
+    world.heartbeat = world.beat(**training(50, 6), recovering_seconds=4)
+    world.step(60)
+    del world.all_pods[world.pods[0]["metadata"]["name"]]
+    world.step()
+    world.step(5)
+    world.start()
+    report(world, 3, 50)
+    world.heartbeat = world.beat(**training(67, 2), recovering_seconds=1)
+    world.step(20)
+    assert world.status.goodput == Goodput(training_seconds=67, saving_seconds=8, recovering_seconds=13)
+
+
+def test_the_time_until_a_lost_node_is_missed_is_recovering():
+    world = World(TASK).start()
+    report(world, 0, 0)
+    report(world, 10, 10)
+    world.now += 80
+    set_condition(world.pods[0], "DisruptionTarget", True, reason="DeletionByTaintManager")
+    world.step()
+    assert world.status.goodput == Goodput(training_seconds=10, recovering_seconds=80)
+
+
 def test_a_run_too_short_to_be_seen_running_still_has_its_training_time():
     world = World({**TASK, "replicas": 1}).start()
     world.now += 10
@@ -86,8 +125,6 @@ def test_counters_start_at_0_and_an_ended_job_leaves_its_last_values():
     del world.all_pods[world.pods[0]["metadata"]["name"]]
     world.step()
     assert scrape(world)["job_info", "Restarting", "PodDeleted"] == 1
-    world.reap()
-    world.wake()
     world.start()
     for replica in (0, 1):
         world.exit(replica, 0, metrics={'odd "name"\n': "nan", "loss": "0.25"}, **training(9, 0, TrainerState.FINISHED))

@@ -5,7 +5,7 @@ import pytest
 from kubetrain.api.enums import TrainerState
 from kubetrain.api.heartbeat import Progress
 from kubetrain.api.status import Phase
-from tests.operator.world import COMMAND, TASK, World, request_deletion
+from tests.operator.world import COMMAND, TASK, World, end, request_deletion, run
 
 
 def holding(world):
@@ -22,6 +22,30 @@ def test_success_needs_every_replica_and_takes_the_last_word():
     assert (holding(world), world.status.state) == (["Complete"], "FINISHED")
     assert (world.status.metrics, world.status.checkpoint) == ({"loss": "0.5"}, "pvc://runs/x/checkpoints/9")
     assert len(world.all_pods) == 2
+
+
+def test_one_agent_that_says_finished_is_success_whatever_becomes_of_the_other_pods():
+    world = World({**TASK, "replicas": 4}).start()
+    request_deletion(world.pods[0], world.now)
+    world.exit(1, 0, state=TrainerState.FINISHED)
+    world.exit(2, 137)
+    world.step()
+    assert (holding(world), len(world.all_pods)) == (["Running"], 4)
+    assert world.wake() == 60
+    assert (holding(world), world.status.failures) == (["Complete"], [])
+
+
+def test_a_job_that_finishes_while_a_pod_is_being_replaced_does_not_wait_for_the_replacement():
+    world = World(TASK).start()
+    leaving = world.pods[0]
+    request_deletion(leaving, world.now)
+    world.step()
+    run(world.pods[0], world.now)
+    word = world.beat(generation=1, state=TrainerState.FINISHED, progress=Progress(iteration=9))
+    end(leaving, world.now, 0, word.to_bytes().decode())
+    world.exit(1, 0, generation=1, state=TrainerState.FINISHED)
+    world.step()
+    assert (holding(world), world.status.progress.iteration) == (["Complete"], 9)
 
 
 def test_an_earlier_poll_does_not_replace_the_last_word_once_the_pods_are_gone():

@@ -7,13 +7,10 @@ import pytest
 
 from kubetrain.api.enums import TrainerState
 from kubetrain.api.heartbeat import Progress
+from kubetrain.api.names import RUNTIME_CONTAINER
 from kubetrain.api.status import Columns, Phase
 from kubetrain_operator.plan.scene import Refusal
-from tests.operator.world import COMMAND, SETTINGS, TASK, World, place, run, set_condition
-
-
-def membership(pod):
-    return json.loads(pod["metadata"]["annotations"]["kubetrain.dev/membership"])
+from tests.operator.world import COMMAND, SETTINGS, TASK, World, membership, place, run, set_condition
 
 
 def test_a_new_job_gets_a_service_and_its_pods():
@@ -128,6 +125,21 @@ def test_the_image_is_pinned_to_the_digest_that_a_registry_gave(image, image_id,
         pod["status"]["containerStatuses"][0]["imageID"] = image_id
     world.step()
     assert world.status.image == pinned
+
+
+def check_out(pod, commit):
+    ended = {"terminated": {"exitCode": 0, "message": commit}}
+    pod["status"]["initContainerStatuses"] = [{"name": RUNTIME_CONTAINER, "state": ended}]
+
+
+def test_the_first_checkout_pins_the_commit_and_pods_with_another_are_made_anew():
+    world = World({**TASK, "source": {"git": {"url": "https://example.com/a.git"}}})
+    check_out(world.pods[1], "a" * 40)
+    world.step()
+    assert (world.status.commit, world.names) == ("a" * 40, ["1-0", "1-1"])
+    check_out(world.pods[0], "b" * 40)
+    world.step()
+    assert (world.status.commit, world.names, world.status.restarts) == ("a" * 40, ["2-0", "2-1"], 0)
 
 
 DATA = {"volumeMounts": [{"name": "v", "mountPath": "/data"}]}

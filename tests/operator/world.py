@@ -6,6 +6,7 @@ from typing import Any
 
 from kubetrain.api.codec import encode
 from kubetrain.api.heartbeat import Heartbeat
+from kubetrain_operator.builders.names import pod_names
 from kubetrain_operator.model.job import Job
 from kubetrain_operator.model.pod import Pod
 from kubetrain_operator.model.settings import Settings
@@ -55,13 +56,18 @@ def place(pod: Body, now: float, waiting: str = "ContainerCreating") -> None:
 def run(pod: Body, now: float) -> None:
     place(pod, now)
     _set_state(pod, running={})
-    pod["status"].update(phase="Running", podIP="10.0.0.1" + pod["metadata"]["labels"]["kubetrain.dev/replica"])
+    generation, replica = pod["metadata"]["name"].split("-")[-2:]
+    pod["status"].update(phase="Running", podIP=f"10.0.0.{generation}{replica}")
     set_condition(pod, "ContainersReady", True)
 
 
 def end(pod: Body, now: float, code: int, message: str = "", reason: str = "Error") -> None:
     _set_state(pod, terminated={"exitCode": code, "reason": reason, "message": message, "finishedAt": _stamp(now)})
     pod["status"]["phase"] = "Failed" if code else "Succeeded"
+
+
+def membership(pod: Body) -> Body:
+    return json.loads(pod["metadata"]["annotations"]["kubetrain.dev/membership"])
 
 
 def request_deletion(pod: Body, now: float, grace: int = 120) -> None:
@@ -76,14 +82,22 @@ class World:
         self.all_pods: dict[str, Body] = {}
         self.heartbeat: Heartbeat | None = None
         self.refusal: Refusal | None = None
+        self.frozen: frozenset[str] = frozenset()
+        self.quota = 9999
         self.created: list[Body] = []
         self.deleted = False
         self.step()
 
     @property
     def pods(self) -> list[Body]:
-        """Those of the latest generation."""
-        return [pod for name, pod in self.all_pods.items() if name.split("-")[-2] == str(self.status.gang.generation)]
+        """The members that exist, by replica."""
+        names = pod_names(Job.parse(self.body), self.status.gang)
+        return [self.all_pods[name] for name in names if name in self.all_pods]
+
+    @property
+    def names(self) -> list[str]:
+        """GENERATION-REPLICA of every pod."""
+        return sorted("-".join(name.split("-")[-2:]) for name in self.all_pods)
 
     def step(self, seconds: float = 0) -> None:
         """Let time pass, then plan and act until there is nothing more to do."""
@@ -91,7 +105,7 @@ class World:
         for _ in range(100):
             job, pods = Job.parse(self.body), [Pod.parse(pod) for pod in self.all_pods.values()]
             scene = Scene(job=job, pods=pods, now=self.now, settings=self.settings, heartbeat=self.heartbeat)
-            decided = plan(replace(scene, refusal=self.refusal))
+            decided = plan(replace(scene, refusal=self.refusal, frozen=self.frozen))
             self.status, self.wake_at, self.refusal = decided.status, decided.wake_at, None
             self.body["status"] = encode(decided.status)
             for action in decided.actions:
@@ -102,6 +116,8 @@ class World:
 
     def _do(self, action: object) -> None:
         match action:
+            case Create(body) if body["kind"] == "Pod" and len(self.all_pods) >= self.quota:
+                self.refusal = Refusal("exceeded quota", final=False)
             case Create(body):
                 self.created.append(body)
                 if body["kind"] == "Pod":

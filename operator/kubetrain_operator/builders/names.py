@@ -21,13 +21,14 @@ def service_name(job: Job) -> str:
 
 
 def group_name(job: Job, gang: Gang) -> str:
-    return f"{service_name(job)}-{gang.generation}"
+    """It stays when a pod is replaced."""
+    return f"{service_name(job)}-{gang.opened_in}"
 
 
 def pod_names(job: Job, gang: Gang) -> list[str]:
     """By replica. They follow from status alone, so creating a pod twice makes one pod."""
-    group = group_name(job, gang)
-    return [f"{group}-{replica}" for replica in range(gang.replicas)]
+    service = service_name(job)
+    return [f"{service}-{gang.generation_of(replica)}-{replica}" for replica in range(gang.replicas)]
 
 
 def host_name(job: Job, replica: int) -> str:

@@ -39,7 +39,7 @@ class Job:
     @property
     def starting(self) -> bool:
         gang = self.status.gang
-        return gang is not None and not gang.closed and not gang.started_at
+        return gang is not None and not gang.closed and (not gang.started_at or bool(gang.waiting_since))
 
     @staticmethod
     def parse(body: dict[str, Any], earlier: "Job | None" = None) -> "Job":

@@ -1,10 +1,11 @@
 """A pod, reduced to what the planner asks about it."""
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
 from kubetrain.api.heartbeat import Heartbeat
-from kubetrain.api.names import KIND, MEMBERSHIP_ANNOTATION, TRAINER_CONTAINER
+from kubetrain.api.names import KIND, MEMBERSHIP_ANNOTATION, RUNTIME_CONTAINER, TRAINER_CONTAINER
 from kubetrain_operator.model.text import clip, parse_time
 
 _MAX_WORDS = 1500
@@ -50,9 +51,13 @@ class Pod:
     started: bool = False  # The trainer container runs, or has run.
     busy: bool = False  # One of its containers, not counting init containers, has yet to end.
     image_id: str | None = None
+    runtime_image_id: str | None = None
+    commit: str | None = None  # What it has checked out.
     exit: Exit | None = None  # The trainer container's.
     init_exit: Exit | None = None  # That of an init container that failed.
     disruption: Why | None = None  # Why Kubernetes or Kueue is taking the pod away.
+    in_kueue: bool = False
+    group_stopped: bool = False  # Kueue takes all pods of the group away together.
     node_silent: bool = False
     halting: bool = False  # Told to stop its containers, but to stay.
     terminal: bool = False  # All containers have ended, so it holds nothing.
@@ -81,6 +86,7 @@ class Pod:
         conditions = {condition["type"]: condition for condition in status.get("conditions", ())}
         inits, containers = status.get("initContainerStatuses", []), status.get("containerStatuses", [])
         trainer: dict[str, Any] = next((c for c in containers if c["name"] == TRAINER_CONTAINER), {})
+        runtime: dict[str, Any] = next((c for c in inits if c["name"] == RUNTIME_CONTAINER), {})
         sidecars = {c["name"] for c in spec.get("initContainers", ()) if c.get("restartPolicy") == "Always"}
         init_exits = (_exit(container) for container in inits if container["name"] not in sidecars)
         trainer_exit = _exit(trainer)
@@ -101,9 +107,13 @@ class Pod:
             started="running" in trainer.get("state", {}) or _ran(trainer_exit),
             busy=any("terminated" not in container.get("state", {}) for container in containers),
             image_id=trainer.get("imageID"),
+            runtime_image_id=runtime.get("imageID"),
+            commit=_commit(runtime.get("state", {}).get("terminated", {})),
             exit=trainer_exit,
             init_exit=next((ended for ended in init_exits if ended and ended.code), None),
             disruption=_disruption(conditions, status),
+            in_kueue=metadata.get("labels", {}).get("kueue.x-k8s.io/managed") == "true",
+            group_stopped=conditions.get("TerminationTarget", {}).get("status") == "True",
             node_silent=_node_silent(conditions),
             halting=spec.get("activeDeadlineSeconds") == 1,
             terminal=status.get("phase") in ("Succeeded", "Failed"),
@@ -125,6 +135,11 @@ def _exit(container: dict[str, Any]) -> Exit | None:
         time=parse_time(ended["finishedAt"]) if ended.get("finishedAt") else 0.0,
         last_word=last_word,
     )
+
+
+def _commit(ended: dict[str, Any]) -> str | None:
+    found = re.fullmatch(r"[0-9a-f]{40}([0-9a-f]{24})?", ended.get("message", "").strip())
+    return found[0] if found and ended.get("exitCode") == 0 else None
 
 
 def _ran(ended: Exit | None) -> bool:

@@ -1,5 +1,6 @@
 """Finds the one cause behind a gang's failure, and says whose it is."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from enum import IntEnum
 
@@ -10,13 +11,15 @@ from kubetrain_operator.builders.names import pod_names
 from kubetrain_operator.builders.security import USER_ID
 from kubetrain_operator.model.pod import Exit, Pod, Why
 from kubetrain_operator.model.text import clip
+from kubetrain_operator.plan.observe import is_interrupted
 from kubetrain_operator.plan.scene import Scene
 
 MAX_MESSAGE = 2400
+UNKNOWN = "Unknown"  # A restart in place that had left the agents' ledger before the operator looked.
 # Every reason for which a job restarts. They become label values, so a pod cannot add its own.
 RESTART_REASONS = (
     *(heartbeat.WORKER_ERROR, heartbeat.WORKER_KILLED, heartbeat.GPU_OUT_OF_MEMORY, heartbeat.NON_FINITE),
-    *(heartbeat.PEER_LOST, "OOMKilled", "Evicted", "Preempted", "NodeLost", "PodDeleted"),
+    *(heartbeat.PEER_LOST, heartbeat.STALLED, "OOMKilled", "Evicted", "Preempted", "NodeLost", "PodDeleted", UNKNOWN),
 )
 
 
@@ -35,6 +38,7 @@ class Blame:
     kind: Kind
     failure: Failure
     time: float = 0.0
+    gave_up: bool = False  # Its agent ended by its own choice, so the others do not wait for a replacement.
 
 
 _DISRUPTIONS = {
@@ -55,23 +59,33 @@ _PERMISSION_HINT = (
 )
 
 
-def find_cause(scene: Scene) -> Blame | None:
+def find_blames(scene: Scene) -> dict[int, Blame]:
+    """By replica, for each pod that is of no more use."""
     names = pod_names(scene.job, scene.gang)
-    found = [_examine(scene, replica, names[replica], pod) for replica, pod in scene.unfinished.items()]
-    blames = [blame for blame in found if blame]
+    found = {replica: _examine(scene, replica, names[replica], pod) for replica, pod in scene.unfinished.items()}
+    blames = {replica: blame for replica, blame in found.items() if blame}
     # Silence alone is no failure, as a pod can train on while its kubelet restarts. With a failure, it is the cause.
-    for pod in scene.unfinished.values():
-        if blames and pod and pod.node_silent:
+    for replica, pod in scene.unfinished.items():
+        if pod and pod.node_silent and (blames or is_interrupted(scene)):
             lost = Failure(reason="NodeLost", pod=pod.name, node=pod.node, message="the node stopped reporting")
-            blames.append(Blame(Kind.INFRASTRUCTURE, lost, scene.now))
+            blames[replica] = Blame(Kind.INFRASTRUCTURE, lost, scene.now)
+    return blames
+
+
+def find_cause(scene: Scene, blames: Iterable[Blame]) -> Blame:
     # The kubelet's times are whole seconds, so ties are common. The pod that was seen to fail first wins them.
-    return min(blames, key=lambda b: (b.kind, b.time, b.failure.pod != scene.gang.suspect), default=None)
+    return min(blames, key=lambda b: (b.kind, b.time, b.failure.pod != scene.gang.suspect))
+
+
+def known_reason(reason: str) -> str:
+    return reason if reason in RESTART_REASONS else heartbeat.WORKER_ERROR
 
 
 def _examine(scene: Scene, replica: int, name: str, pod: Pod | None) -> Blame | None:
     deleted = Failure(reason="PodDeleted", pod=name, message="the pod was deleted")
     if pod is None:
-        return Blame(Kind.INFRASTRUCTURE, deleted, scene.now) if scene.gang.created else None
+        existed = scene.gang.created and replica not in scene.gang.unmade
+        return Blame(Kind.INFRASTRUCTURE, deleted, scene.now) if existed else None
     ended = pod.init_exit or pod.exit
     if pod.disruption:
         blame = _disrupted(pod.disruption, scene.now)
@@ -79,13 +93,15 @@ def _examine(scene: Scene, replica: int, name: str, pod: Pod | None) -> Blame | 
         blame = Blame(Kind.INFRASTRUCTURE, deleted, scene.now)
     elif ended and not pod.started:
         blame = _did_not_start(ended)
+    elif ended and pod.uid in scene.frozen:
+        blame = _froze(scene, replica, ended)
     elif ended:
         blame = _exited(scene, replica, ended)
     elif pod.terminal:
         blame = _disrupted(Why("Failed", "the pod ended, and the kubelet did not say why"), scene.now)
     else:
         return None
-    failure = replace(blame.failure, pod=name, node=pod.node, message=_with_hint(blame.failure))
+    failure = replace(blame.failure, pod=name, node=pod.node, message=with_hint(blame.failure))
     return replace(blame, failure=failure)
 
 
@@ -103,28 +119,44 @@ def _did_not_start(ended: Exit) -> Blame:
         message = f"container {ended.container} could not start: {ended.why.message}"
         failure = Failure(reason=heartbeat.MISCONFIGURED if no_program else "StartError", message=message)
         return Blame(Kind.CONFIGURATION if no_program else Kind.START, failure, ended.time)
+    if fault := ended.last_word.fault if ended.last_word else None:
+        final = fault.reason == heartbeat.MISCONFIGURED
+        failure = Failure(
+            reason=fault.reason if final else "InitContainerFailed", exit_code=ended.code, message=fault.message
+        )
+        return Blame(Kind.CONFIGURATION if final else Kind.START, failure, ended.time)
     message = _with_log(f"init container {ended.container} exited with code {ended.code}", ended)
     return Blame(Kind.START, Failure(reason="InitContainerFailed", exit_code=ended.code, message=message), ended.time)
 
 
+def _froze(scene: Scene, replica: int, ended: Exit) -> Blame:
+    message = "the pod stopped answering its probe, so the kubelet ended it"
+    rank = replica if scene.job.spec.device_count == 1 else None
+    failure = Failure(reason=heartbeat.STALLED, rank=rank, exit_code=ended.code, message=message)
+    return Blame(Kind.PROGRAM, failure, ended.time)
+
+
 def _exited(scene: Scene, replica: int, ended: Exit) -> Blame:
-    fault = ended.last_word.fault if ended.last_word and scene.is_current(ended.last_word) else None
+    fault = ended.last_word.fault if ended.last_word and scene.is_from(replica, ended.last_word) else None
     only_rank = replica if scene.job.spec.device_count == 1 else None
     failure = Failure(
         reason=heartbeat.WORKER_KILLED if ended.code > 128 else heartbeat.WORKER_ERROR,
         rank=only_rank if not fault or fault.rank is None else fault.rank,
         exit_code=ended.code if not fault or fault.exit_code is None else fault.exit_code,
         message=_with_log(f"the container exited with code {ended.code}", ended),
+        iteration=fault.iteration if fault else None,
     )
     time = fault.time if fault and fault.time else ended.time
     if ended.why.reason == "OOMKilled":
-        return Blame(Kind.PROGRAM, replace(failure, reason="OOMKilled", message="the pod ran out of memory"), time)
+        failure = replace(failure, reason="OOMKilled", message="the pod ran out of memory")
+        return Blame(Kind.PROGRAM, failure, time, gave_up=bool(fault))
     if fault:
-        reason = fault.reason if fault.reason in (*RESTART_REASONS, heartbeat.MISCONFIGURED) else heartbeat.WORKER_ERROR
+        reason = fault.reason if fault.reason == heartbeat.MISCONFIGURED else known_reason(fault.reason)
         kind = {heartbeat.MISCONFIGURED: Kind.CONFIGURATION, heartbeat.PEER_LOST: Kind.EFFECT}.get(reason, Kind.PROGRAM)
-        return Blame(kind, replace(failure, reason=reason, message=fault.message), time)
-    if scene.job.spec.task and ended.code in (0, EXIT_INTERRUPTED):  # SIGTERM to any one rank stops them all.
-        return Blame(Kind.EFFECT, replace(failure, message="a rank was told to stop before the end"), time)
+        return Blame(kind, replace(failure, reason=reason, message=fault.message), time, gave_up=True)
+    if scene.job.spec.has_agent and ended.code in (0, EXIT_INTERRUPTED):
+        message = "a process in the pod was told to stop before the end"
+        return Blame(Kind.PROGRAM, replace(failure, reason=heartbeat.WORKER_KILLED, message=message), time)
     if "CUDA out of memory" in ended.why.message:
         failure = replace(failure, reason=heartbeat.GPU_OUT_OF_MEMORY)
     return Blame(Kind.PROGRAM, failure, time)
@@ -136,7 +168,7 @@ def _with_log(sentence: str, ended: Exit) -> str:
     return f"{sentence}: {last_line}" + ("" if log == last_line else f"\n{log}") if log else sentence
 
 
-def _with_hint(failure: Failure) -> str:
+def with_hint(failure: Failure) -> str:
     denied = "Permission denied" in failure.message and failure.reason != heartbeat.MISCONFIGURED  # That has its own.
     hint = _HINTS.get(failure.reason) or (_PERMISSION_HINT if denied else None)
     cause, newline, details = failure.message.partition("\n")

@@ -20,9 +20,18 @@ def _given_up(pod: Pod, now: float) -> bool:
     return (limit := give_up_at(pod)) is not None and now >= limit
 
 
+def may_run(pod: Pod, now: float) -> bool:
+    """One that was removed by force and lingers on a finalizer does not count."""
+    return pod.live and not (_forced(pod) and _given_up(pod, now))
+
+
 def in_the_way(scene: Scene) -> bool:
-    """Whether any pod may still run. One that was removed by force and lingers on a finalizer does not count."""
-    return any(pod.live and not (_forced(pod) and _given_up(pod, scene.now)) for pod in scene.pods)
+    return any(may_run(pod, scene.now) for pod in scene.pods)
+
+
+def all_retired_have_ended(scene: Scene) -> bool:
+    """Until then the other agents may be saving together with one that leaves, and a new generation would cut in."""
+    return all(pod.exit or not may_run(pod, scene.now) for pod in scene.retired)
 
 
 def _forced(pod: Pod) -> bool:
@@ -31,7 +40,7 @@ def _forced(pod: Pod) -> bool:
 
 def free_pods(scene: Scene) -> Iterator[Action]:
     members = {pod.name for pod in scene.members if pod}
-    blamed = scene.status.failures[-1].pod if scene.status.failures else None
+    blamed = next((failure.pod for failure in reversed(scene.status.failures) if not failure.in_place), None)
     for pod in scene.pods:
         if pod.gone or (pod.name in members and not scene.gang.closed):
             continue

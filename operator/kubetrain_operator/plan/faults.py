@@ -1,10 +1,10 @@
-"""What follows a failure: a restart, free or counted, or the end."""
+"""What follows a failed or lost pod: a restart, free or counted, of that pod or of all, or the end."""
 
-from kubetrain.api.status import Failure
 from kubetrain_operator.model.text import format_time, parse_time
-from kubetrain_operator.plan.blame import Blame, Kind, find_cause
+from kubetrain_operator.plan.blame import Blame, Kind, find_blames, find_cause
+from kubetrain_operator.plan.replacement import others_can_wait, replace_pods
 from kubetrain_operator.plan.scene import Scene
-from kubetrain_operator.plan.transitions import back_off, close_gang, fail, record
+from kubetrain_operator.plan.transitions import back_off, close_gang, count_restarts, fail, record, story_of
 
 # How long to wait for a better explanation while other pods seem to run. A dead node takes 50 s to show.
 PATIENCE = {Kind.PROGRAM: 3.0, Kind.EFFECT: 75.0}
@@ -12,39 +12,50 @@ STEADY_AFTER = 60.0  # A command reports no iterations, so running this long sta
 
 
 def handle_failure(scene: Scene) -> Scene | None:
-    """Closing the gang and counting its fault are one write, so no fault can be counted twice."""
-    cause = find_cause(scene)
-    if cause is None:
+    """Giving up the pods and counting their fault are one write, so no fault can be counted twice."""
+    blames = find_blames(scene)
+    if not blames:
         return scene.with_gang(suspect=None, suspected_at=None) if scene.gang.suspect else None
+    cause, alone = find_cause(scene, blames.values()), others_can_wait(scene, blames)
     if not scene.gang.suspect:
         scene = scene.with_gang(suspect=cause.failure.pod, suspected_at=format_time(scene.now))
-    others_may_speak = any(pod and pod.live for pod in scene.unfinished.values())
-    if others_may_speak and scene.now < patient_until(scene, cause):
+    # Agents that wait have nothing to add. The kubelet may, until it has done with the pod.
+    witnesses = [scene.members[replica] for replica in (blames if alone else scene.unfinished)]
+    if any(pod and pod.live for pod in witnesses) and scene.now < _patient_until(scene, cause):
         return scene
 
-    failure, status = cause.failure, scene.status
-    scene, story = record(scene, failure), _story(failure)
+    failure, gang = cause.failure, scene.gang
+    scene, story = record(scene, failure), story_of(failure)
     if cause.kind is Kind.CONFIGURATION:
         return fail(scene, failure.reason, failure.message)
-    pause = 0.0 if _progressed(scene) else back_off(scene, first=2, longest=300)
-    if cause.kind is Kind.START:
-        return close_gang(scene, failure.reason, story, back_off(scene, first=2, longest=60), clock_runs=True)
-    if cause.kind is not Kind.INFRASTRUCTURE:
-        spent, allowed = status.counted_restarts or 0, scene.job.spec.failure_policy.max_restarts
+    if cause.kind > Kind.START:
+        spent, allowed = scene.status.counted_restarts or 0, scene.job.spec.failure_policy.max_restarts
         if spent >= allowed:
             return fail(
                 scene, failure.reason, f"{story}\nNo restarts are left: failurePolicy.maxRestarts is {allowed}."
             )
         scene = scene.with_status(counted_restarts=spent + 1)
-    if cause.kind is not Kind.INFRASTRUCTURE or scene.gang.started_at:
-        by_reason = {**status.restarts_by_reason, failure.reason: status.restarts_by_reason.get(failure.reason, 0) + 1}
-        scene = scene.with_status(restarts=status.restarts + 1, restarts_by_reason=by_reason)
-    return close_gang(scene, failure.reason, story, pause)
+    # Pods that go one after the other, as in a drain, make one restart.
+    if cause.kind > Kind.START or (cause.kind is Kind.INFRASTRUCTURE and gang.started_at and not gang.waiting_since):
+        scene = count_restarts(scene, failure.reason)
+    if alone:
+        return replace_pods(scene, list(blames), failure.reason, story, _pause_alone(scene, cause, blames))
+    if cause.kind is Kind.START:
+        pause = back_off(scene, first=2, longest=60)
+        return close_gang(scene, failure.reason, story, pause, clock_runs=not gang.started_at)
+    return close_gang(scene, failure.reason, story, 0 if _progressed(scene) else back_off(scene, first=2, longest=300))
 
 
-def patient_until(scene: Scene, cause: Blame) -> float:
+def _patient_until(scene: Scene, cause: Blame) -> float:
     since = parse_time(scene.gang.suspected_at) if scene.gang.suspected_at else scene.now
     return since + PATIENCE.get(cause.kind, 0.0)
+
+
+def _pause_alone(scene: Scene, cause: Blame, blames: dict[int, Blame]) -> float:
+    """The others hold their GPUs meanwhile, so there is a pause only where the same would likely happen again."""
+    had_started = all(pod.started for replica in blames if (pod := scene.members[replica]))
+    bad_luck = had_started and (cause.kind is Kind.INFRASTRUCTURE or _progressed(scene))
+    return 0.0 if bad_luck else back_off(scene, first=2, longest=60)
 
 
 def _progressed(scene: Scene) -> bool:
@@ -52,8 +63,3 @@ def _progressed(scene: Scene) -> bool:
     if progress:
         return progress.iteration > gang.iteration
     return not scene.job.spec.task and bool(gang.started_at and scene.now - parse_time(gang.started_at) >= STEADY_AFTER)
-
-
-def _story(failure: Failure) -> str:
-    where = f"pod {failure.pod}" + (f" on {failure.node}" if failure.node else "")
-    return (where if failure.rank is None else f"rank {failure.rank} in {where}") + f": {failure.message}"

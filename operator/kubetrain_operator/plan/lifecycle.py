@@ -14,6 +14,7 @@ from kubetrain_operator.plan.transitions import close_gang, fail, open_gang, suc
 
 NO_DURABLE_OUTPUT = "Nothing that this job saves outlives its pods"
 _SUSPENDING = "Suspending"
+_FLUSHING_SECONDS = 60
 
 
 def refuse_unusable(scene: Scene) -> Scene | None:
@@ -25,7 +26,21 @@ def refuse_unusable(scene: Scene) -> Scene | None:
 
 
 def handle_success(scene: Scene) -> Scene | None:
-    return succeed(scene) if not scene.gang.closed and not scene.unfinished else None
+    gang = scene.gang
+    if gang.closed:
+        return None
+    if (limit := stragglers_end_at(scene)) is None:
+        return None if scene.unfinished else succeed(scene)
+    # A replacement that came too late took no part, and would wait for ever.
+    late = [r for r in scene.unfinished if gang.waiting_since and gang.generation_of(r) == gang.generation]
+    ending = any(pod and pod.running and not pod.node_silent for r, pod in scene.unfinished.items() if r not in late)
+    return scene if ending and scene.now < limit else succeed(scene)
+
+
+def stragglers_end_at(scene: Scene) -> float | None:
+    """Once all workers have finished, the agents may still be flushing loggers."""
+    finished_at = scene.gang.finished_at
+    return parse_time(finished_at) + _FLUSHING_SECONDS if finished_at else None
 
 
 def deadline_at(scene: Scene) -> float | None:
@@ -81,8 +96,16 @@ def handle_change(scene: Scene) -> Scene | None:
     return close_gang(scene, "Starting", "replacing the pods, as the pod fields have changed")
 
 
+def handle_moved_branch(scene: Scene) -> Scene | None:
+    """Pods that were made before the commit was pinned have each looked up the ref for themselves."""
+    commit = scene.status.commit
+    if commit and any(pod and pod.commit not in (None, commit) for pod in scene.members):
+        return close_gang(scene, "Starting", "replacing the pods, as the branch moved while they started")
+    return None
+
+
 def start_next_generation(scene: Scene) -> Scene | None:
-    """Two generations never run together: the old one may still be saving, and holds what the new one needs."""
+    """Two gangs never run together: the old one may still be saving, and holds what the new one needs."""
     gang = scene.gang
     if not gang.closed:
         return None

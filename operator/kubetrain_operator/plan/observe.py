@@ -4,6 +4,7 @@ from kubetrain.api.enums import TrainerState
 from kubetrain.api.heartbeat import MAX_METRIC_NAME, MAX_WARNING, Heartbeat
 from kubetrain_operator.model.pod import Pod
 from kubetrain_operator.model.text import clip, format_time
+from kubetrain_operator.plan.cleanup import all_retired_have_ended
 from kubetrain_operator.plan.scene import Scene
 
 
@@ -15,14 +16,34 @@ def note_pods(scene: Scene) -> Scene:
     finished = {*gang.finished, *(replica for replica, pod in enumerate(members) if pod and _succeeded(pod))}
     started = all(replica in finished or (pod and pod.started) for replica, pod in enumerate(members))
     if started and not scene.status.start_time:
-        scene = scene.with_status(start_time=now, image=_pinned(scene.status.image, members[0]))
+        scene = scene.with_status(start_time=now)
+        if first := members[0]:
+            scene = scene.with_status(
+                image=_pinned(scene.status.image, first.image_id),
+                runtime_image=_pinned(scene.status.runtime_image, first.runtime_image_id),
+            )
+    if (source := scene.job.spec.source) and source.git and not scene.status.commit:
+        scene = scene.with_status(commit=next((pod.commit for pod in members if pod and pod.commit), None))
     placed = all(replica in finished or (pod and pod.node) for replica, pod in enumerate(members))
+    finished_at = gang.finished_at or (now if _final_words(scene) else None)
+    if gang.waiting_since:
+        whole = started and all_retired_have_ended(scene) and not finished_at
+        unmade = [replica for replica in gang.unmade if not members[replica]]
+        scene = scene.with_gang(unmade=unmade, waiting_since=None if whole else gang.waiting_since)
     return scene.with_gang(
+        finished_at=finished_at,
         created=gang.created or all(members),
         placed_at=gang.placed_at or (now if placed else None),
         started_at=gang.started_at or (now if started else None),
         finished=sorted(finished),
     )
+
+
+def _final_words(scene: Scene) -> list[Heartbeat]:
+    """An agent says FINISHED only when all workers have, so the word of one that was being deleted counts too."""
+    words = (pod.exit.last_word for pod in scene.pods if pod.exit and pod.exit.code == 0)
+    final = [word for word in words if word and (word.job, word.state) == (scene.job.uid, TrainerState.FINISHED)]
+    return final if scene.job.spec.has_agent else []
 
 
 def _succeeded(pod: Pod) -> bool:
@@ -36,25 +57,39 @@ def _succeeded(pod: Pod) -> bool:
     return not pod.disruption
 
 
-def _pinned(image: str | None, pod: Pod | None) -> str | None:
+def _pinned(image: str | None, image_id: str | None) -> str | None:
     """The image with its digest, where the node got it from a registry, as a tag can move."""
-    if not image or "@" in image or not pod:
+    if not image or "@" in image or not image_id:
         return image
-    pulled_from, _, digest = (pod.image_id or "").partition("@")
+    pulled_from, _, digest = image_id.partition("@")
     repository = image.rpartition(":")[0] if ":" in image.rpartition("/")[2] else image
     return f"{image}@{digest}" if digest and f"/{pulled_from}".endswith(f"/{repository}") else image
 
 
 def latest_heartbeat(scene: Scene) -> Heartbeat | None:
+    if final := next((word for word in _final_words(scene) if word.progress), None):
+        return final
     leader = scene.members[0] if scene.members else None
     if leader is None:  # Status has its last word by now, and the last poll is older than that.
         return None
     last_word = leader.exit.last_word if leader.exit else None
-    return next((beat for beat in (last_word, scene.heartbeat) if beat and scene.is_current(beat)), None)
+    return next((beat for beat in (last_word, scene.heartbeat) if beat and scene.is_from(0, beat)), None)
 
 
 def shows_training(beat: Heartbeat) -> bool:
     return beat.state in (TrainerState.RUNNING, TrainerState.FINISHED)
+
+
+def trains_again(scene: Scene) -> Heartbeat | None:
+    """The heartbeat, if it shows the pods of the present generation at work."""
+    beat = latest_heartbeat(scene)
+    return beat if beat and shows_training(beat) and beat.generation == scene.gang.generation else None
+
+
+def is_interrupted(scene: Scene) -> bool:
+    """Whether the agents are known to wait for each other."""
+    beat = latest_heartbeat(scene) if scene.job.spec.has_agent else None
+    return bool(scene.gang.waiting_since or (beat and beat.state == TrainerState.INTERRUPTED))
 
 
 def note_heartbeat(scene: Scene) -> Scene:

@@ -9,10 +9,11 @@ from kubetrain_operator.builders.membership import membership_text
 from kubetrain_operator.builders.network import build_network_policy, build_service
 from kubetrain_operator.builders.pod import build_pod
 from kubetrain_operator.model.text import parse_time
-from kubetrain_operator.plan import faults, lifecycle, startup
+from kubetrain_operator.plan import faults, lifecycle, replacement, startup
 from kubetrain_operator.plan.actions import Action, Announce, Create, DeleteJob
-from kubetrain_operator.plan.cleanup import free_pods, give_up_at
+from kubetrain_operator.plan.cleanup import all_retired_have_ended, free_pods, give_up_at
 from kubetrain_operator.plan.goodput import account_for_time
+from kubetrain_operator.plan.ledger import note_ledger
 from kubetrain_operator.plan.observe import note_heartbeat, note_pods
 from kubetrain_operator.plan.scene import Scene
 from kubetrain_operator.plan.summary import summarise
@@ -28,10 +29,15 @@ _POLICIES = (
     startup.handle_timeout,
     lifecycle.start_next_generation,
     lifecycle.handle_change,
+    lifecycle.handle_moved_branch,
+    replacement.release_the_others,
+    replacement.handle_refusal,
     startup.handle_refusal,
+    replacement.rename_half_made,
     startup.abandon_half_made,
     faults.handle_failure,
     startup.release_half_gang,
+    replacement.describe,
     startup.describe,
 )
 
@@ -46,8 +52,8 @@ class Plan:
 def plan(scene: Scene) -> Plan:
     if scene.job.deleting:  # The garbage collector takes it from here.
         return Plan(scene.status, [], None)
+    scene = note_ledger(note_heartbeat(note_pods(scene)))
     restarts_before = scene.status.restarts
-    scene = note_heartbeat(note_pods(scene))
     if not scene.job.ended:
         scene = next(filter(None, (policy(scene) for policy in _POLICIES)))
     scene = account_for_time(lifecycle.run_deadline_clock(scene), restarted=scene.status.restarts > restarts_before)
@@ -70,9 +76,22 @@ def _actions(scene: Scene) -> Iterator[Action]:
                 yield Create(build_network_policy(job, scene.settings.network_policy_peers))
         for replica in (replica for replica, pod in enumerate(members) if pod is None):
             yield Create(build_pod(job, gang, replica, scene.status.image or "", scene.settings))
-    elif job.spec.task and gang.replicas > 1 and members[0] and members[0].ip:
-        membership = membership_text(job, gang, members[0].ip)
-        yield from (Announce(pod, membership) for pod in members if pod and pod.live and pod.membership != membership)
+    elif not gang.finished_at:
+        for replica in replacement.to_make(scene):
+            yield Create(build_pod(job, gang, replica, scene.status.image or "", scene.settings))
+        yield from _announcements(scene)
+
+
+def _announcements(scene: Scene) -> Iterator[Announce]:
+    gang, members = scene.gang, scene.members
+    needs_leader = scene.job.spec.has_agent and gang.replicas > 1
+    leader = members[0].ip if members[0] and needs_leader else None
+    # A new generation is news even with no leader yet: it breaks the others out of a collective with the lost pod.
+    if (leader or not needs_leader or gang.waiting_since) and all_retired_have_ended(scene):
+        membership = membership_text(scene.job, gang, leader)
+        for pod in members:
+            if pod and pod.live and pod.membership not in (None, membership):
+                yield Announce(pod, membership)
 
 
 def _times(scene: Scene) -> Iterator[float | None]:
@@ -85,6 +104,8 @@ def _times(scene: Scene) -> Iterator[float | None]:
     yield lifecycle.deadline_at(scene)
     yield startup.timeout_at(scene)
     yield startup.release_at(scene)
+    yield replacement.release_at(scene)
+    yield lifecycle.stragglers_end_at(scene)
     if gang.retry_at:
         yield parse_time(gang.retry_at)
     if gang.suspected_at and not gang.closed:

@@ -29,6 +29,7 @@ class Scene:
     settings: Settings
     heartbeat: Heartbeat | None = None  # The latest from replica 0, of whichever generation.
     complaints: Mapping[str, Why] = field(default_factory=dict)  # The kubelet's latest warning, by pod UID.
+    frozen: frozenset[str] = frozenset()  # The UIDs of pods that the kubelet ended because a probe failed.
     refusal: Refusal | None = None
     in_doubt: bool = False  # Pods may have been made unknown to us: by an earlier leader, or in a call that timed out.
 
@@ -48,13 +49,21 @@ class Scene:
         by_name = {pod.name: pod for pod in sorted(self.pods, key=lambda pod: pod.gone)}
         return [by_name.get(name) for name in pod_names(self.job, self.gang)]
 
+    @cached_property
+    def retired(self) -> list[Pod]:
+        """The pods that are no members any more."""
+        names = set(pod_names(self.job, self.gang))
+        return [pod for pod in self.pods if pod.name not in names]
+
     @property
     def unfinished(self) -> dict[int, Pod | None]:
         finished = set(self.gang.finished)
         return {replica: pod for replica, pod in enumerate(self.members) if replica not in finished}
 
-    def is_current(self, heartbeat: Heartbeat) -> bool:
-        return (heartbeat.job, heartbeat.generation) == (self.job.uid, self.gang.generation)
+    def is_from(self, replica: int, heartbeat: Heartbeat) -> bool:
+        """Whether it can be from the replica's present pod, which may not have heard of the latest generation."""
+        generations = range(self.gang.generation_of(replica), self.gang.generation + 1)
+        return heartbeat.job == self.job.uid and heartbeat.generation in generations
 
     def with_status(self, **changes: Any) -> "Scene":
         return replace(self, job=replace(self.job, status=replace(self.status, **changes)))

@@ -6,7 +6,7 @@ from kubetrain.api.spec.lifecycle import seconds_in
 from kubetrain.api.status import Phase
 from kubetrain_operator.model.pod import Why
 from kubetrain_operator.model.text import format_duration, parse_time
-from kubetrain_operator.plan.observe import latest_heartbeat, shows_training
+from kubetrain_operator.plan.observe import is_interrupted, trains_again
 from kubetrain_operator.plan.scene import Scene
 from kubetrain_operator.plan.transitions import back_off, close_gang, fail
 
@@ -42,7 +42,7 @@ def handle_timeout(scene: Scene) -> Scene | None:
     if (limit := timeout_at(scene)) is None or scene.now < limit:
         return None
     status = scene.status
-    why = Why(status.reason or "", status.message or "") if scene.gang.closed else _why_waiting(scene)
+    why = Why(status.reason or "", status.message or "") if scene.gang.closed else why_waiting(scene)
     timeout = scene.job.spec.failure_policy.startup_timeout
     message = f"the pods did not start within {timeout} (failurePolicy.startupTimeout). {why.reason}: {why.message}"
     return fail(scene, "StartupTimeout", message)
@@ -52,7 +52,7 @@ def release_at(scene: Scene) -> float | None:
     """When to give up the nodes of a gang that has only some."""
     pods = [pod for pod in scene.unfinished.values() if pod]
     placed = [pod.placed_at for pod in pods if pod.placed_at is not None]
-    if scene.gang.closed or not placed or len(placed) == len(pods):
+    if scene.gang.closed or scene.gang.started_at or not placed or len(placed) == len(pods):
         return None
     return min(placed) + min(HALF_GANG_SECONDS, seconds_in(scene.job.spec.failure_policy.startup_timeout))
 
@@ -60,7 +60,7 @@ def release_at(scene: Scene) -> float | None:
 def release_half_gang(scene: Scene) -> Scene | None:
     if (limit := release_at(scene)) is None or scene.now < limit:
         return None
-    why, pause = _why_waiting(scene), back_off(scene, first=10, longest=300)
+    why, pause = why_waiting(scene), back_off(scene, first=10, longest=300)
     message = f"not all pods found a node, so all were released, to try again after {format_duration(pause)}."
     return close_gang(scene, why.reason, f"{message} {why.message}", pause)
 
@@ -70,13 +70,16 @@ def describe(scene: Scene) -> Scene:
     if not scene.gang.created:
         return scene
     if not scene.gang.started_at:
-        why = _why_waiting(scene)
+        why = why_waiting(scene)
         if why.reason == "Starting" and scene.gang.placed_at and scene.status.reason == "InitContainerFailed":
             return scene  # It will most likely fail again, and that is the better answer to "why is it waiting?".
         return scene.with_status(reason=why.reason, message=why.message)
-    beat = latest_heartbeat(scene)
-    if not scene.job.spec.task or (beat and shows_training(beat)):
+    if not scene.job.spec.has_agent or trains_again(scene):
         scene = scene.with_status(state=TrainerState.RUNNING)
+    elif is_interrupted(scene) or scene.status.state == TrainerState.INTERRUPTED:
+        if not scene.status.reason:
+            scene = scene.with_status(reason="Interrupted", message="the workers have stopped, to start again")
+        return scene.with_status(phase=Phase.RESTARTING, state=TrainerState.INTERRUPTED)
     silent = next((pod for pod in scene.unfinished.values() if pod and pod.node_silent), None)
     if silent:
         message = f"{silent.node} has stopped reporting. Unless it comes back soon, pod {silent.name} is given up"
@@ -84,7 +87,7 @@ def describe(scene: Scene) -> Scene:
     return scene.with_status(phase=Phase.RUNNING, reason=None, message=None)
 
 
-def _why_waiting(scene: Scene) -> Why:
+def why_waiting(scene: Scene) -> Why:
     pods = [pod for pod in scene.unfinished.values() if pod and not pod.started]
     if gated := next((pod for pod in pods if pod.gates), None):
         return Why(QUEUED, f"waiting to be admitted: the pods have the scheduling gate {', '.join(gated.gates)}")

@@ -23,9 +23,15 @@ def open_gang(scene: Scene) -> Scene:
         iteration=status.progress.iteration if status.progress else 0,
         setbacks=0 if changed else last.setbacks,
         placed_at=None if changed else last.placed_at,
+        heard=last.heard,
+        seed=last.heard,
     )
     if not status.start_time:
-        scene = scene.with_status(image=spec.image or scene.settings.trainer_image)
+        needs_runtime = spec.image or spec.pip or (spec.source and spec.source.git)
+        scene = scene.with_status(
+            image=spec.image or scene.settings.trainer_image,
+            runtime_image=scene.settings.runtime_image if needs_runtime else None,
+        )
     if status.phase is Phase.SUSPENDED or not status.reason:
         scene = scene.with_status(phase=Phase.PENDING, reason="Starting", message="creating the pods")
     return scene.with_status(gang=gang, state=TrainerState.INITIALIZING)
@@ -55,6 +61,22 @@ def record(scene: Scene, failure: Failure) -> Scene:
     earlier = scene.status.failures[-(_FAILURES_KEPT - 1) :]
     shortened = [replace(old, message=clip(old.message, _OLDER_MESSAGE)) for old in earlier]
     return scene.with_status(failures=[*shortened, replace(failure, time=format_time(scene.now, "seconds"))])
+
+
+def count_restarts(scene: Scene, reason: str, count: int = 1) -> Scene:
+    by_reason = scene.status.restarts_by_reason
+    return scene.with_status(
+        restarts=scene.status.restarts + count,
+        restarts_by_reason={**by_reason, reason: by_reason.get(reason, 0) + count},
+    )
+
+
+def story_of(failure: Failure) -> str:
+    pod = failure.pod and f"pod {failure.pod}" + (f" on {failure.node}" if failure.node else "")
+    rank = None if failure.rank is None else f"rank {failure.rank}"
+    where = " in ".join(filter(None, (rank, pod))) or "a worker"
+    when = "" if failure.iteration is None else f", at iteration {failure.iteration}"
+    return f"{where}{when}: {failure.message}"
 
 
 def succeed(scene: Scene) -> Scene:

@@ -1,10 +1,13 @@
-"""Reads the kubelet's warnings about pods that are slow to start: a volume that will not mount shows nowhere else."""
+"""Reads what the kubelet says only in events: that a volume will not mount, or that a probe has ended a pod."""
 
 import asyncio
+import contextlib
 import logging
+import re
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
+from kubetrain.api.names import TRAINER_CONTAINER
 from kubetrain_operator.model.pod import Pod, Why
 from kubetrain_operator.model.text import parse_time
 from kubetrain_operator.runtime.client import ApiError, Client, path_of
@@ -13,6 +16,8 @@ from kubetrain_operator.runtime.store import Store
 log = logging.getLogger(__name__)
 _TICK = 0.5  # One pod each time, however many wait, since the API server scans all events to answer.
 _INTERVAL = 5
+_KILLED = 137
+_PROBE_FAILED = re.compile(f"Container {TRAINER_CONTAINER} failed (liveness|startup) probe")
 _STALE_AFTER = 150  # The kubelet repeats a warning about every two minutes while its cause lasts.
 
 
@@ -42,6 +47,19 @@ def _slow_starters(store: Store) -> Iterator[Pod]:
     for job in store.jobs.values():
         if job.starting:
             yield from (pod for pod in store.pods_of(job) if pod.being_set_up)
+
+
+async def ended_by_probe(client: Client, pods: Iterable[Pod | None]) -> frozenset[str]:
+    """Their UIDs. In a pod's status, such an end looks like any other SIGKILL."""
+    found = set()
+    for pod in pods:
+        if pod and pod.exit and pod.exit.code == _KILLED and not (pod.delete_by or pod.disruption):
+            selector = f"involvedObject.uid={pod.uid},reason=Killing"
+            with contextlib.suppress(ApiError):  # The pod is replaced all the same, with a vaguer reason.
+                events = await client.request("GET", path_of("Event", pod.namespace), fieldSelector=selector)
+                if any(_PROBE_FAILED.search(event.get("message", "")) for event in events["items"]):
+                    found.add(pod.uid)
+    return frozenset(found)
 
 
 async def _latest_warning(client: Client, pod: Pod) -> Why | None:

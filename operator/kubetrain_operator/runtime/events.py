@@ -9,10 +9,11 @@ from kubetrain.api.names import API_VERSION, KIND
 from kubetrain.api.status import Phase, Status
 from kubetrain_operator.model.job import Job
 from kubetrain_operator.model.text import clip, format_time
+from kubetrain_operator.plan.transitions import story_of
 from kubetrain_operator.runtime.client import ApiError, Body, Client, path_of
 
 log = logging.getLogger(__name__)
-_ORDINARY_REASONS = (None, "Starting", "Queued", "Resizing", "Suspending")
+_ORDINARY = (None, "Starting", "Queued", "Resizing", "Suspending")
 _SENTENCES = {Phase.RUNNING: "all pods are running", Phase.SUCCEEDED: "every replica has finished"}
 
 
@@ -23,17 +24,25 @@ class Events:
 
     def announce(self, job: Job, after: Status) -> None:
         before = job.status
-        if (before.phase, before.reason, before.failures) == (after.phase, after.reason, after.failures):
-            return
-        reason = after.reason or after.phase.value
-        message = clip(after.message or _SENTENCES.get(after.phase, reason), 1000)
-        log.info("%s/%s: %s, %s: %r", job.namespace, job.name, after.phase.value, reason, message[:200])
+        known = {(failure.time, failure.pod, failure.in_place) for failure in before.failures}
+        new = [failure for failure in after.failures if (failure.time, failure.pod, failure.in_place) not in known]
+        # A restart in place is often over before it is heard of, and then shows in no phase.
+        unseen = [failure for failure in new if failure.in_place and story_of(failure) != after.message]
+        for failure in unseen:
+            self._post(job, after.phase, failure.reason, story_of(failure), "Warning")
+        if (before.phase, before.reason) != (after.phase, after.reason) or len(new) > len(unseen):
+            reason, kind = after.reason or after.phase.value, "Normal" if after.reason in _ORDINARY else "Warning"
+            self._post(job, after.phase, reason, after.message or _SENTENCES.get(after.phase, reason), kind)
+
+    def _post(self, job: Job, phase: Phase, reason: str, message: str, kind: str) -> None:
+        message = clip(message, 1000)
+        log.info("%s/%s: %s, %s: %r", job.namespace, job.name, phase.value, reason, message[:200])
         about = {"apiVersion": API_VERSION, "kind": KIND, "namespace": job.namespace, "name": job.name, "uid": job.uid}
         now = format_time(time.time(), "seconds")
         event = {
             "metadata": {"name": f"{job.name}.{time.time_ns():x}", "namespace": job.namespace},
             "involvedObject": about,
-            "type": "Normal" if after.reason in _ORDINARY_REASONS else "Warning",
+            "type": kind,
             "reason": reason,
             "message": message,
             "source": {"component": "kubetrain"},

@@ -1,4 +1,4 @@
-"""Asks replica 0 of each running task for its heartbeat. No answer means nothing: only the pod knows if it hangs."""
+"""Asks replica 0 of each running job for its heartbeat. No answer means nothing: only the pod knows if it hangs."""
 
 import asyncio
 import time
@@ -63,24 +63,24 @@ async def poll_heartbeats(store: Store, queue: Queue) -> None:
 
 
 def _is_starting(job: Job) -> bool:
-    return job.status.state == TrainerState.INITIALIZING
+    return job.status.state != TrainerState.RUNNING
 
 
 def _leaders(store: Store) -> Iterator[tuple[Job, str]]:
     for job in store.jobs.values():
         gang = job.status.gang
-        if job.spec.task and gang and gang.started_at and not gang.closed:
+        if gang and gang.started_at and not gang.closed:
             name = pod_names(job, gang)[0]
             yield from ((job, pod.ip) for pod in store.pods_of(job) if pod.name == name and pod.running and pod.ip)
 
 
 async def _ask(session: aiohttp.ClientSession, store: Store, queue: Queue, job: Job, ip: str) -> None:
     beat, gang = await fetch(session, ip), job.status.gang
-    if not beat or not gang or (beat.job, beat.generation) != (job.uid, gang.generation):
+    if not beat or not gang or beat.job != job.uid or beat.generation < gang.generation_of(0):
         return  # The address may have passed to another job's pod.
     if job.uid in store.jobs and store.heartbeats.get(job.uid) != beat:
         store.heartbeats[job.uid] = beat
-        if _is_starting(job) and shows_training(beat):
+        if job.spec.has_agent and _is_starting(job) == shows_training(beat):
             queue.add(job.uid)  # A change of state, which does not wait in line with progress.
         else:
             queue.add_progress(job.uid)

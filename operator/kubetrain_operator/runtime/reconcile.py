@@ -15,6 +15,7 @@ from kubetrain_operator.plan.planner import plan
 from kubetrain_operator.plan.scene import Refusal, Scene
 from kubetrain_operator.runtime.apply import apply
 from kubetrain_operator.runtime.client import ApiError, Client, get, pages, path_of
+from kubetrain_operator.runtime.complaints import ended_by_probe
 from kubetrain_operator.runtime.store import Store
 
 
@@ -40,7 +41,7 @@ class Reconciler:
                 return None  # No write has vouched for our copy, and pods for a job that has moved on are too many.
             for action in decided.actions:
                 if refused := await apply(self.client, self.store, job, action):
-                    return await self.reconcile(uid, refused)  # This closes the gang, so it creates nothing more.
+                    return await self.reconcile(uid, refused)  # This backs off, so it creates nothing more.
         except ApiError as error:
             if error.code not in (404, 409) or await self._is_current(job):
                 raise
@@ -49,21 +50,26 @@ class Reconciler:
 
     async def _gather(self, job: Job, refusal: Refusal | None) -> Scene:
         scene = self._scene(job, refusal)
-        if scene.in_doubt and scene.gang.closed and not scene.gang.created and not job.ended:
+        gang = scene.gang
+        if scene.in_doubt and gang.closed and (gang.unmade or not gang.created) and not job.ended:
             # The next generation must not start beside a pod that the watch has yet to tell of.
             async for page in pages(self.client, "Pod", job.namespace, labelSelector=f"{JOB_LABEL}={job.name}"):
                 for item in page["items"]:
                     self.store.put("Pod", item)
             self.store.accounted_for[job.uid] = scene.gang.generation
             return self._scene(job, refusal)
-        if scene.gang.created and not scene.gang.closed:
-            # A pod that we have not heard of is not yet a lost one: the watch may be behind.
-            for name in (pod_names(job, scene.gang)[replica] for replica, pod in scene.unfinished.items() if not pod):
-                if (body := await get(self.client, "Pod", job.namespace, name)) is None:
-                    break
+        if not gang.created or gang.closed:
+            return scene
+        # A pod that we have not heard of is not yet a lost one: the watch may be behind.
+        missing = [r for r, pod in scene.unfinished.items() if not pod and (scene.in_doubt or r not in gang.unmade)]
+        names = pod_names(job, gang) if missing else []
+        for replica in missing:
+            if body := await get(self.client, "Pod", job.namespace, names[replica]):
                 self.store.put("Pod", body)
-                scene = self._scene(job, refusal)
-        return scene
+        if missing:
+            scene = self._scene(job, refusal)
+        frozen = await ended_by_probe(self.client, scene.members) if job.spec.has_agent else None
+        return replace(scene, frozen=frozen) if frozen else scene
 
     def _scene(self, job: Job, refusal: Refusal | None) -> Scene:
         return Scene(
@@ -103,5 +109,5 @@ def _generation(status: Status) -> int:
 
 
 def _moved_on(before: Status, after: Status) -> bool:
-    """A gang that has just closed may have no pods left whose events would bring on the next step."""
-    return after.gang is not None and after.gang.closed and after.gang != before.gang
+    """A gang that has just closed, or lost a pod, may have no pod whose events would bring on the next step."""
+    return after.gang is not None and (after.gang.closed or bool(after.gang.unmade)) and after.gang != before.gang

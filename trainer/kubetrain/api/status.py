@@ -37,6 +37,7 @@ class Failure:
     time: str | None = described("When the operator saw it.", None)
     iteration: int | None = described("The iteration that the rank was in.", None)
     resumed: Resumption | None = described("Where the run went on from, once it has.", None)
+    in_place: int | None = described("If no pod was replaced for it: its number among such restarts, from 1.", None)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,6 +56,7 @@ class Stopwatch:
     since: str | None = described("When its time was last added to `goodput`.", None)
     reported_seconds: float = described("The training time in the last heartbeat.", 0.0)
     inherited_seconds: float = described("The part of it that an earlier job on the same output spent.", 0.0)
+    interrupted_seconds: float = described("Time booked for a restart in place that the agent has yet to report.", 0.0)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,23 +68,45 @@ class Columns:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Gang:
-    """One generation of pods. The operator writes each step here before it acts, so it can be killed at any time."""
+class Tally:
+    restarts: int = described("Restarts in place.", 0)
+    counted: int = described("Those that count against `maxRestarts`.", 0)
 
-    generation: int = described("Counts up from 1. It is part of each pod's name.")
+
+@dataclass(frozen=True, kw_only=True)
+class Gang:
+    """The pods that work together. The operator writes each step here before it acts, so it can be killed anywhere."""
+
+    generation: int = described("Counts up from 1, whenever a pod is made anew. It is part of that pod's name.")
     replicas: int = described("The number of pods.")
     fingerprint: str = described("A hash of the pod fields that they were made from.")
     created: bool = described("All pods have existed, so one that is missing was lost.", False)
     placed_at: str | None = described("When the start-up timeout began to run.", None)
     started_at: str | None = described("When all were first seen running.", None)
     finished: list[int] = described("The replicas that have succeeded.", list)
+    finished_at: str | None = described("When an agent first said that all workers had finished.", None)
+    first_generation: int | None = described("That of the first pods, if any has been replaced.", None)
+    replaced: dict[str, int] = described("The generation of each pod that replaced another, by replica.", dict)
+    unmade: list[int] = described("The replicas whose replacement has yet to be seen.", list)
+    waiting_since: str | None = described("Since when the other pods have waited for a replacement.", None)
+    heard: Tally | None = described("How much of the agents' ledger is in this status.", None)
+    seed: Tally | None = described("The same, as of this generation's start. The agents are told this.", None)
     iteration: int = described("The lowest iteration seen. One above it shows progress.", 0)
-    saving_seconds: float = described("The saving time in its last heartbeat.", 0.0)
+    saving_seconds: float = described("The saving time in replica 0's last heartbeat.", 0.0)
+    recovering_seconds: float = described("The recovering time in it.", 0.0)
     suspect: str | None = described("The first pod seen to fail, while the true cause may still show up.", None)
     suspected_at: str | None = described("When it was seen.", None)
     closed: bool = described("The pods are being stopped, or are gone.", False)
-    retry_at: str | None = described("The next generation does not start before this.", None)
+    retry_at: str | None = described("No pod is made before this.", None)
     setbacks: int = described("Generations in a row that got nowhere. It sets the back-off.", 0)
+
+    @property
+    def opened_in(self) -> int:
+        return self.first_generation or self.generation
+
+    def generation_of(self, replica: int) -> int:
+        """The generation in which the replica's pod was made."""
+        return self.replaced.get(str(replica), self.opened_in)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -106,6 +130,8 @@ class Status:
     observed_generation: int | None = described("The `metadata.generation` that this status describes.", None)
     replicas: int | None = described("Pods that run now.", None)
     image: str | None = described("The image, pinned at the first start.", None)
+    runtime_image: str | None = described("The image that brings kubetrain into the pods, pinned likewise.", None)
+    commit: str | None = described("The commit of `source.git`, pinned at the first checkout.", None)
     start_time: str | None = described("When all pods first ran.", None)
     completion_time: str | None = described("When the job ended.", None)
     active_seconds: float | None = described("Time counted against the deadline before `activeSince`.", None)

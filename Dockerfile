@@ -1,14 +1,15 @@
-# Two images:
+# Three images:
 #   docker build --target operator -t REGISTRY/kubetrain-operator:0.1.0 .
 #   docker build --target trainer  -t REGISTRY/kubetrain-trainer:0.1.0 .
-# A base image needs pip and Python 3.11 or newer; the trainer's also needs apt.
+#   docker build --target runtime  -t REGISTRY/kubetrain-runtime:0.1.0 .
+# A base image needs pip, apt and Python 3.11 or newer.
 ARG OPERATOR_BASE=python:3.11-slim
 ARG TRAINER_BASE=python:3.11-slim
 
 # A stage of its own, so that an edit to pyproject.toml that leaves the dependencies alone reinstalls none.
 FROM ${OPERATOR_BASE} AS requirements
 COPY pyproject.toml hack/requirements.py /src/
-RUN for image in operator trainer; do python /src/requirements.py $image > /$image.txt || exit; done
+RUN for image in operator runtime trainer; do python /src/requirements.py $image > /$image.txt || exit; done
 
 
 FROM ${OPERATOR_BASE} AS wheel
@@ -29,7 +30,26 @@ USER 65532:65532
 ENTRYPOINT ["python", "-m", "kubetrain_operator"]
 
 
-FROM ${TRAINER_BASE} AS trainer
+# An init container. It copies /opt/kubetrain into a pod whose image is the user's own, and fetches the source.
+FROM ${OPERATOR_BASE} AS runtime
+RUN apt-get update && apt-get install -y --no-install-recommends busybox-static git libnss-wrapper openssh-client \
+    && rm -rf /var/lib/apt/lists/* && install -D /bin/busybox /opt/kubetrain/busybox
+# For images that lack them. NumPy alone is built for one Python at a time.
+RUN for python in 3.10 3.11 3.12 3.13 3.14; do pip download --no-cache-dir --no-deps --only-binary :all: \
+      --python-version $python --dest /opt/kubetrain/numpy/$python numpy || exit; done \
+    && pip download --no-cache-dir --no-deps --only-binary :all: --python-version 3.10 --dest /opt/kubetrain/pip pip
+COPY --from=requirements /runtime.txt /opt/build/requirements.txt
+RUN pip install --no-cache-dir --no-compile --no-deps --only-binary :all: --python-version 3.10 \
+      --target /opt/kubetrain/spares -r /opt/build/requirements.txt
+COPY --from=wheel /wheel /opt/build/wheel
+RUN pip install --no-cache-dir --no-deps --target /opt/kubetrain/python /opt/build/wheel/*.whl \
+    && cd /opt/kubetrain/python && rm -r bin kubetrain_operator
+COPY trainer/kubetrain/boot/start.sh /opt/kubetrain/
+ENV PYTHONPATH=/opt/kubetrain/python
+USER 65532:65532
+
+
+FROM ${TRAINER_BASE} AS torch
 # torch.compile needs a compiler at run time, for GPUs too.
 RUN apt-get update && apt-get install -y --no-install-recommends g++ && rm -rf /var/lib/apt/lists/* \
     && useradd --uid 65532 --user-group --home-dir /kubetrain/home kubetrain \
@@ -37,6 +57,9 @@ RUN apt-get update && apt-get install -y --no-install-recommends g++ && rm -rf /
 # torch's Linux wheel brings its own CUDA libraries. It has a layer to itself, as it is large and seldom changes.
 COPY constraints.txt /opt/build/
 RUN pip install --no-cache-dir -r /opt/build/constraints.txt
+
+
+FROM torch AS trainer
 COPY --from=requirements /trainer.txt /opt/build/requirements.txt
 RUN pip install --no-cache-dir -c /opt/build/constraints.txt -r /opt/build/requirements.txt
 COPY --from=wheel /wheel /opt/build/wheel

@@ -8,10 +8,16 @@ import tomllib
 
 OPERATOR_ONLY = {"aiohttp", "kopf", "kubernetes"}
 IN_BOTH = {"prometheus-client", "pyyaml"}
+SPARES = {"cloudpickle", "fsspec", "prometheus-client", "safetensors", "tqdm"}  # Pure Python or abi3.
 
 project = tomllib.loads(Path(__file__).with_name("pyproject.toml").read_text())["project"]
 extras = project["optional-dependencies"]
 for requirement in project["dependencies"] + extras["examples"] + extras["s3"]:
     name = re.split(r"[^\w.-]", requirement)[0].lower()
-    if name in IN_BOTH or (name in OPERATOR_ONLY) == (sys.argv[1] == "operator"):
+    wanted = {
+        "operator": name in IN_BOTH | OPERATOR_ONLY,
+        "runtime": name in SPARES,
+        "trainer": name not in OPERATOR_ONLY,
+    }
+    if wanted[sys.argv[1]]:
         print(requirement)

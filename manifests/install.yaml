@@ -184,19 +184,19 @@ spec:
                 maximum: 1024
                 default: 1
               accelerator:
-                description: '`cpu` or `gpu`. Default: what `resources` asks for, else `cpu`.'
+                description: '`cpu`, `gpu`, `tpu` or `ipu`. Default: what `resources` asks for, else `cpu`.'
                 type: string
                 maxLength: 16
                 x-kubernetes-validations:
-                - rule: self.matches("^(?:(?i:cpu|gpu))$")
-                  message: write cpu or gpu
+                - rule: self.matches("^(?:(?i:cpu|gpu|tpu|ipu))$")
+                  message: write cpu, gpu, tpu or ipu
               devices:
-                description: 'Devices in each pod; on `cpu`, worker processes. Default: the GPUs in `resources`, else 1.'
+                description: 'Devices in each pod; on `cpu`, worker processes. Default: those in `resources`, else 1.'
                 type: integer
                 minimum: 1
                 maximum: 256
               resources:
-                description: As in a container. GPUs are added from `accelerator` and `devices`.
+                description: As in a container. Devices are added from `accelerator` and `devices`.
                 type: object
                 x-kubernetes-preserve-unknown-fields: true
               env:
@@ -234,7 +234,7 @@ spec:
                   type: string
                 maxProperties: 64
               tolerations:
-                description: As in a pod. A GPU job also tolerates GPU nodes.
+                description: As in a pod. A job also tolerates the nodes of its accelerator.
                 type: array
                 items:
                   type: object
@@ -724,6 +724,9 @@ spec:
                           type: integer
                       required:
                       - source
+                    inPlace:
+                      description: 'If no pod was replaced for it: its number among such restarts, from 1.'
+                      type: integer
                   required:
                   - reason
               countedRestarts:
@@ -764,6 +767,12 @@ spec:
                 type: integer
               image:
                 description: The image, pinned at the first start.
+                type: string
+              runtimeImage:
+                description: The image that brings kubetrain into the pods, pinned likewise.
+                type: string
+              commit:
+                description: The commit of `source.git`, pinned at the first checkout.
                 type: string
               startTime:
                 description: When all pods first ran.
@@ -809,12 +818,15 @@ spec:
                   inheritedSeconds:
                     description: The part of it that an earlier job on the same output spent.
                     type: number
+                  interruptedSeconds:
+                    description: Time booked for a restart in place that the agent has yet to report.
+                    type: number
               gang:
                 description: The operator's record of the pods. Not for programs.
                 type: object
                 properties:
                   generation:
-                    description: Counts up from 1. It is part of each pod's name.
+                    description: Counts up from 1, whenever a pod is made anew. It is part of that pod's name.
                     type: integer
                   replicas:
                     description: The number of pods.
@@ -836,11 +848,53 @@ spec:
                     type: array
                     items:
                       type: integer
+                  finishedAt:
+                    description: When an agent first said that all workers had finished.
+                    type: string
+                  firstGeneration:
+                    description: That of the first pods, if any has been replaced.
+                    type: integer
+                  replaced:
+                    description: The generation of each pod that replaced another, by replica.
+                    type: object
+                    additionalProperties:
+                      type: integer
+                  unmade:
+                    description: The replicas whose replacement has yet to be seen.
+                    type: array
+                    items:
+                      type: integer
+                  waitingSince:
+                    description: Since when the other pods have waited for a replacement.
+                    type: string
+                  heard:
+                    description: How much of the agents' ledger is in this status.
+                    type: object
+                    properties:
+                      restarts:
+                        description: Restarts in place.
+                        type: integer
+                      counted:
+                        description: Those that count against `maxRestarts`.
+                        type: integer
+                  seed:
+                    description: The same, as of this generation's start. The agents are told this.
+                    type: object
+                    properties:
+                      restarts:
+                        description: Restarts in place.
+                        type: integer
+                      counted:
+                        description: Those that count against `maxRestarts`.
+                        type: integer
                   iteration:
                     description: The lowest iteration seen. One above it shows progress.
                     type: integer
                   savingSeconds:
-                    description: The saving time in its last heartbeat.
+                    description: The saving time in replica 0's last heartbeat.
+                    type: number
+                  recoveringSeconds:
+                    description: The recovering time in it.
                     type: number
                   suspect:
                     description: The first pod seen to fail, while the true cause may still show up.
@@ -852,7 +906,7 @@ spec:
                     description: The pods are being stopped, or are gone.
                     type: boolean
                   retryAt:
-                    description: The next generation does not start before this.
+                    description: No pod is made before this.
                     type: string
                   setbacks:
                     description: Generations in a row that got nowhere. It sets the back-off.
@@ -1043,7 +1097,7 @@ spec:
           imagePullPolicy: IfNotPresent
           env:
             - name: KUBETRAIN_OPERATOR_SETTINGS
-              value: '{"lease":"kubetrain","namespace":"kubetrain-system","trainerImage":"localhost/kubetrain-trainer:0.1.0","trainerPullPolicy":"IfNotPresent","trainerPullSecrets":[],"watchNamespaces":[]}'
+              value: '{"lease":"kubetrain","namespace":"kubetrain-system","runtimeImage":"localhost/kubetrain-runtime:0.1.0","trainerImage":"localhost/kubetrain-trainer:0.1.0","trainerPullPolicy":"IfNotPresent","trainerPullSecrets":[],"watchNamespaces":[]}'
           ports:
             - {name: metrics, containerPort: 8080}
           startupProbe:

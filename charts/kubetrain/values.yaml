@@ -1,4 +1,4 @@
-# The images are not published. Build both from the Dockerfile, push them, and set the two registries.
+# The images are not published. Build all three from the Dockerfile, push them, and set the first two registries.
 # An empty tag is the chart's appVersion. A digest (sha256:...) wins over the tag.
 image:
   registry: localhost
@@ -16,6 +16,14 @@ trainerImage:
   digest: ""
   pullPolicy: IfNotPresent
   pullSecrets: []  # [{name: SECRET}], in each job's namespace
+
+# The init container of jobs that have their own image, a git source or `pip`. It is pulled with the policy and the
+# secrets of trainerImage, and from its registry unless one is set here.
+runtimeImage:
+  registry: ""
+  repository: kubetrain-runtime
+  tag: ""
+  digest: ""
 
 # Empty: all namespaces. Otherwise the operator has rights in these only, and ignores jobs elsewhere.
 watchNamespaces: []

@@ -4,6 +4,10 @@ IMAGE_STORE=$CACHE/store   # A containerd root with the images unpacked. Each ne
 VERSION=$(sed -n 's/^version = "\(.*\)"/\1/p' "$REPO/pyproject.toml")
 OPERATOR_IMAGE=localhost/kubetrain-operator:$VERSION
 TRAINER_IMAGE=localhost/kubetrain-trainer:$VERSION
+RUNTIME_IMAGE=localhost/kubetrain-runtime:$VERSION
+TORCH_IMAGE=localhost/kubetrain-torch:1  # The trainer's largest layers, which the next two share.
+BARE_IMAGE=localhost/bare-torch:1
+FRAMEWORKS_IMAGE=localhost/frameworks:1
 BASE_IMAGE=localhost/python:3.11
 PAUSE_IMAGE=localhost/pause:1
 BUSYBOX_IMAGE=localhost/busybox:1
@@ -47,6 +51,7 @@ python_files() {
   rm -f "$1/usr/lib/python3.11/EXTERNALLY-MANAGED" "$1/etc/resolv.conf"
 }
 
+# build_target TARGET IMAGE [OPTION...]
 build_target() {
   # The build borrows the machine's CA bundle, and pip's index and folder of wheels where they are set.
   local lent=(--volume "$CACHE/pip.conf:/etc/pip.conf:ro" --volume /etc/ssl/certs/ca-certificates.crt:/run/ca.crt:ro)
@@ -56,9 +61,20 @@ build_target() {
     echo "find-links = /run/wheels" >> "$CACHE/pip.conf"
     lent+=(--volume "$PIP_FIND_LINKS:/run/wheels:ro")
   fi
-  builder build --layers --pull-never --network host "${lent[@]}" --target "$1" --tag "$2" \
+  builder build --layers --pull-never --network host "${lent[@]}" --target "$1" --tag "$2" "${@:3}" \
     --build-arg "OPERATOR_BASE=$BASE_IMAGE" --build-arg "TRAINER_BASE=$BASE_IMAGE" "$REPO" &> "$CACHE/build.log" ||
     { tail -n 40 "$CACHE/build.log" >&2; fail "the $1 image did not build. The whole log is $CACHE/build.log"; }
+}
+
+# For the tests. They hold none of our code, so they are built again only when their recipe has changed.
+build_users_images() {
+  local recipe
+  recipe=$(cat "$REPO/constraints.txt" "$HERE/Dockerfile.tests")
+  [[ $(cat "$CACHE/buildah/recipe" 2> /dev/null) != "$recipe" ]] || return 0
+  build_target torch "$TORCH_IMAGE"
+  build_target bare "$BARE_IMAGE" --file "$HERE/Dockerfile.tests"
+  build_target frameworks "$FRAMEWORKS_IMAGE" --file "$HERE/Dockerfile.tests"
+  echo "$recipe" > "$CACHE/buildah/recipe"
 }
 
 build_images() {
@@ -68,9 +84,12 @@ build_images() {
   image_from "$BASE_IMAGE" python_files --env LANG=C.UTF-8
   build_target operator "$OPERATOR_IMAGE"
   build_target trainer "$TRAINER_IMAGE"
+  build_target runtime "$RUNTIME_IMAGE"
+  build_users_images
   rm -f "$LAYOUT/index.json"
   local image
-  for image in "$PAUSE_IMAGE" "$BUSYBOX_IMAGE" "$OPERATOR_IMAGE" "$TRAINER_IMAGE"; do
+  for image in "$PAUSE_IMAGE" "$BUSYBOX_IMAGE" "$OPERATOR_IMAGE" "$TRAINER_IMAGE" "$RUNTIME_IMAGE" "$BARE_IMAGE" \
+    "$FRAMEWORKS_IMAGE"; do
     builder push --quiet --disable-compression "$image" "oci:$LAYOUT:$image"
   done
   comm -23 <(ls "$LAYOUT/blobs/sha256") <(blobs_in_use) | (cd "$LAYOUT/blobs/sha256" && xargs -r rm)

@@ -57,6 +57,11 @@ def test_a_value_of_another_type_is_refused(kind, given):
     ("spec", "message"),
     [
         ({}, "exactly one of task"),
+        ({"script": "train.py", "command": ["true"]}, "exactly one of task"),
+        ({"command": ["true"], "args": ["-x"]}, "args are the arguments of a script"),
+        ({"script": "train.py", "source": {}}, "exactly one of configMap and git"),
+        ({"script": "train.py", "source": {"git": {"url": "https://me:pw@example.com/a"}}}, "in a Secret"),
+        ({"script": "train.py", "source": {"git": {"url": "git@example.com:a", "ref": "--all"}}}, "write a branch"),
         ({"task": "my:Task"}, "write epochs, iterations or both"),
         (TASK | {"task": "my.Task"}, r"spec\.task: .*write module:Class"),
         (TASK | {"batchsize": 4}, 'spec.batchsize: no such field. Did you mean "batchSize"'),

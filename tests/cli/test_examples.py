@@ -44,6 +44,20 @@ def test_the_gans_pictures_come_closer_to_the_digits(tmp_path):
     assert sum(gaps[-50:]) / 50 < 0.75 * gaps[0]
 
 
+def test_distilgpt2_is_fine_tuned_in_shards_and_its_export_loads_with_from_pretrained(tmp_path):
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    verse = "The operator keeps the pods, and the agent keeps the workers. "
+    (tmp_path / "text").write_text(verse * 20)
+    run("distilgpt2", tmp_path, iterations=4, batchSize=4, params={"text": "text", "context": 16, "lr": 3e-4})
+    tokens = AutoTokenizer.from_pretrained(tmp_path / "out/export")(verse, return_tensors="pt").input_ids
+    before, after = (
+        AutoModelForCausalLM.from_pretrained(model)(tokens, labels=tokens).loss.item()
+        for model in ("distilbert/distilgpt2", tmp_path / "out/export")
+    )
+    assert after < before / 2
+
+
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_installed_outside_the_checkout_it_trains_digits(tmp_path, source):
     project, environment = tmp_path / "project", tmp_path / "environment"

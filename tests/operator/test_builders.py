@@ -113,10 +113,37 @@ def test_scheduler_settings_and_labels_pass_through_but_ours_cannot_be_overwritt
     assert all(pod["metadata"].get(key) != value for key, value in theirs.items())
 
 
-def test_the_charts_pull_secrets_are_only_for_the_charts_image():
+def test_the_charts_pull_secrets_come_with_either_of_the_charts_images():
     chart = replace(SETTINGS, trainer_pull_secrets=[{"name": "chart"}])
     assert pod_for(TASK, chart)["spec"]["imagePullSecrets"] == [{"name": "chart"}]
-    assert pod_for({**TASK, "image": "mine"}, chart)["spec"]["imagePullSecrets"] == []
+    own = {**TASK, "image": "mine", "imagePullSecrets": [{"name": "mine"}]}  # The runtime's image is the chart's.
+    assert pod_for(own, chart)["spec"]["imagePullSecrets"] == [{"name": "chart"}, {"name": "mine"}]
+
+
+GIT = {"git": {"url": "https://example.com/code", "secretName": "token"}}
+
+
+@pytest.mark.parametrize(
+    ("spec", "names"),
+    [
+        ({**TASK, "source": {"configMap": "code"}}, []),
+        ({**TASK, "image": "mine", "source": {"configMap": "code"}}, ["kubetrain-runtime"]),
+        (template(containers=[{"name": "trainer", "image": "mine"}]), ["kubetrain-runtime"]),
+        ({**TASK, "source": GIT}, ["kubetrain-runtime"]),
+        ({**template(initContainers=[{"name": "own"}]), "pip": ["x"]}, ["kubetrain-runtime", "own", "kubetrain-pip"]),
+    ],
+)
+def test_a_pod_has_only_the_init_containers_that_it_needs(spec, names):
+    assert [container["name"] for container in pod_for(spec)["spec"].get("initContainers", [])] == names
+
+
+def test_a_repositorys_secret_reaches_no_container_that_runs_the_users_code():
+    pod = pod_for({**TASK, "source": GIT, "pip": ["."]})["spec"]
+    (secret,) = [volume["name"] for volume in pod["volumes"] if "secret" in volume]
+    containers = pod["initContainers"] + pod["containers"]
+    readers = [each["name"] for each in containers if any(mount["name"] == secret for mount in each["volumeMounts"])]
+    assert readers == ["kubetrain-runtime"]
+    assert all(each["securityContext"]["readOnlyRootFilesystem"] for each in containers)
 
 
 def test_a_network_policy_admits_the_jobs_own_pods_and_its_readers_to_the_agents_port_only():
@@ -158,7 +185,7 @@ JUNK = st.recursive(
 @pytest.mark.slow
 @settings(max_examples=1000, deadline=None, derandomize=True, database=None)
 @given(
-    st.sampled_from([TASK, COMMAND]),
+    st.sampled_from([TASK, COMMAND, {**TASK, "image": "mine", "pip": ["x"]}]),
     JUNK,
     st.dictionaries(KEYS, JUNK, max_size=2),
     st.dictionaries(KEYS, JUNK, max_size=2),

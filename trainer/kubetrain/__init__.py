@@ -4,6 +4,8 @@ They load on first use, so that the operator and the agent can import `kubetrain
 """
 
 import importlib
+import os
+import sys
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -53,6 +55,10 @@ if TYPE_CHECKING:
     from kubetrain.training.task import Objective as Objective
     from kubetrain.training.task import Task as Task
     from kubetrain.training.trainer import Trainer as Trainer
+
+# Brought into a user's image, we carry our dependencies along. They come last, so the image's own versions win.
+if os.path.isdir(_spares := f"{__path__[0]}/spares") and _spares not in sys.path:  # noqa: PTH112
+    sys.path.append(_spares)
 
 _NAMES_BY_MODULE = {
     "api.enums": (

@@ -1,7 +1,11 @@
 """`report`, and the observation that collects what an iteration reported."""
 
+import os
 from collections.abc import Iterator, Mapping, MutableMapping
 from typing import Any
+
+from kubetrain.api.reports import REPORTS_VARIABLE
+from kubetrain.outbox import Outbox
 
 
 class _Destination:
@@ -16,12 +20,18 @@ def report(values: Mapping[str, Any] | None = None, /, **named: Any) -> None:
     """Record numbers, or tensors of one element, for the log, the job's status and Prometheus.
 
     In a loss function each value is the mean over the micro-batch; the trainer averages it over micro-batches and
-    ranks. Anywhere else in an iteration it goes into `trainer.observation` as it is. Outside training it is dropped.
+    ranks. Anywhere else in an iteration it goes into `trainer.observation` as it is.
+
+    In a job's `script` or `command`, the values are shown as they are, and `iteration`, `iterations` (in all) and
+    `epoch` are the job's progress. From the first report on, a pod that sends none for `stallTimeout` has stalled.
+    Anywhere else, this does nothing.
     """
     if destination.values is not None:
         if values:
             destination.values.update(values)
         destination.values.update(named)
+    elif _outbox:
+        _outbox.put({**values, **named} if values else named)
 
 
 def as_number(name: object, value: Any) -> float:
@@ -35,6 +45,9 @@ def as_number(name: object, value: Any) -> float:
         pass
     found = f"shape {tuple(value.shape)}. Report its mean" if hasattr(value, "shape") else type(value).__name__
     raise TypeError(f"report: {name} must be one number, but got {found}.")
+
+
+_outbox = Outbox(os.environ[REPORTS_VARIABLE], as_number) if REPORTS_VARIABLE in os.environ else None
 
 
 class Observation(MutableMapping[str, float]):

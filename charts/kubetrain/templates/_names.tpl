@@ -25,6 +25,8 @@ namespace: {{ .Release.Namespace | quote }}
 lease: {{ include "kubetrain.name" . | quote }}
 watchNamespaces: {{ toJson .Values.watchNamespaces }}
 trainerImage: {{ include "kubetrain.image" (list .Values.trainerImage .Chart) | quote }}
+{{- $registry := dict "registry" (.Values.runtimeImage.registry | default .Values.trainerImage.registry) }}
+runtimeImage: {{ include "kubetrain.image" (list (merge $registry .Values.runtimeImage) .Chart) | quote }}
 trainerPullPolicy: {{ .Values.trainerImage.pullPolicy }}
 trainerPullSecrets: {{ toJson .Values.trainerImage.pullSecrets }}
 {{- if .Values.networkPolicy.enabled }}

@@ -4,13 +4,13 @@ import re
 from typing import Any
 
 from kubetrain.api.assignment import AGENT_PORT, OUTPUT_VARIABLE, rewrite_word, torchrun_variables
+from kubetrain.api.folders import CLAIMS_FOLDER, HOME_FOLDER
 from kubetrain.api.location import CLAIMS_VARIABLE, resolve
 from kubetrain.api.names import TRAINER_CONTAINER
 from kubetrain.api.spec import Spec
 from kubetrain_operator.builders.accelerators import device_variables, resources_of
 from kubetrain_operator.builders.merge import merge
 from kubetrain_operator.builders.names import host_name, service_name
-from kubetrain_operator.builders.storage import AGENT_FOLDER, CLAIMS_FOLDER, HOME_FOLDER
 from kubetrain_operator.model.job import Job
 
 
@@ -23,31 +23,36 @@ def build_trainer(job: Job, replica: int, image: str) -> dict[str, Any]:
         CLAIMS_VARIABLE: CLAIMS_FOLDER,
         **device_variables(job, replica),
         **({OUTPUT_VARIABLE: resolve(spec.output, CLAIMS_FOLDER)} if spec.output else {}),
-        **({} if spec.task else torchrun_variables(spec, replica, f"{host_name(job, 0)}.{service_name(job)}")),
     }
+    if spec.command:
+        variables |= torchrun_variables(spec, replica, f"{host_name(job, 0)}.{service_name(job)}")
+        # Or torchrun would kill a worker that is still saving after 30 s.
+        variables["TORCH_ELASTIC_SHUTDOWN_TIMEOUT"] = str(spec.termination_grace_period_seconds)
     container: dict[str, Any] = {
         "name": TRAINER_CONTAINER,
         "image": image,
         "env": [{"name": name, "value": _escaped(value)} for name, value in variables.items()],
         "terminationMessagePolicy": "FallbackToLogsOnError",
+        "ports": [{"name": "metrics", "containerPort": AGENT_PORT}],
     }
-    if spec.task:
-        container["command"] = ["python3", "-m", "kubetrain.agent", AGENT_FOLDER]
-        container["ports"] = [{"name": "metrics", "containerPort": AGENT_PORT}]
     written = {"env": spec.env, "envFrom": spec.env_from, "volumeMounts": spec.volume_mounts}
     return merge(container, {**written, "resources": resources_of(spec)}, ("spec",))
 
 
-def add_command(spec: Spec, trainer: dict[str, Any]) -> None:
+def add_command(spec: Spec, trainer: dict[str, Any], boot: list[str]) -> None:
     """Set the command on a merged container, whose variables and limits are known by now."""
+    if spec.has_agent:
+        trainer.setdefault("command", [*boot, "agent"])
+        return
     variables = trainer.get("env", [])
     names = [str(variable["name"]) for variable in variables]
     cores = _cores(trainer.get("resources", {}).get("limits", {}).get("cpu"))
     if cores and "OMP_NUM_THREADS" not in names:
-        # Left alone, torch starts a thread for each core of the node. (For a task, the agent sees to this.)
+        # Left alone, torch starts a thread for each core of the node. (Else the agent sees to this.)
         threads = max(1, int(cores / spec.device_count))
         trainer["env"] = [{"name": "OMP_NUM_THREADS", "value": str(threads)}, *variables]
-    trainer.setdefault("command", [rewrite_word(word, names, "$({})".format, _escaped) for word in spec.command])
+    words = [rewrite_word(word, names, "$({})".format, _escaped) for word in spec.command]
+    trainer.setdefault("command", [*boot, "command", *words])
 
 
 def _escaped(text: str) -> str:

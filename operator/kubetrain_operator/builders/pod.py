@@ -6,6 +6,7 @@ from typing import Any
 from kubetrain.api.assignment import Assignment, for_agent
 from kubetrain.api.codec import encode
 from kubetrain.api.errors import FieldError
+from kubetrain.api.heartbeat import TERMINATION_MESSAGE_BYTES
 from kubetrain.api.names import ASSIGNMENT_ANNOTATION, JOB_LABEL, MEMBERSHIP_ANNOTATION, REPLICA_LABEL
 from kubetrain.api.status import Gang
 from kubetrain_operator.builders import kueue
@@ -14,13 +15,15 @@ from kubetrain_operator.builders.container import add_command, build_trainer
 from kubetrain_operator.builders.membership import membership_text, watch_agent
 from kubetrain_operator.builders.merge import merge
 from kubetrain_operator.builders.names import child_metadata, group_name, host_name, pod_names, service_name
+from kubetrain_operator.builders.runtime import add_code
 from kubetrain_operator.builders.security import restrict
-from kubetrain_operator.builders.storage import add_source, add_storage
+from kubetrain_operator.builders.storage import add_storage
 from kubetrain_operator.model.job import Job
 from kubetrain_operator.model.settings import Settings
 
 _TEMPLATE = ("spec", "podTemplate")
 _NODE_PATIENCE = 30  # Seconds that a pod stays on a node that is down. Kubernetes' own default is 300.
+_MESSAGE_BYTES_IN_A_POD = 12 * 1024  # The kubelet shares them out among the termination messages of all containers.
 # With these on a pod, Helm, Argo CD or `kubectl apply --prune` would take it for an object of their own.
 _TRACKING_LABELS = ("app.kubernetes.io/instance", "app.kubernetes.io/managed-by", "applyset.", "argocd.argoproj.io/")
 
@@ -34,10 +37,7 @@ def build_pod(job: Job, gang: Gang, replica: int, image: str, settings: Settings
     pod, trainer = merged["spec"], merged["spec"]["containers"][0]
 
     add_storage(job.spec, pod, trainer)
-    if job.spec.source and job.spec.source.config_map:
-        add_source(job.spec.source.config_map, pod, trainer)
-    if not job.spec.task:
-        add_command(job.spec, trainer)
+    add_command(job.spec, trainer, add_code(job, pod, trainer, image, settings))
     for container in pod.get("initContainers", []):  # So that status can quote its log.
         container.setdefault("terminationMessagePolicy", "FallbackToLogsOnError")
     watch_agent(job, trainer)
@@ -48,7 +48,7 @@ def build_pod(job: Job, gang: Gang, replica: int, image: str, settings: Settings
     if not pod.get("hostPID") and (not job.spec.task or len(pod["containers"]) > 1):
         # As process 1, a program with no handler for SIGTERM would ignore it, and sit out the grace period.
         pod.setdefault("shareProcessNamespace", True)
-    metadata = _metadata(job, gang, replica, merged.get("metadata", {}))
+    metadata = _metadata(job, gang, _assignment(job, replica, pod), merged.get("metadata", {}))
     return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": pod}
 
 
@@ -98,15 +98,26 @@ def _tolerate_briefly_a_node_that_is_down(pod: dict[str, Any]) -> None:
     ]
 
 
-def _metadata(job: Job, gang: Gang, replica: int, written: dict[str, Any]) -> dict[str, Any]:
+def _assignment(job: Job, replica: int, pod: dict[str, Any]) -> Assignment:
+    share = _MESSAGE_BYTES_IN_A_POD // len(pod["containers"] + pod.get("initContainers", []))
+    return Assignment(
+        job=job.uid,
+        name=job.name,
+        namespace=job.namespace,
+        replica=replica,
+        spec=for_agent(job.spec),
+        last_word_bytes=min(max(share, 512), TERMINATION_MESSAGE_BYTES),
+        commit=job.status.commit,
+    )
+
+
+def _metadata(job: Job, gang: Gang, assignment: Assignment, written: dict[str, Any]) -> dict[str, Any]:
     """Of the template's metadata only labels and annotations count, and never in place of ours."""
+    replica = assignment.replica
     labels = {**written.get("labels", {}), JOB_LABEL: job.name, REPLICA_LABEL: str(replica)}
     annotations = {"kubectl.kubernetes.io/default-container": "trainer", **written.get("annotations", {})}
-    if job.spec.task:
-        spec = for_agent(job.spec)
-        assignment = Assignment(job=job.uid, name=job.name, namespace=job.namespace, replica=replica, spec=spec)
-        annotations[ASSIGNMENT_ANNOTATION] = json.dumps(encode(assignment))
-        annotations[MEMBERSHIP_ANNOTATION] = membership_text(job, gang, None)
+    annotations[ASSIGNMENT_ANNOTATION] = json.dumps(encode(assignment))
+    annotations[MEMBERSHIP_ANNOTATION] = membership_text(job, gang, None)
     # Also with no queue label: Kueue may add its default queue, and would then admit the pods one by one.
     labels[kueue.GROUP_LABEL] = group_name(job, gang)
     annotations.update(kueue.group_annotations(gang))

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from kubetrain.api.names import PIP_CONTAINER, RUNTIME_CONTAINER
+
 USER_ID = 65532
 
 
@@ -19,9 +21,10 @@ def restrict(pod: dict[str, Any], trainer: dict[str, Any]) -> None:
         own = container.get("securityContext", {})
         if own.get("privileged") or own.get("runAsUser", chosen.get("runAsUser")) == 0:
             continue  # The user has asked for more, and our defaults would contradict it.
+        is_ours = container is trainer or container["name"] in (RUNTIME_CONTAINER, PIP_CONTAINER)
         container["securityContext"] = {
             **({} if "runAsNonRoot" in chosen else {"runAsNonRoot": True}),
-            **({"readOnlyRootFilesystem": True} if container is trainer else {}),
+            **({"readOnlyRootFilesystem": True} if is_ours else {}),
             "allowPrivilegeEscalation": False,
             "capabilities": {"drop": ["ALL"]},
             **own,

@@ -4,15 +4,10 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from kubetrain.api.assignment import ASSIGNMENT_FILE, MEMBERSHIP_FILE
+from kubetrain.api.folders import AGENT_FOLDER, CLAIMS_FOLDER, HOME_FOLDER, WORK_FOLDER
 from kubetrain.api.location import claim_of
 from kubetrain.api.names import ASSIGNMENT_ANNOTATION, MEMBERSHIP_ANNOTATION
 from kubetrain.api.spec import Spec
-
-AGENT_FOLDER = "/kubetrain/agent"
-CLAIMS_FOLDER = "/kubetrain/claims"
-HOME_FOLDER = "/kubetrain/home"
-WORK_FOLDER = "/kubetrain/work"
-SOURCE_FOLDER = "/kubetrain/source"
 
 # The mount path, the name and the source of each volume that every pod gets.
 _SCRATCH: list[tuple[str, str, dict[str, Any]]] = [
@@ -32,10 +27,7 @@ def add_storage(spec: Spec, pod: dict[str, Any], trainer: dict[str, Any]) -> Non
     """Add our volumes to a merged pod, at each path where the user has mounted nothing."""
     volumes, mounts = list(pod.get("volumes", [])), list(trainer.get("volumeMounts", []))
     taken = {str(mount["mountPath"]).rstrip("/") for mount in mounts}
-    wanted = [
-        *_SCRATCH,
-        *([(AGENT_FOLDER, "kubetrain-agent", {"downwardAPI": {"items": _PROJECTED}})] * bool(spec.task)),
-    ]
+    wanted = [*_SCRATCH, (AGENT_FOLDER, "kubetrain-agent", {"downwardAPI": {"items": _PROJECTED}})]
     claims = dict.fromkeys(filter(None, map(claim_of, spec.locations)))
     for index, claim in enumerate(claims):
         source = {"persistentVolumeClaim": {"claimName": claim}}
@@ -53,22 +45,6 @@ def add_storage(spec: Spec, pod: dict[str, Any], trainer: dict[str, Any]) -> Non
 def _claim_behind(volume: dict[str, Any]) -> object:
     source = volume.get("persistentVolumeClaim")
     return source.get("claimName") if isinstance(source, dict) else None
-
-
-def add_source(config_map: str, pod: dict[str, Any], trainer: dict[str, Any]) -> None:
-    """Copy a ConfigMap to the working folder, so that it is writable and does not change under a running job."""
-    work = next(mount for mount in trainer["volumeMounts"] if str(mount["mountPath"]).rstrip("/") == WORK_FOLDER)
-    script = f'cd {SOURCE_FOLDER} && for f in * .[!.]*; do [ ! -f "$f" ] || cp -L "./$f" {WORK_FOLDER} || exit; done'
-    copier: dict[str, Any] = {
-        "name": "kubetrain-source",
-        # The same resources cost nothing, as the two never run together, and satisfy a quota that asks for some.
-        **{key: trainer[key] for key in ("image", "imagePullPolicy", "resources", "securityContext") if key in trainer},
-        "command": ["sh", "-c", script],
-        "volumeMounts": [work, {"name": "kubetrain-source", "mountPath": SOURCE_FOLDER}],
-    }
-    pod["volumes"].append({"name": "kubetrain-source", "configMap": {"name": config_map, "defaultMode": 0o755}})
-    pod["initContainers"] = [copier, *pod.get("initContainers", [])]
-    trainer.setdefault("workingDir", WORK_FOLDER)
 
 
 def outlives_the_pod(location: str, pod: dict[str, Any], trainer: dict[str, Any]) -> bool:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, fields, replace
 
 from kubetrain.api.fields import default_of
-from kubetrain.api.heartbeat import Ledger
+from kubetrain.api.heartbeat import TERMINATION_MESSAGE_BYTES, Ledger
 from kubetrain.api.spec import Spec
 from kubetrain.api.spec.lifecycle import FailurePolicy
 from kubetrain.api.spec.pods import PodFields
@@ -42,6 +42,8 @@ class Assignment:
     host: str = "0.0.0.0"
     port: int = AGENT_PORT
     last_word: str = "/dev/termination-log"  # Where the final heartbeat goes.
+    last_word_bytes: int = TERMINATION_MESSAGE_BYTES
+    commit: str | None = None  # Of `source.git`, once it is pinned.
     scratch: str = "/tmp"  # Where the agent makes a folder for what its workers leave with it.
 
 

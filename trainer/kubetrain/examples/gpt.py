@@ -1,8 +1,6 @@
 """A small GPT that learns the King James Bible, byte by byte."""
 
 import math
-import shutil
-import subprocess
 from pathlib import Path
 
 import torch
@@ -11,9 +9,8 @@ from torch.nn import functional
 from torch.utils.data import TensorDataset
 
 import kubetrain as kt
-from kubetrain.examples.downloads import cached, download, keep
+from kubetrain.examples.downloads import cached, fetch_bible
 
-_SOURCE = "https://www.gutenberg.org/cache/epub/10/pg10.txt"
 _HELD_OUT_EVERY = 100
 
 
@@ -66,12 +63,8 @@ class GPT(kt.Task):
         return logits
 
     def prepare(self) -> None:
-        if self.text is None and not cached("kjv.txt").exists():
-            if shutil.which("bible"):
-                text = subprocess.run(["bible", "-l9999", "gen1:1-rev22:21"], capture_output=True, check=True).stdout
-            else:
-                text = download(_SOURCE, "Set params.text to the path of a text file.")
-            keep(cached("kjv.txt"), text)
+        if self.text is None:
+            fetch_bible()
 
     def train_data(self) -> TensorDataset:
         return self._windows(held_out=False)

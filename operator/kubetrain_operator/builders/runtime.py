@@ -1,0 +1,89 @@
+"""How code gets into a pod: kubetrain itself, `source` and `pip`.
+
+Each init container delays every start by about a second, so a pod has only those that it cannot do without.
+"""
+
+from typing import Any
+
+from kubetrain.api.folders import AGENT_FOLDER, RUNTIME_FOLDER, SOURCE_FOLDER, WORK_FOLDER
+from kubetrain.api.names import PIP_CONTAINER, RUNTIME_CONTAINER
+from kubetrain.api.spec.workload import Source
+from kubetrain_operator.builders.merge import merge
+from kubetrain_operator.model.job import Job
+from kubetrain_operator.model.settings import Settings
+
+_INSTALLED = ["python3", "-m", "kubetrain.boot"]
+_BROUGHT = [f"{RUNTIME_FOLDER}/busybox", "sh", f"{RUNTIME_FOLDER}/start.sh"]
+_RUNTIME_MOUNT = {"name": "kubetrain-runtime", "mountPath": RUNTIME_FOLDER}
+_SOURCE_MOUNT = {"name": "kubetrain-source", "mountPath": SOURCE_FOLDER}
+_PROXIES = ("http_proxy", "https_proxy", "all_proxy", "no_proxy")
+
+
+def add_code(job: Job, pod: dict[str, Any], trainer: dict[str, Any], image: str, settings: Settings) -> list[str]:
+    """Complete a merged pod that has its volumes. Returns the words that run `kubetrain.boot` in it."""
+    spec, source_mounts = job.spec, []
+    if spec.source:
+        trainer.setdefault("workingDir", WORK_FOLDER)
+        if volume := _source_volume(spec.source):
+            pod["volumes"].append({"name": _SOURCE_MOUNT["name"], **volume})
+            source_mounts = [_SOURCE_MOUNT]
+    is_our_image = not spec.image and trainer.get("image") == image
+    if is_our_image and not spec.pip and not (spec.source and spec.source.git):
+        trainer["volumeMounts"] += source_mounts
+        return _INSTALLED
+
+    # Only this container sees the repository's Secret.
+    first = _runtime_container(job, trainer, source_mounts, settings)
+    pod["volumes"].append({"name": _RUNTIME_MOUNT["name"], "emptyDir": {}})
+    trainer["volumeMounts"] += [_RUNTIME_MOUNT, *_user_names(pod, trainer)]
+    last = [_pip_container(trainer)] if spec.pip else []
+    pod["initContainers"] = [first, *pod.get("initContainers", []), *last]
+    secrets = {"imagePullSecrets": pod.get("imagePullSecrets", [])}
+    pod.update(merge({"imagePullSecrets": settings.trainer_pull_secrets}, secrets, ("spec",)))
+    return _BROUGHT
+
+
+def _source_volume(source: Source) -> dict[str, Any] | None:
+    if source.git is None:
+        return {"configMap": {"name": source.config_map, "defaultMode": 0o755}}
+    return {"secret": {"secretName": source.git.secret_name}} if source.git.secret_name else None
+
+
+def _runtime_container(
+    job: Job, trainer: dict[str, Any], source_mounts: list[dict[str, str]], settings: Settings
+) -> dict[str, Any]:
+    wanted = (AGENT_FOLDER, WORK_FOLDER)
+    mounts = [mount for mount in trainer["volumeMounts"] if str(mount["mountPath"]).rstrip("/") in wanted]
+    # The user's other variables, such as PYTHONPATH, are meant for another image.
+    proxies = [variable for variable in trainer.get("env", []) if str(variable["name"]).lower() in _PROXIES]
+    return {
+        "name": RUNTIME_CONTAINER,
+        "image": job.status.runtime_image or settings.runtime_image,
+        **({"imagePullPolicy": settings.trainer_pull_policy} if settings.trainer_pull_policy else {}),
+        "command": [*_INSTALLED, "runtime"],
+        "env": [{"name": "TMPDIR", "value": "/dev/shm"}, *proxies],  # Credentials then touch no disk.
+        "volumeMounts": [*mounts, _RUNTIME_MOUNT, *source_mounts],
+        # The same resources cost nothing, as the two never run together, and satisfy a quota that asks for some.
+        **_copied(trainer, "resources", "securityContext"),
+    }
+
+
+def _pip_container(trainer: dict[str, Any]) -> dict[str, Any]:
+    keys = ("image", "imagePullPolicy", "env", "envFrom", "workingDir", "volumeMounts", "resources", "securityContext")
+    return {"name": PIP_CONTAINER, "command": [*_BROUGHT, "pip"], **_copied(trainer, *keys)}
+
+
+def _copied(container: dict[str, Any], *keys: str) -> dict[str, Any]:
+    return {key: container[key] for key in keys if key in container}
+
+
+def _user_names(pod: dict[str, Any], trainer: dict[str, Any]) -> list[dict[str, Any]]:
+    """Mounts that give our user id a name, which ssh, `whoami` and `pwd.getpwuid` insist on. Root has one."""
+    if {**pod.get("securityContext", {}), **trainer.get("securityContext", {})}.get("runAsUser") == 0:
+        return []
+    taken = [mount["mountPath"] for mount in trainer["volumeMounts"]]
+    return [
+        {"name": _RUNTIME_MOUNT["name"], "mountPath": f"/etc/{file}", "subPath": file, "readOnly": True}
+        for file in ("passwd", "group")
+        if f"/etc/{file}" not in taken
+    ]

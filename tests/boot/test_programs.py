@@ -1,0 +1,187 @@
+"""Scripts and commands under their agents. They import no torch, which keeps these quick."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import textwrap
+from contextlib import contextmanager
+
+import pytest
+
+from kubetrain.agent.autopsy import fault_of
+from kubetrain.api.heartbeat import Heartbeat
+from tests.support.processes import is_gone, job_file, kubetrain, running, until
+from tests.support.tasks import status_of
+
+IMPORTS = "import os, pathlib, signal, sys, time, kubetrain\nRANK = int(os.environ.get('RANK', 0))\n"
+
+
+def script_job(folder, code, **spec):
+    (folder / "train.py").write_text(IMPORTS + textwrap.dedent(code))
+    return job_file(folder, script="train.py", output="out", **spec)
+
+
+def test_a_script_runs_once_for_each_device_with_torchruns_variables_and_its_arguments(tmp_path):
+    code = """
+        names = "RANK LOCAL_RANK WORLD_SIZE LOCAL_WORLD_SIZE GROUP_RANK".split()
+        pathlib.Path(f"seen-{RANK}").write_text(" ".join([*map(os.environ.get, names), *sys.argv[1:]]))
+        for step in range(1, 1001):
+            kubetrain.report(loss=RANK + 1 / step, iteration=step, note="no number")
+    """
+    job = script_job(tmp_path, code, replicas=2, devices=2, args=["$(KUBETRAIN_OUTPUT)", "$(date);$HOME"])
+    done = kubetrain("run", job, cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    seen = [(tmp_path / f"seen-{rank}").read_text() for rank in range(4)]
+    assert seen == [f"{rank} {rank % 2} 4 2 {rank // 2} {tmp_path / 'out'} $(date);$HOME" for rank in range(4)]
+    status = status_of(tmp_path / "out")
+    assert (status["progress"]["iteration"], status["metrics"]) == (1000, {"loss": "0.001"})
+    assert done.stderr.count("note must be one number") == 4
+
+
+def test_one_ranks_exception_restarts_all_and_is_named_with_its_traceback(tmp_path):
+    code = """
+        attempt = os.environ["TORCHELASTIC_RESTART_COUNT"]
+        pathlib.Path(f"started-{RANK}-{attempt}").touch()
+        while RANK == 0 or not pathlib.Path(f"started-0-{attempt}").exists():
+            time.sleep(0.01)
+        raise ValueError("bad batch")
+    """
+    done = kubetrain("run", script_job(tmp_path, code, replicas=2, failurePolicy={"maxRestarts": 1}), cwd=tmp_path)
+    status = status_of(tmp_path / "out")
+    assert (done.returncode, status["restarts"], len(list(tmp_path.glob("started-*")))) == (1, 1, 4)
+    failure = status["failures"][0]
+    assert (failure["reason"], failure["rank"], failure["exitCode"]) == ("WorkerError", 1, 1)
+    assert failure["message"].startswith("ValueError: bad batch\n")
+    assert 'train.py", line 8' in failure["message"]
+
+
+def test_silence_is_a_stall_only_after_a_report_and_status_says_where(tmp_path):
+    code = """
+        time.sleep(2)
+        kubetrain.report(iteration=3)
+        def read_the_data():
+            time.sleep(600)
+        read_the_data()
+    """
+    job = script_job(tmp_path, code, failurePolicy={"stallTimeout": "1s", "maxRestarts": 0})
+    assert kubetrain("run", job, cwd=tmp_path).returncode == 1
+    (failure,) = status_of(tmp_path / "out")["failures"]
+    assert (failure["reason"], failure["rank"], failure["iteration"]) == ("Stalled", 0, 3)
+    assert failure["message"].endswith("line 7 in read_the_data")
+
+
+SAVES_SLOWLY = """
+    import subprocess
+    loader = subprocess.Popen(["sleep", "600"])
+    signal.signal(signal.SIGTERM, lambda *_: pathlib.Path("told").touch())
+    pathlib.Path("pids").write_text(f"{os.getpid()} {loader.pid}.")
+    while not pathlib.Path("go-on").exists():
+        time.sleep(0.01)
+    pathlib.Path("saved").write_text(f"loader lives: {loader.poll() is None}")
+"""
+
+
+def pids_in(folder):
+    text = until(lambda: (file := folder / "pids").exists() and file.read_text().endswith(".") and file.read_text())
+    return [int(pid) for pid in text.rstrip(".").split()]
+
+
+def let_it_save(folder, process):
+    pids = pids_in(folder)
+    process.send_signal(signal.SIGTERM)
+    until((folder / "told").exists)
+    (folder / "go-on").touch()
+    assert process.wait() == 143
+    assert (folder / "saved").read_text() == "loader lives: True"
+    until(lambda: all(map(is_gone, pids)))
+
+
+def test_a_script_that_saves_on_sigterm_is_waited_for_and_has_not_finished(tmp_path):
+    with running("run", script_job(tmp_path, SAVES_SLOWLY), cwd=tmp_path) as process:
+        let_it_save(tmp_path, process)
+
+
+def test_a_script_ends_with_its_agent(tmp_path):
+    with running("run", script_job(tmp_path, SAVES_SLOWLY), cwd=tmp_path):
+        script, loader = pids_in(tmp_path)
+    until(lambda: is_gone(script))
+    os.kill(loader, signal.SIGKILL)
+
+
+@contextmanager
+def command_agent(folder, code, shell):
+    (folder / "train.py").write_text(IMPORTS + textwrap.dedent(code))
+    (folder / "membership").write_text(json.dumps({"generation": 4, "replicas": 1}))
+    start = f"""
+        import pathlib, sys
+        from kubetrain.agent.command import CommandAgent
+        from kubetrain.api.assignment import Assignment
+        from kubetrain.api.spec import Spec
+        where = dict(host="127.0.0.1", port=0, last_word="last-word")
+        assignment = Assignment(job="uid", name="a", namespace="b", replica=0, spec=Spec(), **where)
+        sys.exit(CommandAgent(pathlib.Path(), assignment, ["sh", "-c", {shell!r}, sys.executable]).run())
+    """
+    with subprocess.Popen([sys.executable, "-c", textwrap.dedent(start)], cwd=folder) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def test_sigterm_reaches_a_trainer_under_a_shell_that_does_not_pass_it_on(tmp_path):
+    with command_agent(tmp_path, SAVES_SLOWLY, '"$0" train.py; echo never') as process:
+        let_it_save(tmp_path, process)
+    last_word = Heartbeat.parse((tmp_path / "last-word").read_bytes())
+    assert (last_word.state, last_word.fault, last_word.generation) == ("INTERRUPTED", None, 4)
+
+
+def test_a_command_keeps_its_exit_code_and_any_descendant_can_report(tmp_path):
+    code = """
+        import multiprocessing
+        def work():
+            for step in range(1, 4):
+                kubetrain.report(loss=float("nan"), iteration=step, iterations=9)
+        multiprocessing.get_context("fork").Process(target=work).start()
+    """
+    with command_agent(tmp_path, code, '"$0" train.py; echo no data; exit 7') as process:
+        assert process.wait() == 7
+    last_word = Heartbeat.parse((tmp_path / "last-word").read_bytes())
+    assert (last_word.progress.iteration, last_word.progress.iterations, last_word.metrics) == (3, 9, {"loss": "nan"})
+    assert last_word.fault.message == "the command exited with code 7: no data"
+
+
+def test_outside_a_job_report_does_nothing_and_needs_no_torch():
+    code = "import sys, threading, kubetrain; kubetrain.report(loss=object()); "
+    code += "print(threading.active_count(), 'torch' in sys.modules)"
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert (done.stdout, done.stderr) == ("1 False\n", "")
+
+
+def traceback(error, prefix=""):
+    lines = ["Traceback (most recent call last):", '  File "train.py", line 3, in step', error]
+    return "".join(f"{prefix}{line}\n" for line in lines)
+
+
+LOST = "RuntimeError: [gloo/transport/tcp/pair.cc:547] Connection closed by peer"
+LAUNCHER = traceback("torch.distributed.elastic.multiprocessing.errors.ChildFailedError: ")
+
+
+@pytest.mark.parametrize(
+    ("code", "output", "reason", "rank", "headline"),
+    [
+        (1, traceback("OSError: logged") + traceback("KeyError: 1"), "WorkerError", None, "KeyError: 1"),
+        (1, " 4%\r 5%" + traceback("KeyError: 1", "[rank3]: "), "WorkerError", 3, "KeyError: 1"),
+        (1, traceback("KeyError: 1", "[rank3]: ") + traceback(LOST, "[rank2]: ") + LAUNCHER, "WorkerError", 3, "KeyE"),
+        (1, traceback(LOST, "[rank2]: ") + LAUNCHER, "PeerLost", 2, LOST),
+        (1, traceback("ConnectionResetError: Connection reset by peer"), "WorkerError", None, "ConnectionResetError"),
+        (1, traceback("torch.OutOfMemoryError: CUDA out of memory."), "GPUOutOfMemory", None, "torch.OutOfMemory"),
+        (-9, traceback("OSError: logged"), "WorkerKilled", None, "it was killed by SIGKILL."),
+        (2, "usage: train.py\nerror: no --lr\n", "WorkerError", None, "it exited with code 2: error: no --lr"),
+    ],
+)
+def test_the_cause_is_picked_from_a_programs_output(code, output, reason, rank, headline):
+    fault = fault_of("it", None, code, output)
+    assert (fault.reason, fault.rank) == (reason, rank)
+    assert fault.message.startswith(headline)

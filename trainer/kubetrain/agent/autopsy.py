@@ -1,0 +1,104 @@
+"""Why a user's program ended, from its exit code and the end of its output."""
+
+import re
+import signal
+import time
+from typing import NamedTuple
+
+from kubetrain.api import heartbeat
+
+_RANK_PREFIX = re.compile(r"\[rank([0-9]{1,9})\]: ?")  # torch puts it before each line of a traceback.
+_COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
+_LOST_PEER = re.compile(
+    r"(closed|reset) by peer|gloo/transport/.*(Broken pipe|Read error|Connection closed|Connection refused)"
+    r"|remote process exited|communicator was aborted|connectFullMesh failed|Dist(Network|Store)Error"
+)
+_OF_A_LAUNCHER = re.compile(r"ChildFailedError|CalledProcessError|SignalException|ProcessExitedException")
+_HEADLINE_LENGTH = 900
+_RECENT_LINES = 400
+_QUOTED_LINES = 12
+
+
+class _Traceback(NamedTuple):
+    rank: int | None
+    headline: str
+    frames: list[str]
+
+
+def fault_of(name: str, rank: int | None, exit_code: int, output: str) -> heartbeat.Fault:
+    """`name` says what ended, and `exit_code` is negative for a signal."""
+    lines = _lines(output)
+    found = _tracebacks(lines[-_RECENT_LINES:]) if exit_code > 0 else []
+    # A launcher's own traceback and a lost peer's are effects. Of the others, an early one may have been harmless.
+    own = [each for each in found if not _OF_A_LAUNCHER.search(each.headline)]
+    causes = [each for each in own if not _is_lost_peer(each.headline)] if len(own) < len(found) else own
+    if cause := next(reversed(causes or own), None):
+        headline, details, rank = cause.headline, cause.frames, rank if cause.rank is None else cause.rank
+    elif exit_code < 0:
+        headline, details = f"{name} was killed by {_signal_name(-exit_code)}.", lines[-_QUOTED_LINES:]
+    else:
+        headline, details = ": ".join([f"{name} exited with code {exit_code}", *lines[-1:]]), lines[-_QUOTED_LINES:]
+        details = details if len(details) > 1 else []
+    return heartbeat.Fault(
+        reason=heartbeat.WORKER_KILLED if exit_code < 0 else _reason(headline),
+        message=message_of(headline, details),
+        rank=rank,
+        exit_code=128 - exit_code if exit_code < 0 else exit_code,
+        time=time.time(),
+    )
+
+
+def ends_in_a_traceback(output: str) -> bool:
+    lines = _lines(output)[-_RECENT_LINES:]
+    return any(line.endswith(each.headline) for each in _tracebacks(lines)[-1:] for line in lines[-1:])
+
+
+def aborted_stack(output: str) -> list[str]:
+    """Where the main thread was when Python was aborted, innermost last. Python prints that thread last."""
+    _, was_aborted, dump = output.rpartition("Fatal Python error: Aborted")
+    threads = re.findall(r"\(most recent call first\):\n((?:  File .*\n)+)", dump) if was_aborted else []
+    return threads[-1].splitlines()[::-1] if threads else []
+
+
+def _lines(output: str) -> list[str]:
+    """As a terminal would show them, with only the last state of a progress bar."""
+    shown = (line.rstrip().rpartition("\r")[2] for line in _COLOUR.sub("", output).split("\n"))
+    return [line for line in shown if line]
+
+
+def _tracebacks(lines: list[str]) -> list[_Traceback]:
+    """In the order in which they ended. Those of several ranks may be interleaved."""
+    found: list[_Traceback] = []
+    unfinished: dict[int | None, list[str]] = {}
+    for line in lines:
+        prefix = _RANK_PREFIX.search(line)
+        rank, text = (int(prefix[1]), line[prefix.end() :]) if prefix else (None, line)
+        if text.endswith("Traceback (most recent call last):"):
+            unfinished[rank] = []
+        elif rank in unfinished and text.startswith(" "):
+            unfinished[rank].append(text)
+        elif rank in unfinished and re.match(r"[A-Za-z_][\w.<>]*(:|$)", text):
+            found.append(_Traceback(rank, text, unfinished.pop(rank)))
+    return found
+
+
+def _is_lost_peer(headline: str) -> bool:
+    """A connection that a download lost is no lost peer."""
+    is_from_torch = re.match(r"RuntimeError|torch\.distributed\.", headline)
+    return bool(is_from_torch and _LOST_PEER.search(headline))
+
+
+def _reason(headline: str) -> str:
+    if "CUDA out of memory" in headline:
+        return heartbeat.GPU_OUT_OF_MEMORY
+    return heartbeat.PEER_LOST if _is_lost_peer(headline) else heartbeat.WORKER_ERROR
+
+
+def _signal_name(number: int) -> str:
+    return next((each.name for each in signal.Signals if each == number), f"signal {number}")
+
+
+def message_of(headline: str, details: list[str]) -> str:
+    headline, text = headline[:_HEADLINE_LENGTH], "\n".join(details)
+    room = heartbeat.MAX_MESSAGE - len(headline) - 1
+    return f"{headline}\n{text if len(text) <= room else text[-room:].partition(chr(10))[2]}".rstrip()

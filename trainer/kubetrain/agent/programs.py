@@ -1,0 +1,137 @@
+"""The processes of a script or a command in one round: how they end, and whether they have stalled."""
+
+import os
+import socket
+import time
+from dataclasses import dataclass, replace
+from typing import Any
+
+from kubetrain.agent import autopsy
+from kubetrain.agent.crew import Crew
+from kubetrain.agent.inbox import Inbox
+from kubetrain.agent.program import Program
+from kubetrain.agent.stacks import is_waiting_in
+from kubetrain.api.enums import TrainerState
+from kubetrain.api.heartbeat import PEER_LOST, STALLED, Fault, Heartbeat
+from kubetrain.api.reports import REPORTS_VARIABLE
+from kubetrain.api.spec.lifecycle import FailurePolicy, seconds_in
+from kubetrain.extensions.exposition import Sample
+
+_SECONDS_TO_EXPLAIN = 3.0
+"""While only lost peers have been heard of, the cause may still be on its way out."""
+_SECONDS_TO_END = 30.0
+"""From SIGTERM to SIGKILL after a fault, as under torchrun. A pod that is stopped has its whole grace period."""
+
+
+@dataclass
+class _Worker:
+    name: str
+    rank: int | None
+    program: Program
+    is_accounted_for: bool = False  # It has ended, or however it ends will be our doing.
+    has_finished: bool = False
+
+
+class Programs(Crew):
+    def __init__(self, *, leads: bool, reserved: socket.socket | None = None) -> None:
+        """The pod that `leads` speaks for the job. `reserved` is closed with the crew."""
+        super().__init__()
+        self._leads, self._reserved = leads, reserved
+        self._inbox = Inbox()
+        self._workers: list[_Worker] = []
+        self._policy = FailurePolicy()
+        self._quiet, self._looked_at = 0.0, time.monotonic()
+        self._stop_at = self._kill_at = float("inf")
+        self._is_stopping = self._has_leftovers = False
+
+    def add(self, name: str, rank: int | None, words: list[str], variables: dict[str, str]) -> Program:
+        defaults = {"PYTHONUNBUFFERED": "1", "PYTHONFAULTHANDLER": "1"}
+        program = Program(words, {**defaults, **os.environ, **variables, REPORTS_VARIABLE: self._inbox.path})
+        self._workers.append(_Worker(name, rank, program))
+        return program
+
+    def waitables(self) -> list[Any]:
+        return [self._inbox.socket]
+
+    def poll(self, policy: FailurePolicy) -> None:
+        """A stall is a fault at once, since other pods may never report, and so never agree that it is one."""
+        now, self._policy = time.monotonic(), policy
+        ended = [each for each in self._at_work() if each.program.exit_code is not None]  # First, to miss no report.
+        passed, self._looked_at = min(now - self._looked_at, 1.0), now  # A pause of the agent's own is no stall.
+        self._quiet = 0.0 if self._inbox.receive() or not self._inbox.reporters else self._quiet + passed
+        for worker in ended:
+            worker.is_accounted_for, worker.has_finished = True, worker.program.exit_code == 0
+            if code := worker.program.exit_code:
+                self._note(autopsy.fault_of(worker.name, worker.rank, code, worker.program.last_output()))
+        if self._quiet >= seconds_in(policy.stall_timeout):
+            self._examine_stall()
+        if now >= self._stop_at:
+            self._terminate()
+        if now >= self._kill_at and not self._is_stopping:
+            for worker in self._workers:
+                worker.program.kill()
+
+    @property
+    def is_running(self) -> bool:
+        return self._has_leftovers or bool(self._at_work())
+
+    @property
+    def has_finished(self) -> bool:
+        return not self.faults and all(worker.has_finished for worker in self._workers)
+
+    def stop(self) -> None:
+        self._is_stopping, self._stop_at = True, 0.0
+
+    def break_off(self, cause: Fault | None) -> None:
+        if cause and cause.reason == STALLED:
+            self._examine_stall()
+        pause = _SECONDS_TO_EXPLAIN if cause and cause.reason == PEER_LOST else 0.0
+        self._stop_at = min(self._stop_at, time.monotonic() + pause)
+        self._kill_at = time.monotonic() + pause + _SECONDS_TO_END
+
+    def kill(self) -> None:
+        for worker in self._workers:
+            worker.program.kill()
+        self._inbox.close()
+        if self._reserved:
+            self._reserved.close()
+
+    def heartbeat(self) -> Heartbeat:
+        state = TrainerState.FINISHED if self.has_finished else TrainerState.RUNNING
+        if not self._leads:
+            return Heartbeat(state=state)
+        return Heartbeat(state=state, progress=self._inbox.progress(), metrics=self._inbox.metrics())
+
+    def samples(self) -> list[Sample]:
+        return self._inbox.samples() if self._leads else []
+
+    def _at_work(self) -> list[_Worker]:
+        return [worker for worker in self._workers if not worker.is_accounted_for]
+
+    def _note(self, fault: Fault) -> None:
+        progress = self._inbox.progress()
+        self.faults.append(replace(fault, iteration=progress.iteration if progress else None))
+
+    def _terminate(self) -> None:
+        for worker in self._at_work():
+            worker.is_accounted_for = True
+            # It has failed, and is slow to exit: a logger uploads, or a collective waits.
+            if not self._is_stopping and autopsy.ends_in_a_traceback(output := worker.program.last_output(0)):
+                self._note(autopsy.fault_of(worker.name, worker.rank, 1, output))
+        self._has_leftovers = any([worker.program.stop() for worker in self._workers])  # noqa: C419  Each is told.
+
+    def _examine_stall(self) -> None:
+        """Abort the workers for their stacks. One that is not waiting for the others is dated back, as the cause."""
+        limit, workers = self._policy.stall_timeout, self._at_work()
+        ranks = [worker.program.abort(self._inbox.reporters) for worker in workers]
+        for worker, reporter in zip(workers, ranks, strict=True):
+            worker.is_accounted_for = True
+            rank = worker.rank if reporter is None else reporter
+            stack = autopsy.aborted_stack(worker.program.last_output(1.0 if worker is workers[0] else 0.2))
+            is_stuck = bool(stack) and not is_waiting_in(stack[-1])
+            who = worker.name if rank is None else f"rank {rank}"
+            state = "is stuck" if is_stuck else "waits for the others" if stack else "gives no stack"
+            headline = f"no call of kubetrain.report for {limit} (failurePolicy.stallTimeout): {who} {state}."
+            since = time.time() - (seconds_in(limit) + _SECONDS_TO_EXPLAIN if is_stuck else 0)
+            self._note(Fault(reason=STALLED, message=autopsy.message_of(headline, stack), rank=rank, time=since))
+            worker.program.kill()

@@ -1,0 +1,65 @@
+"""Starts a `script` once for each device, as torchrun would."""
+
+import contextlib
+import os
+import socket
+import sys
+from pathlib import Path
+
+from kubetrain.agent.crew import Crew, Launcher, Round
+from kubetrain.agent.programs import Programs
+from kubetrain.api.assignment import rewrite_word
+from kubetrain.api.errors import FieldError, did_you_mean
+from kubetrain.api.seat import Seat, usable_cpus
+
+
+class Scripts(Launcher):
+    def start(self, round: Round, store: socket.socket | None) -> Crew:
+        spec = round.assignment.spec
+        script = Path(str(spec.script))
+        if not script.exists():
+            hint = did_you_mean(str(script), [str(each) for each in script.parent.glob("*.py")])
+            advice = hint or ("" if spec.source else " Put it into the image, or bring it with spec.source.")
+            raise FieldError(("script",), f"there is no {script} in {Path.cwd()}.{advice}")
+        crew = Programs(leads=round.assignment.replica == 0, reserved=_hand_over(store) if store else None)
+        try:
+            for seat in round.seats:
+                variables = _variables(round, seat)
+                known = {**os.environ, **variables}
+                arguments = [rewrite_word(word, known, known.__getitem__, str) for word in spec.args]
+                crew.add(f"rank {seat.rank}", seat.rank, [sys.executable, "-u", str(script), *arguments], variables)
+        except BaseException:
+            crew.kill()
+            raise
+        return crew
+
+
+def _variables(round: Round, seat: Seat) -> dict[str, str]:
+    basic = seat.variables()
+    defaults = {
+        "OMP_NUM_THREADS": str(max(usable_cpus() // seat.local_size, 1)),
+        "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1",
+    }
+    return {
+        **{name: os.environ.get(name, value) for name, value in defaults.items()},
+        **basic,
+        "GROUP_WORLD_SIZE": str(seat.replicas),
+        "ROLE_NAME": "default",
+        "ROLE_RANK": basic["RANK"],
+        "ROLE_WORLD_SIZE": basic["WORLD_SIZE"],
+        "TORCHELASTIC_RUN_ID": round.assignment.job,  # By this, Lightning and others know to start no processes.
+        "TORCHELASTIC_RESTART_COUNT": str(round.ledger.restarts + round.membership.counted_restarts),
+        "TORCHELASTIC_MAX_RESTARTS": str(round.membership.failure_policy.max_restarts),
+        "TORCHELASTIC_USE_AGENT_STORE": "False",  # Rank 0 hosts the store, as the agent does not import torch.
+    }
+
+
+def _hand_over(store: socket.socket) -> socket.socket:
+    """Free the port for rank 0, but for no one else: Linux lets it listen beside a socket that is only bound."""
+    address, placeholder = store.getsockname(), socket.socket(store.family)
+    store.close()
+    if sys.platform == "linux":
+        placeholder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        with contextlib.suppress(OSError):
+            placeholder.bind(address)
+    return placeholder

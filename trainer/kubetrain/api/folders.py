@@ -1,0 +1,10 @@
+"""Where things are in a pod."""
+
+AGENT_FOLDER = "/kubetrain/agent"
+CLAIMS_FOLDER = "/kubetrain/claims"
+HOME_FOLDER = "/kubetrain/home"
+WORK_FOLDER = "/kubetrain/work"
+SOURCE_FOLDER = "/kubetrain/source"
+"""The ConfigMap of `source`, or in the init container that checks out a repository, its Secret."""
+RUNTIME_FOLDER = "/kubetrain/runtime"
+"""What the init containers leave for the trainer container."""

@@ -1,0 +1,75 @@
+"""`python -m kubetrain.boot STEP`: the program of each container that the operator makes.
+
+`runtime` and `pip` are init containers. `agent` and `command WORD...` are the trainer container.
+"""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+# `-m` has put the working folder first, where a user's queue.py or token.py would stand in for Python's own.
+if sys.path[0] == str(Path.cwd()):
+    del sys.path[0]
+
+from kubetrain.api import folders
+from kubetrain.api.assignment import ASSIGNMENT_FILE, EXIT_FAILED, EXIT_MISCONFIGURED, Assignment
+from kubetrain.api.codec import decode
+from kubetrain.api.errors import MisconfigurationException
+from kubetrain.boot.refusal import Setback, last_word
+
+AGENT, RUNTIME, SOURCE = Path(folders.AGENT_FOLDER), Path(folders.RUNTIME_FOLDER), Path(folders.SOURCE_FOLDER)
+
+
+def take_step(assignment: Assignment, step: str, words: list[str]) -> int:
+    """Each step imports only what it needs, as a pod's start waits for it."""
+    spec = assignment.spec
+    if step == "runtime":
+        from kubetrain.boot.runtime import bring_runtime
+
+        bring_runtime(assignment, AGENT, RUNTIME)
+    # Only in the first container to run is the ConfigMap mounted.
+    if spec.source and spec.source.config_map and SOURCE.is_dir():
+        from kubetrain.boot.config_map import copy_config_map
+
+        copy_config_map(SOURCE, Path(folders.WORK_FOLDER))
+    if step == "runtime":
+        if spec.source and spec.source.git:
+            from kubetrain.boot.git import check_out
+            from kubetrain.boot.runtime import knowing_our_user
+
+            os.environ.update(knowing_our_user(RUNTIME))
+            commit = check_out(spec.source.git, assignment.commit, SOURCE, Path(folders.WORK_FOLDER))
+            Path(assignment.last_word).write_text(commit)
+        return 0
+    if step == "pip":
+        from kubetrain.boot.requirements import install
+
+        install(spec.pip, RUNTIME)
+        return 0
+    if step == "command":
+        from kubetrain.agent.command import CommandAgent
+
+        return CommandAgent(AGENT, assignment, words).run()
+    if spec.task and RUNTIME.is_dir():
+        from kubetrain.boot.image import fit_for_a_task
+
+        fit_for_a_task(RUNTIME)
+    from kubetrain.agent.agent import Agent
+
+    return Agent(AGENT).run()
+
+
+def main() -> int:
+    assignment = decode(Assignment, json.loads((AGENT / ASSIGNMENT_FILE).read_bytes()), lenient=True)
+    try:
+        return take_step(assignment, sys.argv[1], sys.argv[2:])
+    except (MisconfigurationException, Setback) as error:
+        print(f"kubetrain: {error}", file=sys.stderr)
+        is_final = isinstance(error, MisconfigurationException)
+        word = last_word(assignment, AGENT, str(error)) if is_final else str(error).encode(errors="replace")
+        Path(assignment.last_word).write_bytes(word)
+        return EXIT_MISCONFIGURED if is_final else EXIT_FAILED
+
+
+sys.exit(main())

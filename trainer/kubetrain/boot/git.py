@@ -1,0 +1,91 @@
+"""Checks out `source.git`. Its credentials are in no argument and no URL, and are gone when this ends."""
+
+import base64
+import os
+import re
+import shlex
+import subprocess
+import tempfile
+from pathlib import Path
+from urllib.parse import quote, urlsplit
+
+from kubetrain.api.spec.workload import Git
+from kubetrain.boot.refusal import Setback, without_credentials
+
+_KEYS = ("username", "password", "token", "ssh-privatekey", "known_hosts", "ca.crt")
+_NO_ACCESS = re.compile(r"could not read Username|Authentication failed|Permission denied|returned error: 40[13]")
+
+
+def check_out(source: Git, pinned: str | None, secret_folder: Path, work: Path) -> str:
+    """Returns the commit."""
+    secret = {key: (secret_folder / key).read_text() for key in _KEYS if (secret_folder / key).is_file()}
+    wanted = pinned or source.ref or "HEAD"
+    with tempfile.TemporaryDirectory() as private:
+        variables, hidden = _access(source, secret, Path(private))
+
+        def git(*arguments: str) -> str:
+            done = subprocess.run(
+                ["git", *arguments], cwd=work, env=variables, stdin=subprocess.DEVNULL, capture_output=True
+            )
+            if done.returncode:
+                said = without_credentials(done.stderr.decode(errors="replace"), hidden).strip()[-1000:]
+                advice = "Check the Secret" if source.secret_name else "For a private repository, name a Secret"
+                advice = f"\n{advice} in source.git.secretName." if _NO_ACCESS.search(said) else ""
+                raise Setback(f"cannot check out {wanted} of {source.url}: {said}{advice}")
+            return done.stdout.decode().strip()
+
+        git("init", "--quiet")
+        git("config", "remote.origin.url", source.url)
+        try:
+            git("fetch", "--quiet", "--depth=1", "origin", wanted)
+            found = "FETCH_HEAD"
+        except Setback:
+            if not re.fullmatch("[0-9a-f]{7,64}", wanted):
+                raise
+            # Not every server hands out a commit by its hash.
+            git("fetch", "--quiet", "--tags", "origin", "+refs/heads/*:refs/remotes/origin/*")
+            found = f"{wanted}^{{commit}}"
+        git("checkout", "--quiet", "--force", "--detach", found)
+        if (work / ".gitmodules").exists():
+            git("submodule", "--quiet", "update", "--init", "--recursive")
+        commit = git("rev-parse", "HEAD")
+    print(f"kubetrain: checked out {commit} of {source.url}")
+    return commit
+
+
+def _access(source: Git, secret: dict[str, str], private: Path) -> tuple[dict[str, str], list[str]]:
+    """The variables that let git in, and the texts that must not be shown."""
+    settings = {"safe.directory": "*"}  # The folder is the kubelet's, and so root's.
+    variables = {"GIT_TERMINAL_PROMPT": "0", "GIT_ALLOW_PROTOCOL": "http:https:ssh:git", "LC_ALL": "C"}
+    hidden = []
+
+    def keep(name: str, text: str) -> str:
+        (private / name).touch(0o600)
+        (private / name).write_text(text.strip() + "\n")  # ssh takes no key without the last newline.
+        return str(private / name)
+
+    if "ca.crt" in secret:
+        variables["GIT_SSL_CAINFO"] = keep("ca.crt", secret["ca.crt"])
+    if not source.url.startswith(("http://", "https://", "git://")):
+        _require(source, secret, "ssh-privatekey", "known_hosts")
+        key, hosts = keep("key", secret["ssh-privatekey"]), keep("known_hosts", secret["known_hosts"])
+        options = ("BatchMode=yes", "IdentitiesOnly=yes", "StrictHostKeyChecking=yes", f"UserKnownHostsFile={hosts}")
+        variables["GIT_SSH_COMMAND"] = shlex.join(["ssh", "-i", key, *(f"-o{option}" for option in options)])
+    elif source.secret_name and (secret.keys() != {"ca.crt"}):
+        _require(source, secret, "token" if "token" in secret else "password")
+        user, password = secret.get("username", "git").strip(), (secret.get("token") or secret["password"]).strip()
+        hidden = [password, quote(password, safe=""), base64.b64encode(f"{user}:{password}".encode()).decode()]
+        url = urlsplit(source.url)
+        # Git's own store gives it to this host alone, and not to one that a redirect or a submodule names.
+        store = keep("store", f"{url.scheme}://{quote(user, safe='')}:{hidden[1]}@{url.netloc}")
+        settings["credential.helper"] = f"store --file={shlex.quote(store)}"
+    # In a file, as git reads safe.directory from nowhere else.
+    lines = (f'[{key.partition(".")[0]}]\n{key.partition(".")[2]} = "{value}"' for key, value in settings.items())
+    variables["GIT_CONFIG_GLOBAL"] = keep("config", "\n".join(lines))
+    return {**os.environ, **variables}, hidden
+
+
+def _require(source: Git, secret: dict[str, str], *keys: str) -> None:
+    if missing := [key for key in keys if not secret.get(key, "").strip()]:
+        lack = f"the Secret {source.secret_name} lacks" if source.secret_name else "source.git.secretName must give"
+        raise Setback(f"cannot check out {source.url}: {lack} the key {' and '.join(missing)}.")

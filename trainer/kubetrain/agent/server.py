@@ -8,7 +8,7 @@ from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any
 
-from kubetrain.agent.rounds import Gathering, Refused
+from kubetrain.agent.peers import Leader
 from kubetrain.api.heartbeat import Heartbeat
 
 _MOST_REQUEST_BYTES = 1024
@@ -20,11 +20,11 @@ class Server(ThreadingHTTPServer):
         listener: socket.socket,
         heartbeat: Callable[[], Heartbeat],
         metrics: Callable[[], bytes],
-        gathering: Gathering,
+        leader: Callable[[], Leader | None],
     ) -> None:
         super().__init__(listener.getsockname()[:2], _Handler, bind_and_activate=False)
         self.socket.close()
-        self.socket, self.heartbeat, self.metrics, self.gathering = listener, heartbeat, metrics, gathering
+        self.socket, self.heartbeat, self.metrics, self.leader = listener, heartbeat, metrics, leader
 
     def start(self) -> None:
         threading.Thread(target=self.serve_forever, name="http", daemon=True).start()
@@ -55,13 +55,15 @@ class _Handler(BaseHTTPRequestHandler):
             if not 0 < length <= _MOST_REQUEST_BYTES:
                 raise ValueError
             question = json.loads(self.rfile.read(length))
-            port = self.server.gathering.join(question["job"], question["generation"], question["replica"])
+            job, generation, replica = question["job"], question["generation"], question["replica"]
         except (ValueError, KeyError, TypeError, RecursionError):
             self.send_error(HTTPStatus.BAD_REQUEST)
-        except Refused as refusal:
-            self._answer(HTTPStatus.FORBIDDEN, json.dumps({"refused": str(refusal)}).encode())
+            return
+        if (leader := self.server.leader()) and leader.expects(job, generation, replica):
+            self._answer(HTTPStatus.OK, b"")
+            leader.admit(replica, socket.socket(fileno=self.connection.detach()))  # It stays open, as their link.
         else:
-            self._answer(HTTPStatus.OK, json.dumps({"storePort": port}).encode())
+            self.send_error(HTTPStatus.FORBIDDEN, "Not a member of this job's present generation")
 
     def _answer(self, status: HTTPStatus, body: bytes, content_type: str = "application/json") -> None:
         self.send_response(status)

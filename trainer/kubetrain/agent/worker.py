@@ -1,24 +1,33 @@
 """One worker: builds the job's trainer and fits it."""
 
 import atexit
+import contextlib
 import os
 import signal
 import socket
 import sys
-import threading
 import traceback
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
-from kubetrain.agent.workers import HEARTBEAT, METRICS
+from kubetrain.agent.coordinator import restarts_left
+from kubetrain.agent.crew import Round
+from kubetrain.agent.lifeline import Lifeline
+from kubetrain.agent.stacks import offer_stack
+from kubetrain.agent.workers import HEARTBEAT, METRICS, RESCUE_FOLDER, SIGNALLED
 from kubetrain.api.assignment import Assignment
 from kubetrain.api.construct import load
 from kubetrain.api.enums import TrainerState
+from kubetrain.api.errors import MisconfigurationException
 from kubetrain.api.faults import fault_from
-from kubetrain.api.heartbeat import GPU_OUT_OF_MEMORY, WORKER_ERROR, Heartbeat
+from kubetrain.api.heartbeat import GPU_OUT_OF_MEMORY, PEER_LOST, WORKER_ERROR, Fault, Heartbeat
 from kubetrain.api.seat import Seat
+from kubetrain.api.spec.training import CheckpointPolicy
+from kubetrain.checkpoints.claim import ClaimLost, holder_for
+from kubetrain.checkpoints.parcel import save_as_checkpoint
 from kubetrain.extensions import outlet
+from kubetrain.extensions.pulse import pulse
 from kubetrain.strategies import meeting
 from kubetrain.strategies.registry import StrategyRegistry
 from kubetrain.strategies.selection import registered_name
@@ -26,48 +35,88 @@ from kubetrain.training.settings import Settings
 from kubetrain.training.trainer import Trainer
 
 
-def main(assignment: Assignment, seat: Seat, generation: int, line: Any, listener: socket.socket | None) -> None:
+def main(round: Round, seat: Seat, pulse_file: Path, stack_file: Path, line: Any, store: socket.socket | None) -> None:
+    os.setpgid(0, 0)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The agent turns Ctrl-C into a clean stop.
-    threading.Thread(target=_end_with_agent, args=(line,), name="lifeline", daemon=True).start()
-    agent = outlet.current = outlet.Outlet(
-        assignment.job,
-        assignment.name,
-        assignment.namespace,
-        generation,
-        send_heartbeat=lambda data: line.send_bytes(HEARTBEAT + data),
-        send_metrics=lambda data: line.send_bytes(METRICS + data),
-    )
+    for number in (signal.SIGINT, signal.SIGTTOU):  # Ctrl-C is the agent's, and the progress bar needs the terminal.
+        signal.signal(number, signal.SIG_IGN)
+    pulse.share(pulse_file)
+    offer_stack(stack_file)
+    worker = _Worker(round, seat, line)
     try:
-        agent.send_heartbeat(Heartbeat(state=_train(assignment, seat, listener)).to_bytes())
+        worker.send(Heartbeat(state=worker.train(store)))
     except BaseException as error:
-        fault = fault_from(error, int(os.environ.get("RANK", seat.rank)))
+        fault = worker.report(error)
         if fault.reason in (WORKER_ERROR, GPU_OUT_OF_MEMORY):
             traceback.print_exc()
-        agent.send_heartbeat(Heartbeat(state=TrainerState.INTERRUPTED, fault=fault).to_bytes())
         sys.exit(fault.exit_code)
     finally:
         atexit._run_exitfuncs()  # A forked process skips them, and users' loggers flush there.
 
 
-def _train(assignment: Assignment, seat: Seat, listener: socket.socket | None) -> TrainerState:
+def save(assignment: Assignment, generation: int, folder: Path) -> None:
+    """Make a checkpoint of what a survivor left with the agent. SIGTERM stays blocked."""
     spec = assignment.spec
-    os.environ.update(seat.variables())
-    sys.path.insert(0, str(Path.cwd()))
-    task = load(str(spec.task), ("task",))
-    # Only now is the strategy known, for the task's module may have registered it.
-    if getattr(StrategyRegistry[registered_name(spec.strategy)]["strategy"], "drives_all_devices", False):
-        if seat.local_rank:
-            return TrainerState.FINISHED
-        os.environ.update(seat._replace(local_size=1).variables())
-    settings = {field.name: getattr(spec, field.name) for field in fields(Settings)}
-    with meeting.hosting(listener.detach() if listener else None):
-        trainer = Trainer(task, params=spec.params, accelerator=spec.accelerator, devices=spec.devices, **settings)
-        trainer.fit()
-    return trainer.state
+    holder = holder_for(assignment.namespace, assignment.name, assignment.job, generation)
+    try:
+        if location := save_as_checkpoint(
+            folder, str(spec.output), holder, (spec.checkpoint or CheckpointPolicy()).keep
+        ):
+            print(f"Saved the last whole iteration as {location}.", file=sys.stderr)
+    except (OSError, ClaimLost, MisconfigurationException) as error:
+        print(f"The last whole iteration could not be saved: {error}", file=sys.stderr)
 
 
-def _end_with_agent(line: Any) -> None:
-    """The agent never writes, so the line becomes readable only when the agent is gone."""
-    line.poll(None)
-    os._exit(1)
+class _Worker:
+    def __init__(self, round: Round, seat: Seat, line: Any) -> None:
+        self._spec, self._seat, self._line = round.assignment.spec, seat, line
+        self._lifeline = Lifeline(line, has_peers=seat.replicas * seat.local_size > 1)
+        self._fault: Fault | None = None
+        assignment, membership = round.assignment, round.membership
+        outlet.current = outlet.Outlet(
+            job=assignment.job,
+            name=assignment.name,
+            namespace=assignment.namespace,
+            generation=membership.generation,
+            send_heartbeat=lambda data: line.send_bytes(HEARTBEAT + data),
+            send_metrics=lambda data: line.send_bytes(METRICS + data),
+            on_meeting=self._lifeline.after_meeting,
+            on_error=self._on_error,
+            ledger=round.ledger,
+            may_restart=restarts_left(membership, round.ledger) > 0,
+            rescue_folder=round.folder / RESCUE_FOLDER if membership.failure_policy.rescue else None,
+        )
+
+    def send(self, beat: Heartbeat) -> None:
+        with contextlib.suppress(OSError):
+            self._line.send_bytes(HEARTBEAT + beat.to_bytes())
+
+    def report(self, error: BaseException) -> Fault:
+        if self._fault is None:
+            fault = fault_from(error, int(os.environ.get("RANK", self._seat.rank)))
+            is_effect = self._lifeline.is_broken_off and fault.reason == WORKER_ERROR
+            self._fault = replace(fault, reason=PEER_LOST) if is_effect else fault
+            self.send(Heartbeat(state=TrainerState.INTERRUPTED, fault=self._fault))
+        return self._fault
+
+    def _on_error(self, error: BaseException) -> None:
+        self.report(error)
+
+    def train(self, store: socket.socket | None) -> TrainerState:
+        spec, seat = self._spec, self._seat
+        os.environ.update(seat.variables())
+        sys.path.insert(0, str(Path.cwd()))
+        task = load(str(spec.task), ("task",))
+        # Only now is the strategy known, for the task's module may have registered it.
+        if getattr(StrategyRegistry[registered_name(spec.strategy)]["strategy"], "drives_all_devices", False):
+            if seat.local_rank:
+                return TrainerState.FINISHED
+            os.environ.update(seat._replace(local_size=1).variables())
+        settings = {field.name: getattr(spec, field.name) for field in fields(Settings)}
+        with meeting.hosting(store.detach() if store else None):
+            trainer = Trainer(task, params=spec.params, accelerator=spec.accelerator, devices=spec.devices, **settings)
+            self._lifeline.before_meeting()
+            trainer.fit()
+        if trainer._stop.was_signalled:
+            self._line.send_bytes(SIGNALLED)
+        return trainer.state

@@ -1,155 +1,185 @@
-"""A pod's workers, forked from a warm parent, as the agent sees them."""
+"""A task's workers in one round, as their agent sees them."""
 
 import contextlib
 import json
 import multiprocessing
-import multiprocessing.connection
-import multiprocessing.context
-import multiprocessing.forkserver
 import os
 import signal
 import socket
+import struct
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from kubetrain.api.assignment import Assignment
+from kubetrain.agent.crew import Crew, Round
+from kubetrain.agent.messages import Stall
+from kubetrain.agent.stacks import is_stopped
+from kubetrain.agent.watchdog import Watchdog, Watched
 from kubetrain.api.enums import TrainerState
-from kubetrain.api.heartbeat import WORKER_ERROR, WORKER_KILLED, Fault, Heartbeat
-from kubetrain.api.seat import Seat, usable_cpus
+from kubetrain.api.heartbeat import MISCONFIGURED, STALLED, WORKER_ERROR, WORKER_KILLED, Fault, Heartbeat
+from kubetrain.api.spec.lifecycle import FailurePolicy, seconds_in
 from kubetrain.extensions.exposition import Sample
+from kubetrain.extensions.pulse import Pulse, Stage
 
-HEARTBEAT, METRICS = b"H", b"M"
+HEARTBEAT, METRICS, SIGNALLED = b"H", b"M", b"S"
 """The first byte of a worker's message."""
+RESCUE_FOLDER = "rescue"
 
 _SECONDS_TO_EXPLAIN = 3.0
-"""After a fault, how long the other workers get to say what they saw before they are killed."""
-_SECONDS_TO_EXIT = 600.0
-"""After the run has finished: long enough for a logger's last upload, but a stray thread does not hold the pod."""
-
-_forks = multiprocessing.get_context("forkserver")
-
-
-def warm_up(workers: int) -> multiprocessing.context.ForkServerContext:
-    """Start the warm parent, which imports torch while the agents find each other."""
-    os.environ.setdefault("OMP_NUM_THREADS", str(max(usable_cpus() // workers, 1)))
-    os.environ.setdefault("PYTHONUNBUFFERED", "1")
-    os.environ.setdefault(
-        "PYTORCH_NVML_BASED_CUDA_CHECK", "1"
-    )  # The other check would make CUDA unusable after a fork.
-    _forks.set_forkserver_preload(["kubetrain.agent.warm"])
-    multiprocessing.forkserver.ensure_running()
-    return _forks
-
-
-def _work(*arguments: Any) -> None:
-    from kubetrain.agent.worker import main  # The warm parent has it already. The agent must not.
-
-    main(*arguments)
+"""For a worker that has nothing to hand on, but may have something to say and a claim to give up."""
+_SECONDS_TO_HAND_ON = 30.0
+"""How long a survivor may show no sign of life, unless `stallTimeout` is less."""
 
 
 @dataclass
 class _Worker:
-    rank: int
+    watched: Watched
     process: Any
     line: Any
     beat: Heartbeat = field(default_factory=Heartbeat)
     samples: list[Sample] = field(default_factory=list)
     has_ended: bool = False
+    is_condemned: bool = False
+    last_seen: tuple[int, float] = (-1, 0.0)
+    """After the round was broken off: its ticks, and when they last changed."""
 
 
-class Workers:
-    def __init__(self, assignment: Assignment) -> None:
-        self._assignment = assignment
+class Workers(Crew):
+    def __init__(self, round: Round, store: socket.socket | None, fork: Callable[..., Any], watchdog: Watchdog) -> None:
+        super().__init__()
         self._workers: list[_Worker] = []
-        self._deadline = float("inf")
-        self.faults: list[Fault] = []
+        self._watchdog, self._is_broken_off = watchdog, False
+        watchdog.reset()
+        for seat in round.seats:
+            pulse_file, stack_file = (round.folder / f"{name}-{seat.local_rank}" for name in ("pulse", "stack"))
+            pulse_file.unlink(missing_ok=True)
+            pulse, (ours, theirs) = Pulse().share(pulse_file), multiprocessing.Pipe()
+            with theirs:
+                process = fork("main", round, seat, pulse_file, stack_file, theirs, None if seat.rank else store)
+            _never_wait_long_on(ours)
+            self._workers.append(_Worker(Watched(seat.rank, process.pid, pulse, stack_file), process, ours))
 
-    def start(self, seats: list[Seat], generation: int, store: socket.socket) -> None:
-        for seat in seats:
-            ours, theirs = _forks.Pipe()
-            listener = store if seat.rank == 0 else None
-            process = _forks.Process(target=_work, args=(self._assignment, seat, generation, theirs, listener))
-            process.start()
-            theirs.close()
-            self._workers.append(_Worker(seat.rank, process, ours))
+    def waitables(self) -> list[Any]:
+        running = self._running()
+        return [*(each.line for each in running if not each.line.closed), *(each.process.sentinel for each in running)]
 
-    def are_running(self) -> bool:
-        return time.monotonic() < self._deadline and not all(worker.has_ended for worker in self._workers)
-
-    def have_finished(self) -> bool:
-        states = {worker.beat.state for worker in self._workers}
-        return states == {TrainerState.FINISHED} and not self.faults
-
-    def listen(self, seconds: float) -> None:
-        running = [worker for worker in self._workers if not worker.has_ended]
-        lines = [worker.line for worker in running if not worker.line.closed]
-        multiprocessing.connection.wait([*lines, *(worker.process.sentinel for worker in running)], seconds)
-        for worker in running:
+    def poll(self, policy: FailurePolicy) -> Stall | None:
+        for worker in self._running():
             exit_code = worker.process.exitcode  # Read first, so that no last message is missed.
             self._receive(worker)
             if exit_code is not None:
-                worker.has_ended = True
                 self._note_end(worker, exit_code)
-        if self.have_finished():
-            self._give_up_in(_SECONDS_TO_EXIT)
+            elif self._is_broken_off:
+                self._bound(worker, min(seconds_in(policy.stall_timeout), _SECONDS_TO_HAND_ON))
+        if self._is_broken_off:
+            return None
+        at_work = [each.watched for each in self._running() if each.beat.state is not TrainerState.FINISHED]
+        stall = self._watchdog.check(at_work, policy)
+        if frozen := self._watchdog.frozen:
+            self.faults.append(frozen)
+        return stall
+
+    @property
+    def is_running(self) -> bool:
+        return bool(self._running())
+
+    @property
+    def has_finished(self) -> bool:
+        return not self.faults and all(worker.beat.state is TrainerState.FINISHED for worker in self._workers)
 
     def stop(self) -> None:
-        """Ask for a save and a stop. The bound on that is the pod's grace period."""
-        for worker in self._workers:
+        for worker in self._running():
             worker.process.terminate()
 
+    def break_off(self, cause: Fault | None) -> None:
+        self._is_broken_off = True
+        for worker in self._running():
+            is_stuck = cause and cause.reason == STALLED and cause.rank == worker.watched.rank
+            has_more_to_say = worker.beat.fault or (cause and cause.reason == MISCONFIGURED)
+            if is_stuck or (worker.watched.pulse.stage is Stage.STARTING and not has_more_to_say):
+                self._condemn(worker)
+            else:
+                with contextlib.suppress(OSError):
+                    worker.line.send_bytes(b"")
+
     def kill(self) -> None:
+        for worker in self._running():
+            self._condemn(worker)
+            worker.process.join(_SECONDS_TO_EXPLAIN)
         for worker in self._workers:
-            worker.process.kill()
-            worker.process.join()
+            worker.line.close()
+            with contextlib.suppress(ChildProcessError):  # As process 1, the agent inherits their loader workers.
+                while os.waitpid(-worker.watched.pid, os.WNOHANG)[0]:
+                    pass
+
+    def heartbeat(self) -> Heartbeat:
+        return self._workers[0].beat
 
     def samples(self) -> list[Sample]:
         return [sample for worker in self._workers for sample in worker.samples]
 
-    def heartbeat(self) -> Heartbeat:
-        beat = self._workers[0].beat if self._workers else Heartbeat()
-        if self.faults:
-            return replace(
-                beat, state=TrainerState.INTERRUPTED, fault=min(self.faults, key=lambda each: each.blame_order)
-            )
-        if beat.state is TrainerState.FINISHED and not self.have_finished():
-            return replace(beat, state=TrainerState.RUNNING)
-        return beat
+    def looks(self) -> list[tuple[int, int]]:
+        return [worker.watched.pulse.looks for worker in self._running()]
+
+    def _running(self) -> list[_Worker]:
+        return [worker for worker in self._workers if not worker.has_ended]
+
+    def _bound(self, worker: _Worker, patience: float) -> None:
+        pulse, now = worker.watched.pulse, time.monotonic()
+        if pulse.ticks != worker.last_seen[0]:
+            worker.last_seen = pulse.ticks, now
+        allowed = _SECONDS_TO_EXPLAIN if pulse.stage is Stage.STARTING else patience
+        if now - worker.last_seen[1] > allowed or is_stopped(worker.watched.pid):
+            self._condemn(worker)
+
+    @staticmethod
+    def _condemn(worker: _Worker) -> None:
+        """Each leads a process group, so what it has started goes with it."""
+        worker.is_condemned = True
+        worker.process.kill()
+        with contextlib.suppress(OSError):
+            os.killpg(worker.watched.pid, signal.SIGKILL)
 
     def _receive(self, worker: _Worker) -> None:
-        with contextlib.suppress(OSError):
+        try:
             while not worker.line.closed and worker.line.poll():
-                try:
-                    message = worker.line.recv_bytes()
-                except EOFError:
-                    worker.line.close()
-                    return
+                message = worker.line.recv_bytes()
                 if message[:1] == METRICS:
                     worker.samples = json.loads(message[1:])
+                elif message[:1] == SIGNALLED:
+                    self.was_signalled = True
                 elif beat := Heartbeat.parse(message[1:]):
                     if beat.fault and not worker.beat.fault:
-                        self._note_fault(beat.fault)
-                    # A fault's report says nothing of progress, which still stands.
-                    worker.beat = beat if beat.progress else replace(worker.beat, state=beat.state, fault=beat.fault)
+                        self.faults.append(replace(beat.fault, iteration=worker.watched.pulse.iteration))
+                    # A last word says nothing of progress, which still stands.
+                    known = beat if beat.progress or beat.state is TrainerState.RUNNING else worker.beat
+                    worker.beat = replace(known, state=beat.state, fault=worker.beat.fault or beat.fault)
+        except (OSError, EOFError):
+            worker.line.close()
 
     def _note_end(self, worker: _Worker, exit_code: int) -> None:
-        if worker.beat.state in (TrainerState.FINISHED, TrainerState.INTERRUPTED):
-            return
-        if exit_code == -signal.SIGTERM:
-            # Before training there is nothing to save, so SIGTERM simply ends a worker. Its peers would wait for ever.
-            self._give_up_in(_SECONDS_TO_EXPLAIN)
-            return
-        if exit_code < 0:
-            reason, message = WORKER_KILLED, f"rank {worker.rank} was killed by {signal.Signals(-exit_code).name}."
-        else:
-            reason, message = WORKER_ERROR, f"rank {worker.rank} exited with code {exit_code} before it had finished."
-        code = 128 - exit_code if exit_code < 0 else exit_code
-        self._note_fault(Fault(reason=reason, message=message, rank=worker.rank, exit_code=code, time=time.time()))
+        is_explained = worker.is_condemned or worker.beat.state in (TrainerState.FINISHED, TrainerState.INTERRUPTED)
+        self._condemn(worker)
+        worker.has_ended, rank = True, worker.watched.rank
+        if exit_code == -signal.SIGTERM:  # Before training there is nothing to save, so SIGTERM simply ends a worker.
+            self.was_signalled = True
+            self.break_off(None)
+        elif not is_explained:
+            reason, how = WORKER_ERROR, f"exited with code {exit_code} before it had finished"
+            if exit_code < 0:
+                reason, how, exit_code = (
+                    WORKER_KILLED,
+                    f"was killed by {signal.Signals(-exit_code).name}",
+                    128 - exit_code,
+                )
+            fault = Fault(
+                reason=reason, message=f"rank {rank} {how}.", rank=rank, exit_code=exit_code, time=time.time()
+            )
+            self.faults.append(replace(fault, iteration=worker.watched.pulse.iteration))
 
-    def _note_fault(self, fault: Fault) -> None:
-        self.faults.append(fault)
-        self._give_up_in(_SECONDS_TO_EXPLAIN)
 
-    def _give_up_in(self, seconds: float) -> None:
-        self._deadline = min(self._deadline, time.monotonic() + seconds)
+def _never_wait_long_on(line: Any) -> None:
+    """A worker can freeze in the middle of a message."""
+    with socket.socket(fileno=os.dup(line.fileno())) as same:
+        same.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", int(_SECONDS_TO_EXPLAIN), 0))

@@ -12,6 +12,7 @@ _LOST_PEER = re.compile(
     r"|NCCL.*(remote process exited|communicator was aborted)|Gloo connectFullMesh failed",
     re.DOTALL,
 )
+_LOST_PEER_ERRORS = ("DistNetworkError", "DistStoreError", "HorovodInternalError")
 _HEADLINE_LENGTH = 900
 
 
@@ -31,6 +32,13 @@ def fault_from(error: BaseException, rank: int | None) -> heartbeat.Fault:
     return heartbeat.Fault(reason=_reason(error), message=message, rank=rank, exit_code=exit_code, time=time.time())
 
 
+def in_a_line(fault: heartbeat.Fault) -> str:
+    on_rank = "" if fault.rank is None else f" on rank {fault.rank}"
+    in_iteration = "" if fault.iteration is None else f" in iteration {fault.iteration}"
+    headline = fault.message.partition("\n")[0]
+    return f"a fault{on_rank}{in_iteration} ({fault.reason}): {headline}"
+
+
 def _reason(error: BaseException) -> str:
     if isinstance(error, MisconfigurationException):
         return heartbeat.MISCONFIGURED
@@ -39,6 +47,6 @@ def _reason(error: BaseException) -> str:
     # By name, as this module does not import torch.
     if type(error).__name__ == "OutOfMemoryError":
         return heartbeat.GPU_OUT_OF_MEMORY
-    if type(error).__name__ in ("DistNetworkError", "DistStoreError") or _LOST_PEER.search(str(error)):
+    if type(error).__name__ in _LOST_PEER_ERRORS or _LOST_PEER.search(str(error)):
         return heartbeat.PEER_LOST
     return heartbeat.WORKER_ERROR

@@ -44,6 +44,10 @@ class Holder:
             return True
 
 
+def holder_for(namespace: str, name: str, job: str, generation: int) -> Holder:
+    return Holder(name=f"the job {namespace}/{name}", job=job, generation=generation)
+
+
 def _this_machine() -> str:
     """Tells whether a process id means the same to two processes. Empty where that cannot be known."""
     try:

@@ -2,16 +2,17 @@
 
 import datetime
 import json
+from dataclasses import replace
 
 from kubetrain.api.codec import encode
 from kubetrain.api.enums import TrainerState
-from kubetrain.api.heartbeat import Heartbeat
+from kubetrain.api.heartbeat import MAX_RESTARTS_LISTED, MISCONFIGURED, Fault, Heartbeat, Ledger
 from kubetrain.api.status import Failure, Phase, Status, conditions_for
 
 STATUS_FILE = "status.json"
 
 
-def status_after(beat: Heartbeat, before: Status | None = None) -> Status:
+def status_after(beat: Heartbeat, before: Status | None = None, *, may_restart: bool = False) -> Status:
     fault = beat.fault
     phase, reason, message = {
         TrainerState.INITIALIZING: (Phase.PENDING, None, None),
@@ -19,11 +20,12 @@ def status_after(beat: Heartbeat, before: Status | None = None) -> Status:
         TrainerState.FINISHED: (Phase.SUCCEEDED, None, None),
         TrainerState.INTERRUPTED: (Phase.SUSPENDED, "Interrupted", "Stopped by a signal. Run it again to go on."),
     }[beat.state]
-    failures = []
+    ledger = beat.ledger or Ledger()
+    faults = [replace(each, resumed=each.resumed or beat.resumed) for each in ledger.faults]
     if fault:
-        phase, reason, message = Phase.FAILED, fault.reason, fault.message
-        failures = [Failure(reason=reason, rank=fault.rank, exit_code=fault.exit_code, message=message)]
-    now = datetime.datetime.now(datetime.timezone.utc).strftime("%Y-%m-%dT%H:%M:%SZ")
+        phase = Phase.RESTARTING if may_restart and fault.reason != MISCONFIGURED else Phase.FAILED
+        reason, message, faults = fault.reason, fault.message, [*faults, fault]
+    now = utc_now()
     return Status(
         state=beat.state,
         phase=phase,
@@ -34,8 +36,24 @@ def status_after(beat: Heartbeat, before: Status | None = None) -> Status:
         progress=beat.progress,
         metrics=beat.metrics,
         checkpoint=beat.checkpoint,
-        failures=failures,
+        restarts=ledger.restarts,
+        failures=[_as_failure(each) for each in faults[-MAX_RESTARTS_LISTED:]],
     )
+
+
+def _as_failure(fault: Fault) -> Failure:
+    return Failure(
+        reason=fault.reason,
+        rank=fault.rank,
+        exit_code=fault.exit_code,
+        message=fault.message,
+        iteration=fault.iteration,
+        resumed=fault.resumed,
+    )
+
+
+def utc_now() -> str:
+    return datetime.datetime.now(datetime.timezone.utc).strftime("%Y-%m-%dT%H:%M:%SZ")
 
 
 def status_bytes(status: Status) -> bytes:

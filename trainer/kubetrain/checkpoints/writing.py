@@ -1,6 +1,5 @@
 """Writes a checkpoint through torch's distributed checkpoints, with files of our own that hold no pickle."""
 
-import datetime
 import math
 import uuid
 import zlib
@@ -16,6 +15,7 @@ from torch.futures import Future
 
 from kubetrain.checkpoints.manifest import Manifest, Piece, StoredTensor
 from kubetrain.checkpoints.staging import Staged
+from kubetrain.checkpoints.status_file import utc_now
 from kubetrain.checkpoints.storage import Storage
 
 PIECE_BYTES = 32 * 2**20
@@ -38,8 +38,7 @@ def write_checkpoint(
     part = f"rank-{rank}-{uuid.uuid4().hex[:8]}.bin"
 
     def finish(tensors: dict[str, StoredTensor]) -> None:
-        now = datetime.datetime.now(datetime.timezone.utc).strftime("%Y-%m-%dT%H:%M:%SZ")
-        commit(Manifest(iteration, now, state, tensors))
+        commit(Manifest(iteration, utc_now(), state, tensors))
 
     writer = _Writer(storage, folder, part, staged, finish)
     try:

@@ -1,18 +1,22 @@
 """Starts one process for each replica of a job, in place of its pods."""
 
+import contextlib
+import http.client
 import json
 import os
+import shutil
 import subprocess
 import sys
 import time
 import uuid
 from pathlib import Path
 
+from kubetrain.agent.stacks import is_stopped
 from kubetrain.api import assignment as api
 from kubetrain.api.codec import encode
 from kubetrain.api.enums import TrainerState
 from kubetrain.api.errors import FieldError
-from kubetrain.api.heartbeat import WORKER_ERROR, WORKER_KILLED, Fault, Heartbeat
+from kubetrain.api.heartbeat import MAX_BYTES, WORKER_ERROR, WORKER_KILLED, Fault, Heartbeat, Ledger
 from kubetrain.api.location import is_in_object_store, resolve
 from kubetrain.api.seat import ON_LOOPBACK, listen, usable_cpus
 from kubetrain.cli.job_file import JobFile
@@ -24,6 +28,10 @@ class Replicas:
     def __init__(self, job: JobFile, folder: Path) -> None:
         self._job, self._folder = job, folder
         self.processes: list[subprocess.Popen[bytes]] = []
+        self.ledger = Ledger()
+        self._uid, self._generation, self._environment = str(uuid.uuid4()), 0, dict[str, str]()
+        # A pod finds its ConfigMap's files in the working folder. A task's relative output must stay where it is.
+        self._working_folder = folder / "source" if job.source_files and not job.spec.task else None
 
     def start(self) -> None:
         spec = self._job.spec
@@ -34,7 +42,25 @@ class Replicas:
             for name, text in self._job.source_files.items():
                 (source / name).write_text(text, encoding="utf-8")
             environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(source), environment.get("PYTHONPATH")]))
-        (self._start_agents if spec.task else self._start_commands)(environment)
+        self._environment = environment
+        if spec.has_agent:
+            for replica in range(spec.replicas):
+                self.processes.append(self._start_agent(replica))
+            self._announce()
+        else:
+            self._start_commands()
+
+    def replace(self, replica: int, ledger: Ledger) -> None:
+        self.processes[replica], self.ledger = self._start_agent(replica), ledger
+        self._announce()
+
+    def heartbeat(self, replica: int) -> Heartbeat | None:
+        with contextlib.suppress(OSError, ValueError, http.client.HTTPException):
+            port = int((self._folder / str(replica) / api.PORT_FILE).read_text())
+            with contextlib.closing(http.client.HTTPConnection(_HOST, port, timeout=1)) as connection:
+                connection.request("GET", "/heartbeat")
+                return Heartbeat.parse(connection.getresponse().read(MAX_BYTES))
+        return None
 
     def last_word(self, replica: int, ended_at: float) -> Heartbeat:
         """The agent's own, or one made from the exit code."""
@@ -71,48 +97,55 @@ class Replicas:
         own = visible[replica * spec.device_count : (replica + 1) * spec.device_count]
         return environment | {"CUDA_VISIBLE_DEVICES": ",".join(own)}
 
-    def _start_agents(self, environment: dict[str, str]) -> None:
-        job, uid = self._job, str(uuid.uuid4())
-        folders = [self._folder / str(replica) for replica in range(job.spec.replicas)]
-        for replica, folder in enumerate(folders):
-            assignment = api.Assignment(
-                job=uid,
-                name=job.name,
-                namespace=job.namespace,
-                replica=replica,
-                spec=api.for_agent(job.spec),
-                host=_HOST,
-                port=0,
-                last_word=str(folder / "last-word"),
-            )
-            folder.mkdir()
-            (folder / api.ASSIGNMENT_FILE).write_text(json.dumps(encode(assignment)))
-            command = [sys.executable, "-m", "kubetrain.agent", str(folder)]
-            variables = self._on_own_gpus(replica, environment | self._variables({}))
-            self.processes.append(subprocess.Popen(command, env=variables))
-        while not (port_file := folders[0] / api.PORT_FILE).exists():
-            if self.processes[0].poll() is not None:
+    def _start_agent(self, replica: int) -> subprocess.Popen[bytes]:
+        job, folder = self._job, self._folder / str(replica)
+        assignment = api.Assignment(
+            job=self._uid,
+            name=job.name,
+            namespace=job.namespace,
+            replica=replica,
+            spec=api.for_agent(job.spec),
+            host=_HOST,
+            port=0,
+            last_word=str(folder / "last-word"),
+            last_word_bytes=MAX_BYTES,
+            scratch=str(folder),
+        )
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir(exist_ok=True)
+        (folder / api.ASSIGNMENT_FILE).write_text(json.dumps(encode(assignment)))
+        variables = self._on_own_gpus(replica, self._environment | self._variables({}))
+        command = [sys.executable, "-m", "kubetrain.agent", str(folder)]
+        return subprocess.Popen(command, env=variables, cwd=self._working_folder)
+
+    def _announce(self) -> None:
+        """Tell all agents of a new generation."""
+        while not (port_file := self._folder / "0" / api.PORT_FILE).exists():
+            if self.processes[0].poll() is not None or is_stopped(self.processes[0].pid):
                 return
             time.sleep(0.01)
+        spec, self._generation = self._job.spec, self._generation + 1
         membership = api.Membership(
-            generation=1, replicas=len(folders), leader=_HOST, leader_port=int(port_file.read_text())
+            generation=self._generation,
+            replicas=spec.replicas,
+            leader=_HOST,
+            leader_port=int(port_file.read_text()),
+            failure_policy=spec.failure_policy,
+            ledger=self.ledger,
         )
-        for folder in folders:
-            (folder / api.MEMBERSHIP_FILE).write_text(json.dumps(encode(membership)))
+        for replica in range(spec.replicas):
+            (self._folder / str(replica) / api.MEMBERSHIP_FILE).write_text(json.dumps(encode(membership)))
 
-    def _start_commands(self, environment: dict[str, str]) -> None:
+    def _start_commands(self) -> None:
         spec = self._job.spec
         with listen(_HOST) as free:
             port = free.getsockname()[1]
-        # A pod finds its ConfigMap's files in the working folder.
-        folder = self._folder / "source" if self._job.source_files else None
         for replica in range(spec.replicas):
             known = self._variables(api.torchrun_variables(spec, replica, _HOST, port))
             command = [_expanded(word, known) for word in spec.command]
             try:
-                self.processes.append(
-                    subprocess.Popen(command, env=self._on_own_gpus(replica, environment | known), cwd=folder)
-                )
+                variables = self._on_own_gpus(replica, self._environment | known)
+                self.processes.append(subprocess.Popen(command, env=variables, cwd=self._working_folder))
             except OSError as error:
                 raise FieldError(("command",), f"cannot run {command[0]!r}: {error.strerror}.") from None
 

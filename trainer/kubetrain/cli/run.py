@@ -5,7 +5,6 @@ import re
 import signal
 import sys
 import tempfile
-import time
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,15 +12,14 @@ from kubetrain.api import assignment as api
 from kubetrain.api.codec import decode
 from kubetrain.api.enums import TrainerState
 from kubetrain.api.errors import FieldError, MisconfigurationException
-from kubetrain.api.heartbeat import MISCONFIGURED, PEER_LOST, Heartbeat
+from kubetrain.api.heartbeat import MISCONFIGURED, Heartbeat
 from kubetrain.api.spec.training import SavingFields
 from kubetrain.checkpoints.claim import has_live_holder
 from kubetrain.checkpoints.status_file import STATUS_FILE, status_after, status_bytes
 from kubetrain.checkpoints.storage import open_storage
 from kubetrain.cli.job_file import JobFile, read_job
 from kubetrain.cli.replicas import Replicas
-
-_SECONDS_TO_EXPLAIN = 3.0
+from kubetrain.cli.supervision import Supervision
 
 
 def run(file: Path, output: str | None) -> int:
@@ -39,7 +37,7 @@ def run(file: Path, output: str | None) -> int:
         replicas = Replicas(job, Path(folder))
         try:
             replicas.start()
-            beat = _outcome(_supervise(replicas, signals, job.spec.termination_grace_period_seconds), bool(signals))
+            beat = Supervision(replicas, job.spec, signals).outcome()
         except FieldError as error:
             raise MisconfigurationException(_located(job, str(error))) from None
         finally:
@@ -51,46 +49,13 @@ def run(file: Path, output: str | None) -> int:
     return _announce(job, beat, signals)
 
 
-def _supervise(replicas: Replicas, signals: list[int], grace: float) -> list[Heartbeat]:
-    """Each replica's last word; of one that was ended because another had, without a fault of its own."""
-    beats: dict[int, Heartbeat] = {}
-    stop_at = kill_at = float("inf")
-    has_asked = False
-    while len(beats) < len(replicas.processes):
-        now = time.monotonic()
-        for replica, process in enumerate(replicas.processes):
-            if replica not in beats and process.poll() is not None:
-                beat = replicas.last_word(replica, time.time())
-                is_our_doing = (has_asked or signals) and beat.fault and beat.fault.rank is None
-                beats[replica] = replace(beat, fault=None) if is_our_doing else beat
-                if beat.state is not TrainerState.FINISHED:
-                    stop_at = min(stop_at, now + _SECONDS_TO_EXPLAIN)
-            elif now > kill_at or signals.count(signal.SIGINT) > 1:
-                process.kill()
-        if not has_asked and (signals or now > stop_at):
-            has_asked, kill_at = True, now + (grace if signals else min(grace, 4 * _SECONDS_TO_EXPLAIN))
-            for process in replicas.processes:
-                process.terminate()
-        time.sleep(0.02)
-    return [beats[replica] for replica in sorted(beats)]
-
-
-def _outcome(beats: list[Heartbeat], was_signalled: bool) -> Heartbeat:
-    faults = [beat.fault for beat in beats if beat.fault and not (was_signalled and beat.fault.reason == PEER_LOST)]
-    has_finished = all(beat.state is TrainerState.FINISHED for beat in beats)
-    return replace(
-        beats[0],
-        state=TrainerState.FINISHED if has_finished else TrainerState.INTERRUPTED,
-        fault=min(faults, key=lambda fault: fault.blame_order, default=None),
-    )
-
-
 def _record(output: str, beat: Heartbeat, *, is_command: bool) -> None:
-    """Rank 0 writes status.json as it trains, but it cannot know of a failure before it began, or of its own death."""
+    """Rank 0 writes status.json as it trains, but it knows little of failures, its own death least of all."""
     with contextlib.suppress(OSError, MisconfigurationException):
         storage = open_storage(output)
         holds_a_run = storage.names_in("checkpoints") or storage.exists("model.safetensors")
-        if is_command or (beat.fault and (beat.progress or not holds_a_run) and not has_live_holder(storage)):
+        has_news = beat.fault or beat.warnings or (beat.ledger and beat.ledger.restarts)
+        if is_command or (has_news and (beat.progress or not holds_a_run) and not has_live_holder(storage)):
             storage.write(STATUS_FILE, [status_bytes(status_after(beat))])
 
 
@@ -108,8 +73,9 @@ def _announce(job: JobFile, beat: Heartbeat, signals: list[int]) -> int:
         if beat.fault.reason == MISCONFIGURED:
             raise MisconfigurationException(_located(job, beat.fault.message))
         on_rank = "" if beat.fault.rank is None else f" on rank {beat.fault.rank}"
+        in_iteration = "" if beat.fault.iteration is None else f" in iteration {beat.fault.iteration}"
         headline = beat.fault.message.partition("\n")[0]
-        print(f"{job.name} failed{on_rank} ({beat.fault.reason}): {headline}", file=sys.stderr)
+        print(f"{job.name} failed{on_rank}{in_iteration} ({beat.fault.reason}): {headline}", file=sys.stderr)
         return api.EXIT_FAILED
     if beat.state is TrainerState.FINISHED:
         print(f"{job.name} finished." + (f" Its output is in {job.spec.output}." if job.spec.output else ""))

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 import cloudpickle
 
-from kubetrain.agent.workers import warm_up
+from kubetrain.agent.forks import warm_up
 from kubetrain.api.seat import ON_LOOPBACK, Seat, listen
 
 T = TypeVar("T")

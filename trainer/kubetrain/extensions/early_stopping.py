@@ -19,16 +19,18 @@ class EarlyStopping(Extension):
         if patience < 1:
             raise MisconfigurationException(f"EarlyStopping needs a patience of 1 or more, not {patience}.")
         self._record, self._patience, self._bad_checks = BestValue(monitor, mode, min_delta), patience, 0
+        self._checked_at: int | None = None
 
     def __call__(self, trainer: "Trainer") -> None:
-        if (is_best := self._record.check(trainer)) is not None:
-            self._bad_checks = 0 if is_best else self._bad_checks + 1
-            if self._bad_checks >= self._patience:
-                trainer.stop()
+        # After a fault, an iteration can come round again.
+        if self._checked_at != trainer.iteration and (is_best := self._record.check(trainer)) is not None:
+            self._bad_checks, self._checked_at = 0 if is_best else self._bad_checks + 1, trainer.iteration
+        if self._checked_at == trainer.iteration and self._bad_checks >= self._patience:
+            trainer.stop()
 
     def state_dict(self) -> dict[str, Any]:
-        return {"record": self._record.state_dict(), "bad_checks": self._bad_checks}
+        return {"record": self._record.state_dict(), "bad_checks": self._bad_checks, "checked_at": self._checked_at}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._record.load_state_dict(state["record"])
-        self._bad_checks = state["bad_checks"]
+        self._bad_checks, self._checked_at = state["bad_checks"], state.get("checked_at")

@@ -55,11 +55,12 @@ class Heartbeat(Extension):
             self._publish(trainer, replace(self._beat(trainer), state=state, fault=fault))
 
     def _beat(self, trainer: "Trainer") -> api.Heartbeat:
-        if trainer.rank:
-            return api.Heartbeat(state=TrainerState.RUNNING)
         run = trainer._run
+        if trainer.rank:
+            return api.Heartbeat(state=TrainerState.RUNNING, resumed=run.resumed)
         return api.Heartbeat(
             state=TrainerState.RUNNING,
+            resumed=run.resumed,
             progress=api.Progress(
                 iteration=trainer.iteration,
                 iterations=trainer.iterations,
@@ -77,4 +78,4 @@ class Heartbeat(Extension):
         if outlet.current:
             outlet.current.send_heartbeat(beat.to_bytes())
         if trainer._output and trainer.rank == 0:
-            trainer._output.show_status(beat)
+            trainer._output.show_status(replace(beat, ledger=outlet.current.ledger) if outlet.current else beat)

@@ -15,17 +15,20 @@ class KeepBest(Extension):
 
     def __init__(self, monitor: str = "val_loss", mode: Mode = "min") -> None:
         self._record = BestValue(monitor, mode)
+        self._best_at: int | None = None
 
     def initialize(self, trainer: "Trainer") -> None:
         storage_for(self, trainer)
 
     def __call__(self, trainer: "Trainer") -> None:
-        if self._record(trainer):
+        if self._best_at == trainer.iteration or self._record(trainer):  # A fault may have cut the writing short.
+            self._best_at = trainer.iteration
             write_weights(trainer, "best.safetensors")
             trainer.observation["best_iteration"] = trainer.iteration
 
     def state_dict(self) -> dict[str, Any]:
-        return self._record.state_dict()
+        return self._record.state_dict() | {"best_at": self._best_at}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._record.load_state_dict(state)
+        self._best_at = state.get("best_at")

@@ -3,9 +3,11 @@
 import json
 import math
 import os
+from collections import deque
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from kubetrain.api.location import is_in_object_store
 from kubetrain.extensions.extension import PRIORITY_READER, Extension
 from kubetrain.extensions.pace import Pace
 from kubetrain.reporting import Observation
@@ -16,6 +18,9 @@ if TYPE_CHECKING:
 LOG_FILE = "log.jsonl"
 PLACE_KEYS = ("iteration", "epoch", "elapsed", "notes")
 """The keys of a line that are not reported values."""
+_FLUSH_SECONDS = 1.0
+_MOST_RECENT = 50_000
+_TAIL_BYTES = 2**20
 
 
 class Log(Extension):
@@ -25,21 +30,34 @@ class Log(Extension):
 
     def __init__(self) -> None:
         self._path: Path | None = None
-        self._pace = Pace(1.0)
+        self._pace = Pace(_FLUSH_SECONDS)
         self._rows: dict[int, tuple[dict[str, Any], Observation]] = {}
         self._size = 0
         self._held_back: dict[str, Any] | None = None
+        self._recent: deque[tuple[dict[str, Any], Observation]] | None = None
+        """For a rescue, on every rank: the lines that would be lost with rank 0."""
+        self._rescued: list[tuple[int, str]] | None = None
 
     def initialize(self, trainer: "Trainer") -> None:
-        if trainer._output is None or trainer.rank:
+        if trainer._output is None:
             return
-        self._run = trainer._run
-        self._path = trainer._output.storage.local_copy(LOG_FILE, fetch=self._size > 0)
-        self._size = _cut(self._path, self._size)
-        self._rows = {trainer.iteration: (self._held_back, trainer.observation)} if self._held_back else {}
+        self._run, storage = trainer._run, trainer._output.storage
+        self._is_written_through = not is_in_object_store(storage.location)
+        held_back = [(self._held_back, trainer.observation)] if self._held_back else []
+        rescued, self._rescued = self._rescued, None
+        if trainer._run.is_rescuable:
+            rows = (json.loads(line) for _, line in rescued or ())
+            self._recent = deque([*((row, Observation()) for row in rows), *held_back], _MOST_RECENT)
+        if trainer.rank == 0:
+            self._path = storage.local_copy(LOG_FILE, fetch=self._size > 0 or rescued is not None)
+            is_rescue = rescued is not None
+            self._size = (
+                _mend(self._path, trainer.iteration, rescued or []) if is_rescue else _cut(self._path, self._size)
+            )
+            self._rows = {trainer.iteration: held_back[0]} if held_back else {}
 
     def __call__(self, trainer: "Trainer") -> None:
-        if self._path:
+        if self._path or self._recent is not None:
             run = trainer._run
             place: dict[str, Any] = {
                 "iteration": trainer.iteration,
@@ -48,9 +66,26 @@ class Log(Extension):
             }
             if run.notes:
                 place["notes"], run.notes = run.notes, []
-            self._rows[trainer.iteration] = place, trainer.observation
+            if self._path:
+                self._rows[trainer.iteration] = place, trainer.observation
+            if self._recent is not None:
+                self._recent.append((place, trainer.observation))
             if self._pace.is_due():
                 self.flush()
+                self._forget_what_is_safe()
+
+    def recent(self) -> dict[str, Any] | None:
+        """What a survivor hands on, for `take_up`."""
+        if self._recent is None:
+            return None
+        self._forget_what_is_safe()
+        rows = {place["iteration"]: (place, observation) for place, observation in self._recent}
+        held_back, _ = rows.pop(self._run.position.iteration, (None, None))
+        return {"lines": [[iteration, _line(*row)] for iteration, row in rows.items()], "held_back": held_back}
+
+    def take_up(self, recent: dict[str, Any] | None) -> None:
+        if recent:
+            self._rescued, self._held_back = recent["lines"], recent["held_back"]
 
     def flush(self) -> None:
         if self._path:
@@ -72,20 +107,43 @@ class Log(Extension):
         self._size, self._held_back = state["size"], state["held_back"]
 
     def _write(self, before: float) -> int:
-        lines = []
-        for iteration in [each for each in self._rows if each < before]:
-            place, observation = self._rows.pop(iteration)
-            numbers = {name: value if math.isfinite(value) else None for name, value in observation.items()}
-            lines.append(json.dumps(place | numbers | place) + "\n")
+        lines = [_line(*self._rows.pop(iteration)) for iteration in [each for each in self._rows if each < before]]
         if not lines or self._path is None:
             return 0
         with self._path.open("ab") as file:
             return file.write("".join(lines).encode())
+
+    def _forget_what_is_safe(self) -> None:
+        """A bucket gets the log with each checkpoint. A disk has had all but the last moments of it."""
+        recent = self._recent or deque()
+        while len(recent) > 3 and (
+            recent[0][0]["iteration"] < (self._run.saved_at or 0)
+            or (self._is_written_through and recent[2][0]["elapsed"] < recent[-2][0]["elapsed"] - 2 * _FLUSH_SECONDS)
+        ):
+            recent.popleft()
+
+
+def _line(place: dict[str, Any], observation: Observation) -> str:
+    numbers = {name: value if math.isfinite(value) else None for name, value in observation.items()}
+    return json.dumps(place | numbers | place) + "\n"
+
+
+def _mend(path: Path, iteration: int, lines: list[tuple[int, str]]) -> int:
+    """Make the log end just before `iteration`, with a survivor's lines where it lacks some. Returns its size."""
+    size, last = _cut(path, 2**62), 0
+    with path.open("a+b") as file:
+        file.seek(max(size - _TAIL_BYTES, 0))
+        for line in reversed(file.read().splitlines(keepends=True)):
+            if (last := json.loads(line)["iteration"]) < iteration:
+                break
+            size, last = size - len(line), 0
+        file.truncate(size)
+        return size + file.write("".join(line for number, line in lines if number > last).encode())
 
 
 def _cut(path: Path, size: int) -> int:
     """Drop what came after the checkpoint, and any torn line. Returns the size that is left."""
     with path.open("a+b") as file:
         end = min(size, file.seek(0, os.SEEK_END))
-        start = file.seek(max(end - 2**20, 0))
+        start = file.seek(max(end - _TAIL_BYTES, 0))
         return file.truncate(start + file.read(end - start).rfind(b"\n") + 1)

@@ -2,9 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
+
+from kubetrain.api.heartbeat import Ledger
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Outlet:
     job: str
     name: str
@@ -12,6 +15,14 @@ class Outlet:
     generation: int
     send_heartbeat: Callable[[bytes], None]
     send_metrics: Callable[[bytes], None]
+    on_meeting: Callable[[], None]
+    """Call this when the ranks have made their connections."""
+    on_error: Callable[[BaseException], None]
+    """Call this before any tidying up, so that the other ranks need not wait for that."""
+    ledger: Ledger
+    may_restart: bool
+    rescue_folder: Path | None
+    """Where a state can be left for the next round. None if rescue is off."""
 
 
 current: Outlet | None = None

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 from kubetrain.api.errors import MisconfigurationException
 from kubetrain.checkpoints.model_file import write_model
 from kubetrain.checkpoints.storage import Storage
+from kubetrain.extensions.pulse import pulse
 
 if TYPE_CHECKING:
     from kubetrain.training.trainer import Trainer
@@ -18,6 +19,7 @@ def storage_for(extension: object, trainer: "Trainer") -> Storage:
     return trainer._output.storage
 
 
+@pulse.slow()
 def write_weights(trainer: "Trainer", name: str) -> None:
     """The task's weights as they are now, whole. Every rank must call this."""
     with trainer.strategy.unsharded(only_first=True):

@@ -2,7 +2,7 @@
 
 import logging
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -32,6 +32,12 @@ class Schedule:
         self._need_shared_reports: set[str] = set()
         self.cut_short: str | None = None
         """The extension that has started but not ended. It and those after it are still owed this iteration."""
+        self.has_fired = True
+        """Whether that one's trigger has been asked already."""
+        self.unconfirmed: str | None = None
+        """The extension that has ended on this rank, but may not have on another."""
+        self._kept_in_step: set[str] = set()
+        self._wait_for_all: Callable[[], None] = lambda: None
 
     def add(
         self,
@@ -71,20 +77,42 @@ class Schedule:
         for hook in self._hooks("initialize"):
             hook(trainer)
 
+    def keep_in_step(self, trainer: "Trainer", wait_for_all: Callable[[], None]) -> None:
+        """For a rescue: no rank starts one of the user's extensions before all have ended the one before.
+
+        So a survivor is ahead of a dead rank by one call at most, and knows which to make again.
+        """
+        own = {each.name for each in self.entries if not each.is_default}
+        self._kept_in_step, self._wait_for_all = own.intersection(*trainer.strategy.world.gather(own)), wait_for_all
+
+    @property
+    def settled(self) -> int:
+        """How many entries are known to be done with this iteration on all ranks."""
+        owed = self.unconfirmed or self.cut_short
+        return next((index for index, entry in enumerate(self.entries) if entry.name == owed), len(self.entries))
+
     def run(self, trainer: "Trainer", *, is_last: bool, first: int = 0) -> None:
         for entry in self.entries[first:]:
+            self.cut_short, self.has_fired = entry.name, False
             if entry.name in self._need_shared_reports:
                 _share_reports(trainer)
+                self.unconfirmed = None
             # The run's last evaluation comes in its turn, so that the extensions after it see the result.
             if entry.trigger(trainer) or (is_last and isinstance(entry.extension, Evaluation)):
+                self.has_fired = True
                 self._call(entry, trainer)
+        self.cut_short, self.has_fired = None, True
 
     def catch_up(self, trainer: "Trainer", *, is_last: bool) -> None:
-        """Finish the iteration that a stop cut short. The first one's trigger has fired already."""
+        """Finish the iteration that a stop or a fault cut short."""
+        for entry in self.entries:
+            if entry.name == self.unconfirmed:
+                entry.extension(trainer)
         for index, entry in enumerate(self.entries):
             if entry.name == self.cut_short:
-                self._call(entry, trainer)
-                self.run(trainer, is_last=is_last, first=index + 1)
+                if self.has_fired:
+                    self._call(entry, trainer)
+                self.run(trainer, is_last=is_last, first=index + self.has_fired)
         self.cut_short = None
 
     def conclude(self, trainer: "Trainer", error: BaseException | None) -> BaseException | None:
@@ -112,9 +140,13 @@ class Schedule:
                 holder.load_state_dict(states[name][part])
 
     def _call(self, entry: Entry, trainer: "Trainer") -> None:
-        self.cut_short = entry.name
+        is_kept_in_step = entry.name in self._kept_in_step
+        if is_kept_in_step and entry.name not in self._need_shared_reports:  # Those have just waited for each other.
+            self._wait_for_all()
+            self.unconfirmed = None
         entry.extension(trainer)
-        self.cut_short = None
+        if is_kept_in_step:
+            self.unconfirmed = entry.name
 
     def _hooks(self, name: str) -> list[Any]:
         return [hook for entry in self.entries if (hook := getattr(entry.extension, name, None)) is not None]

@@ -32,7 +32,7 @@ class TensorBoard(Extension):
             from torch.utils.tensorboard import SummaryWriter
 
             self._writer = SummaryWriter(
-                str(storage.local_copy(_FOLDER, fetch=False)), purge_step=trainer.iteration + 1
+                str(storage.local_copy(_FOLDER, fetch=False)), purge_step=trainer.iteration + 1, flush_secs=1
             )
 
     def __call__(self, trainer: "Trainer") -> None:

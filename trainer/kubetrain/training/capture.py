@@ -1,18 +1,55 @@
-"""The model's part of a checkpoint: weights, optimizers, schedulers and plugins."""
+"""What a checkpoint holds of a trainer: weights, optimizers, schedulers, plugins, extensions and the run."""
 
 from collections.abc import Collection
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from kubetrain.checkpoints import tree
 from kubetrain.checkpoints.manifest import Manifest
 from kubetrain.checkpoints.shards import is_distributed
+from kubetrain.extensions.log import Log
 from kubetrain.training.assembly import Assembly
 from kubetrain.training.optimizer_state import by_name, load_by_name, other_parameters
 
+if TYPE_CHECKING:
+    from kubetrain.training.trainer import Trainer
 
-def model_state(parts: Assembly) -> dict[str, Any]:
+
+def trainer_state_of(trainer: "Trainer") -> dict[str, Any]:
+    extensions = trainer._extensions
+    return _model_state(trainer._parts) | {
+        "run": trainer._run.state_dict(),
+        "extensions": extensions.state_dict(),
+        "cut_short": extensions.cut_short,
+    }
+
+
+def load_trainer_state(trainer: "Trainer", state: dict[str, Any], changed: Collection[str]) -> None:
+    """`changed` names what differs from the state's identity."""
+    run, extensions = trainer._run, trainer._extensions
+    run.load_state_dict(state["run"])
+    _load_model_state(trainer._parts, state, run.position.iteration, changed)
+    extensions.load_state_dict(state["extensions"])
+    extensions.cut_short, extensions.has_fired = state["cut_short"], True
+    if rescue := state.get("rescue"):
+        extensions.has_fired, extensions.unconfirmed = rescue["has_fired"], rescue["unconfirmed"]
+        trainer._stop.requested = rescue["is_ending"]
+        for log, recent in zip(extensions.of_type(Log), rescue["log"], strict=False):
+            log.take_up(recent)
+
+
+def joined(state: dict[str, Any], tensors: dict[str, Tensor], device: torch.device) -> dict[str, Any]:
+    """An extension's or plugin's tensor goes back to the device, if that is where it was."""
+    for key, _ in tree.places([state["extensions"], state["plugins"]]):
+        if not is_distributed(tensors[key]):
+            tensors[key] = tensors[key].to(device)
+    whole: dict[str, Any] = tree.join(state, tensors)
+    return whole
+
+
+def _model_state(parts: Assembly) -> dict[str, Any]:
     loss_scale, flags = parts.strategy.precision.loss_scale, parts.trainable_flags()
     return {
         "weights": dict(parts.strategy.weights(parts.task)),
@@ -24,8 +61,7 @@ def model_state(parts: Assembly) -> dict[str, Any]:
     }
 
 
-def load_model_state(parts: Assembly, state: dict[str, Any], iteration: int, changed: Collection[str]) -> None:
-    """`changed` names what differs from the checkpoint's identity."""
+def _load_model_state(parts: Assembly, state: dict[str, Any], iteration: int, changed: Collection[str]) -> None:
     if len(state["optimizers"]) != len(parts.optimizers):
         raise other_parameters()
     parts.strategy.load_weights(parts.task, state["weights"])

@@ -8,6 +8,7 @@ import torch
 
 from kubetrain.data.batches import Batches
 from kubetrain.data.order import Position
+from kubetrain.extensions.pulse import pulse
 from kubetrain.training.assembly import Assembly
 from kubetrain.training.buffers import BufferCopy
 from kubetrain.training.modes import evaluating
@@ -19,6 +20,7 @@ PATIENCE_SECONDS = 2.0
 """After a signal, an evaluation goes on for at most this long. One that is cut short is done again on resume."""
 
 
+@pulse.slow()
 def evaluate(parts: Assembly, batches: Batches, stage: str, stop: StopVote) -> dict[str, float]:
     """`stage` is "val" or "test", and starts each name in the result."""
     task, strategy = parts.task, parts.strategy
@@ -33,6 +35,7 @@ def evaluate(parts: Assembly, batches: Batches, stage: str, stop: StopVote) -> d
                     with passes.context(micro_batches):
                         for name, loss in losses.items():
                             strategy.evaluation_pass(partial(passes.forward, loss, name, micro_batches, place, 1.0))
+                pulse.tick()
                 if strategy.world.any(stop.signalled and time.monotonic() - started > PATIENCE_SECONDS):
                     raise CutShort
         means, _ = passes.means.agree()

@@ -2,17 +2,22 @@
 
 import contextlib
 import logging
+from functools import partial
 from typing import TYPE_CHECKING
 
 from kubetrain.api.enums import TrainerState
-from kubetrain.api.errors import FieldError
+from kubetrain.api.errors import FieldError, MisconfigurationException
+from kubetrain.extensions import outlet
 from kubetrain.extensions.evaluation import Evaluation
 from kubetrain.extensions.heartbeat import Heartbeat
+from kubetrain.extensions.pulse import Stage, pulse
 from kubetrain.plugins.plugin import hooks_named
 from kubetrain.reporting import destination
+from kubetrain.training.capture import trainer_state_of
 from kubetrain.training.modes import start_training
 from kubetrain.training.output import Output
 from kubetrain.training.persistence import Persistence
+from kubetrain.training.rescue import Rescue
 from kubetrain.training.stop import CutShort
 from kubetrain.training.update import Update
 
@@ -28,6 +33,8 @@ class Fit:
         self._extensions, self._stop, self._world = trainer._extensions, trainer._stop, trainer._parts.strategy.world
         self._heartbeats = self._extensions.of_type(Heartbeat)
         self._persistence: Persistence | None = None
+        self._rescue = Rescue.if_possible(trainer)
+        self._update: Update | None = None
 
     def __call__(self) -> None:
         with contextlib.ExitStack() as stack:
@@ -39,18 +46,24 @@ class Fit:
                     self._train()
             except BaseException as raised:
                 error, self._trainer.state = raised, TrainerState.INTERRUPTED
+                if outlet.current:
+                    outlet.current.on_error(error)
+                if not isinstance(error, MisconfigurationException):
+                    self._hand_on()
             self._conclude(error)
 
     def _loop(self) -> None:
         trainer, parts, run = self._trainer, self._parts, self._run
-        update, stop = Update(parts, run, self._stop), self._stop
+        update = self._update = Update(parts, run, self._stop)
         # A stop that an extension asks for comes after the update's vote, and must not cost another iteration.
         votes_again = self._world.any(self._extensions.has_additions or self._world.size == 1)
+        pulse.begin(run.position.iteration, Stage.FIRST_ITERATION)
         self._extensions.catch_up(trainer, is_last=parts.length.is_reached(run.position))
-        stop.vote(self._world)
-        if stop.agreed or run.stopped:
+        self._vote()
+        if self._stop.agreed or run.stopped:
             return
         first = run.position.iteration + 1
+        pulse.begin(first, Stage.FIRST_ITERATION)
         with contextlib.closing(parts.train_batches.starting_at(run.position, parts.length.is_reached)) as batches:
             for batch in run.meter.waiting_for(batches):
                 destination.values = run.begin_iteration()
@@ -58,10 +71,15 @@ class Fit:
                 is_last = parts.length.is_reached(run.position)
                 self._extensions.run(trainer, is_last=is_last)
                 if votes_again:
-                    stop.vote(self._world)
-                if stop.agreed or is_last:
+                    self._vote()
+                if self._stop.agreed or is_last:
                     return
                 self._save_if_due(is_first=run.position.iteration == first)
+                pulse.begin(run.position.iteration + 1)
+
+    def _vote(self) -> None:
+        self._stop.vote(self._world)
+        self._extensions.unconfirmed = None
 
     def _set_up(self, stack: contextlib.ExitStack) -> None:
         trainer, parts = self._trainer, self._parts
@@ -77,13 +95,22 @@ class Fit:
             self._persistence = Persistence(trainer, trainer._output)
         parts.prepare()
         if self._persistence:
-            self._persistence.resume()
+            self._persistence.resume(self._rescue)
+        elif self._rescue and (offer := self._rescue.best_offer()):
+            self._rescue.take_up(offer)
         parts.connect(self._run.position)
         if not parts.objectives:
             parts.task.make_optimizer()  # Raises, saying what to define.
         self._run.total = parts.total_from(self._run.position)
         for stage in ("val", "test"):
             parts.evaluation_batches(stage)  # Better to learn of a fault in them now than after training.
+        if self._rescue:
+            self._rescue.let_go()
+            self._run.is_rescuable = True
+            if self._world.size > 1:
+                self._extensions.keep_in_step(trainer, self._vote)
+        if outlet.current:
+            outlet.current.on_meeting()
         stack.enter_context(self._stop.listening(to_keyboard=self._persistence is not None))
         stack.callback(setattr, destination, "values", destination.values)
         destination.values = self._run.observation
@@ -97,18 +124,28 @@ class Fit:
             hook()
         try:
             self._loop()
+            pulse.enter(Stage.SLOW)
             run.stopped = run.stopped or self._stop.ends
             if not self._stop.interrupts:
                 self._finish()
                 return
         except CutShort:
-            pass
+            pulse.enter(Stage.SLOW)
         self._trainer.state = TrainerState.INTERRUPTED
         if self._persistence:
             self._persistence.save_for_later()
+        elif not self._stop.was_signalled:  # Another pod is going, and this one stays.
+            self._hand_on()
         if self._world.rank == 0:
             saved = f" Saved {run.checkpoint}." if self._persistence else " There is no output to save to."
             log.info(f"Stopped by a signal after iteration {run.position.iteration}.{saved}")
+
+    def _hand_on(self) -> None:
+        if self._rescue and self._update and not self._run.is_torn:
+            pulse.enter(Stage.SLOW)
+            is_ending = self._stop.ends if self._run.abandon_iteration() else self._stop.ends or self._stop.requested
+            capture = self._persistence.capture if self._persistence else partial(trainer_state_of, self._trainer)
+            self._rescue.hand_on(self._update.undo, capture, is_ending=is_ending)
 
     def _save_if_due(self, *, is_first: bool) -> None:
         is_due, self._run.wants_checkpoint = self._run.wants_checkpoint, False
@@ -126,6 +163,7 @@ class Fit:
         for evaluation in self._extensions.of_type(Evaluation):
             evaluation(self._trainer)
         self._run.observation.update(self._trainer._evaluate("test"))
+        self._run.is_torn = True  # These hooks may change the weights, and must not do so twice.
         for hook in hooks_named("post_training", self._parts.plugins):
             hook()
         if self._persistence:
@@ -134,6 +172,7 @@ class Fit:
         self._run.finished = True
 
     def _conclude(self, error: BaseException | None) -> None:
+        pulse.enter(Stage.SLOW)
         if self._persistence and error:
             with contextlib.suppress(Exception):
                 self._persistence.saver.wait()

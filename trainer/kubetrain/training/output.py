@@ -10,7 +10,7 @@ from kubetrain.api.errors import FieldError
 from kubetrain.api.heartbeat import Heartbeat
 from kubetrain.api.location import is_in_object_store
 from kubetrain.api.status import Status
-from kubetrain.checkpoints.claim import Claim, ClaimLost, Holder, token_in
+from kubetrain.checkpoints.claim import Claim, ClaimLost, holder_for, token_in
 from kubetrain.checkpoints.status_file import STATUS_FILE, status_after, status_bytes
 from kubetrain.checkpoints.storage import open_storage
 from kubetrain.extensions import outlet
@@ -26,7 +26,7 @@ class Output:
         self.storage, self._world = open_storage(location), world
         holder = None
         if agent := outlet.current:
-            holder = Holder(name=f"the job {agent.namespace}/{agent.name}", job=agent.job, generation=agent.generation)
+            holder = holder_for(agent.namespace, agent.name, agent.job, agent.generation)
         self._claim = Claim(self.storage, holder)
         self._beat: Heartbeat | None = None
         self._status: Status | None = None
@@ -100,7 +100,8 @@ class Output:
             self._write_status()
 
     def _write_status(self) -> None:
-        if self._beat and (status := status_after(self._beat, self._status)) != self._status:
+        may_restart = outlet.current is not None and outlet.current.may_restart
+        if self._beat and (status := status_after(self._beat, self._status, may_restart=may_restart)) != self._status:
             with contextlib.suppress(OSError, ClaimLost):  # The next save reports either.
                 self.confirm()
                 self.storage.write(STATUS_FILE, [status_bytes(status)])

@@ -3,15 +3,17 @@
 import logging
 from typing import TYPE_CHECKING, Any
 
+from kubetrain.api.heartbeat import CHECKPOINT, Resumption
 from kubetrain.api.spec.training import CheckpointPolicy
 from kubetrain.checkpoints import tree
 from kubetrain.checkpoints.model_file import MODEL_FILE, write_model
 from kubetrain.checkpoints.shelf import Shelf
 from kubetrain.plugins.plugin import hooks_named
-from kubetrain.training.capture import load_model_state, model_state
+from kubetrain.training.capture import load_trainer_state, trainer_state_of
 from kubetrain.training.identity import LENGTH_FIELDS, identity_of
 from kubetrain.training.initial_weights import load_model_file
 from kubetrain.training.output import Output
+from kubetrain.training.rescue import Rescue
 from kubetrain.training.resuming import Finder, Resumed
 from kubetrain.training.saving import Saver
 from kubetrain.training.task import defined
@@ -29,17 +31,25 @@ class Persistence:
         self._trainer, self._output, self._parts, self._run = trainer, output, trainer._parts, trainer._run
         self._shelf = Shelf(output.storage)
         keep = (self._parts.settings.checkpoint or CheckpointPolicy()).keep
-        self.saver = Saver(output, self._parts, self._run, self._capture, keep)
+        self.saver = Saver(output, self._parts, self._run, self.capture, keep)
 
-    def resume(self) -> None:
-        """Connect the model, and load the newest good checkpoint if there is one."""
-        finder = Finder(self._shelf, self._parts)
-        self._parts.has_weights |= finder.has_any
+    def resume(self, rescue: Rescue | None) -> None:
+        """Connect the model, and load what a survivor has left, or else the newest good checkpoint, if there is one."""
+        finder, run = Finder(self._shelf, self._parts), self._run
+        self.saver.damaged = finder.damaged
+        offer = rescue.best_offer() if rescue else None
+        if rescue and offer and offer.label.outdates(finder.newest):
+            rescue.take_up(offer)
+            self._identity = offer.label.state["identity"]
+            if finder.newest:
+                run.saved_at, run.checkpoint = finder.newest.iteration, self._shelf.location(finder.newest.iteration)
+            # A save that the fault cut off is made up for.
+            run.wants_checkpoint = offer.label.state["rescue"]["save_wanted_at"] > (run.saved_at or 0)
+            return
+        self._parts.has_weights |= finder.newest is not None
         self._parts.connect(finder.position)
         self._identity = identity_of(self._parts, self._trainer._params)
-        resumed = finder.load(self._identity)
-        self.saver.damaged = finder.damaged
-        if resumed:
+        if resumed := finder.load(self._identity):
             self._restore(resumed)
 
     def check_extensions(self) -> None:
@@ -48,7 +58,7 @@ class Persistence:
 
     def save_for_later(self) -> None:
         self.saver.wait()
-        if self.saver.saved_at != self._run.position.iteration or self._run.stopped:
+        if self._run.saved_at != self._run.position.iteration or self._run.stopped:
             self.saver.save_and_wait()
 
     def write_results(self) -> None:
@@ -64,22 +74,14 @@ class Persistence:
                     storage.publish(EXPORT_FOLDER)
                 self._shelf.mark_finished(self._run.position.iteration, self._run.observation)
 
-    def _capture(self) -> dict[str, Any]:
-        extensions = self._trainer._extensions
-        return model_state(self._parts) | {
-            "identity": self._identity,
-            "run": self._run.state_dict(),
-            "extensions": extensions.state_dict(),
-            "cut_short": extensions.cut_short,
-        }
+    def capture(self) -> dict[str, Any]:
+        return trainer_state_of(self._trainer) | {"identity": self._identity}
 
     def _restore(self, resumed: Resumed) -> None:
-        run, state, changes = self._run, resumed.state, resumed.changes
-        run.load_state_dict(state["run"])
-        run.checkpoint, self.saver.saved_at = resumed.location, run.position.iteration
-        load_model_state(self._parts, state, run.position.iteration, changed=changes)
-        self._trainer._extensions.load_state_dict(state["extensions"])
-        self._trainer._extensions.cut_short = state["cut_short"]
+        run, changes = self._run, resumed.changes
+        load_trainer_state(self._trainer, resumed.state, changed=changes)
+        run.checkpoint, run.saved_at = resumed.location, run.position.iteration
+        run.resumed = Resumption(source=CHECKPOINT, iteration=run.position.iteration)
         size = self._parts.train_batches.order.epoch_size
         if size is not None and run.position.offset >= size:  # The data has shrunk.
             run.position = run.position._replace(epoch=run.position.epoch + 1, offset=0, cursor=None)

@@ -14,7 +14,7 @@ from kubetrain.checkpoints.reading import read_tensors
 from kubetrain.checkpoints.shelf import Shelf
 from kubetrain.data.order import Position
 from kubetrain.training.assembly import Assembly
-from kubetrain.training.capture import shard_models
+from kubetrain.training.capture import joined, shard_models
 from kubetrain.training.identity import LENGTH_FIELDS, differences
 from kubetrain.training.initial_weights import check_weights
 from kubetrain.training.run import position_in
@@ -36,20 +36,16 @@ class Finder:
         self._shelf, self._parts, self._world = shelf, parts, parts.strategy.world
         self.damaged: set[int] = set()
         self._candidates = self._manifests()
-        self._newest = next(self._candidates, None)
-
-    @property
-    def has_any(self) -> bool:
-        return self._newest is not None
+        self.newest = next(self._candidates, None)
 
     @property
     def position(self) -> Position:
         """Known before anything is loaded, because the schedulers are built first."""
-        return position_in(tree.join(self._newest.state["run"], {})) if self._newest else Position()
+        return position_in(tree.join(self.newest.state["run"], {})) if self.newest else Position()
 
     def load(self, identity: dict[str, str]) -> Resumed | None:
         """None if the output is new."""
-        manifest, output = self._newest, self._shelf.storage
+        manifest, output = self.newest, self._shelf.storage
         while manifest:
             changes = self._accepted_changes(manifest, identity)
             if (state := self._read(manifest)) is not None:
@@ -124,7 +120,4 @@ class Finder:
         if damage := next(filter(None, self._world.gather(damage)), None):
             self._pass_over(manifest.iteration, damage)
             return None
-        for key, _ in tree.places([manifest.state["extensions"], manifest.state["plugins"]]):
-            tensors[key] = tensors[key] if like[key] is not None else tensors[key].to(self._world.device)
-        state: dict[str, Any] = tree.join(manifest.state, tensors)
-        return state
+        return joined(manifest.state, tensors, self._world.device)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from kubetrain.api.enums import AutoRestartBatchKeys
-from kubetrain.api.heartbeat import MAX_METRIC_NAME, MAX_METRICS
+from kubetrain.api.heartbeat import BEGINNING, MAX_METRIC_NAME, MAX_METRICS, Resumption
 from kubetrain.data.order import Position
 from kubetrain.reporting import Observation
 from kubetrain.training.meter import Meter
@@ -70,14 +70,29 @@ class Run:
     notes: list[str] = field(default_factory=list)
     """For the next line of the log."""
     checkpoint: str | None = None
+    saved_at: int | None = None
+    """That checkpoint's iteration."""
+    save_begun_at: int = 0
     wants_checkpoint: bool = False
+    resumed: Resumption = field(default_factory=lambda: Resumption(source=BEGINNING))
+    is_rescuable: bool = False
+    is_torn: bool = False
+    """Whether the state is no longer that of a whole iteration."""
+    _last_whole: Observation | None = None
     _first_timed: Counts | None = None
     _has_warned: bool = False
 
     def begin_iteration(self) -> Observation:
         self.earlier.unread.update(self.observation.unread)
-        self.observation = Observation()
+        self._last_whole, self.observation = self.observation, Observation()
         return self.observation
+
+    def abandon_iteration(self) -> bool:
+        """Returns whether one had begun."""
+        last, self._last_whole = self._last_whole, None
+        if last is not None:
+            self.observation = last
+        return last is not None
 
     def latest(self) -> Observation:
         return Observation(self.earlier.unread | self.observation.unread)
@@ -107,6 +122,7 @@ class Run:
         self.position, before = position, self.counts
         counts = Counts(position.iteration, position.epoch, before.samples + samples, before.weight + weight, elapsed)
         self.before, self.counts, self._first_timed = before, counts, self._first_timed or counts
+        self.is_torn, self._last_whole = False, None
         self.meter.iterations += 1
         self.meter.samples += samples
 

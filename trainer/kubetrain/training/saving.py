@@ -14,6 +14,7 @@ from kubetrain.checkpoints.shelf import Shelf
 from kubetrain.checkpoints.staging import Share, Stage, room_for, shares_of
 from kubetrain.checkpoints.writing import write_checkpoint
 from kubetrain.extensions.log import LOG_FILE
+from kubetrain.extensions.pulse import pulse
 from kubetrain.training.assembly import Assembly
 from kubetrain.training.capture import replicated_keys
 from kubetrain.training.output import Output
@@ -32,14 +33,15 @@ class Saver:
         self._world, self._shelf, self._stage = parts.strategy.world, Shelf(output.storage), Stage()
         self._pending: Future[None] | None = None
         self.damaged: set[int] = set()
-        self.saved_at: int | None = None
         run.meter.saved_at = time.time()
 
+    @pulse.slow()
     def rehearse(self) -> None:
         """Find out now, and not at the first save, whether the state can be saved and whether its copy fits."""
-        if self._pending is None and self.saved_at != self._run.position.iteration:
+        if self._pending is None and self._run.saved_at != self._run.position.iteration:
             self._start(partial(self._stage.reserve, room_for(self._shares()[1])))
 
+    @pulse.slow()
     def save(self) -> None:
         """If the storage fails, training goes on with a warning: the next save may do better."""
         write = self._staged()
@@ -84,7 +86,7 @@ class Saver:
         self.wait()  # There is one buffer, which bounds memory however often the trigger fires.
         state, shares = self._shares()
         staged, iteration = self._stage.copy(shares), self._run.position.iteration
-        group = self._world.background_group
+        group, self._run.save_begun_at = self._world.background_group, iteration
         taken_at = time.time()
         self._note_pause(time.monotonic() - started)
 
@@ -93,7 +95,7 @@ class Saver:
             write_checkpoint(
                 storage, folder, staged, self._commit, iteration=iteration, state=state, rank=rank, group=group
             )
-            self.saved_at, self._run.checkpoint = iteration, self._shelf.location(iteration)
+            self._run.saved_at, self._run.checkpoint = iteration, self._shelf.location(iteration)
             meter.saves, meter.saved_at, meter.last_save_seconds = meter.saves + 1, taken_at, time.monotonic() - started
 
         return write

@@ -19,6 +19,8 @@ class StopVote:
         """Whether `trainer.stop()` was called on this rank."""
         self.signalled = False
         """Whether a signal has reached this rank."""
+        self.was_signalled = False
+        """The same, and still set after the run."""
         self.ends = False
         """Whether the last vote found a request on any rank."""
         self.interrupts = False
@@ -60,4 +62,4 @@ class StopVote:
             if self.by_keyboard:
                 raise KeyboardInterrupt
             self.by_keyboard = True
-        self.signalled = True
+        self.signalled = self.was_signalled = True

@@ -8,6 +8,7 @@ from functools import partial
 from kubetrain.api.errors import NonFiniteError
 from kubetrain.data.batches import Batch
 from kubetrain.data.seeds import derive, seed_device
+from kubetrain.extensions.pulse import pulse
 from kubetrain.plugins.plugin import hooks_named
 from kubetrain.training.assembly import Assembly
 from kubetrain.training.buffers import BufferCopy
@@ -28,6 +29,7 @@ class Update:
         self._before_step = hooks_named("pre_optimizer_step", parts.plugins)
         self._after_step = hooks_named("post_optimizer_step", parts.plugins)
         self._before_objective = BufferCopy(parts.task)
+        self._has_touched_buffers = False
         self._clock_start = time.monotonic() - run.counts.elapsed
         self._elapsed = run.counts.elapsed
 
@@ -41,6 +43,7 @@ class Update:
             if passes and iteration % objective.every == 0:
                 self._accumulate(index, objective, passes, weight, iteration)
                 loss, is_finite = self._check(objective)
+                self._run.is_torn = True
                 losses.append(loss)
                 # What the step, plugins and extensions draw must be the same on all ranks, or they would drift apart.
                 seed_device(derive(self._parts.settings.seed, "step", iteration, index), self._strategy.device)
@@ -50,6 +53,7 @@ class Update:
                     self._strategy.skip(objective.optimizer)
                     self._before_objective.put_back()
                     skipped_losses.append(loss)
+        self._run.is_torn, self._has_touched_buffers = True, False
         self._passes.reset_metrics()
         if losses:
             self._run.observation.unread["loss"] = sum(losses)
@@ -58,13 +62,19 @@ class Update:
         self._run.end_iteration(batch.end, len(batch.draw.items), weight, self._elapsed)
         self._run.meter.update_seconds += time.monotonic() - started
 
+    def undo(self) -> None:
+        """After an error before the first step: take back what the forward passes did."""
+        self._passes.reset_metrics()
+        if self._has_touched_buffers:
+            self._before_objective.put_back()
+
     def _accumulate(
         self, index: int, objective: Objective, passes: list[list[MicroBatch]], weight: float, iteration: int
     ) -> None:
         strategy = self._strategy
         strategy.clear_gradients(objective.optimizer)
-        self._before_objective.share(strategy)
         self._before_objective.take()
+        self._has_touched_buffers = True
         # The strategy averages over the ranks, and we want the weighted sum.
         scale = strategy.world.size * self._loss_scale() / weight
         place = ("forward", iteration, index)
@@ -72,6 +82,8 @@ class Update:
             forward = partial(self._passes.forward, objective.loss, objective.name, micro_batches, place, scale)
             with self._passes.context(micro_batches):
                 strategy.train_pass(forward, last=number == len(passes))
+            pulse.tick()
+        self._before_objective.share(strategy)  # Before the step, so that any rank has the whole of this iteration.
 
     def _check(self, objective: Objective) -> tuple[float, bool]:
         """The iteration's one wait for the device, which also brings the reports, the clock and the stop vote."""

@@ -1,0 +1,90 @@
+"""What an agent needs of whatever it runs."""
+
+import socket
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from kubetrain.agent.messages import Stall
+from kubetrain.api.assignment import Assignment, Membership
+from kubetrain.api.heartbeat import Fault, Heartbeat, Ledger
+from kubetrain.api.seat import Seat
+from kubetrain.api.spec.lifecycle import FailurePolicy
+from kubetrain.extensions.exposition import Sample
+
+
+@dataclass(frozen=True, kw_only=True)
+class Round:
+    assignment: Assignment
+    membership: Membership
+    ledger: Ledger
+    seats: list[Seat]
+    """One for each device of this pod."""
+    folder: Path
+    """The agent's own, for its whole life."""
+
+
+class Crew(ABC):
+    """The workers of one pod in one round. No method may wait for long."""
+
+    def __init__(self) -> None:
+        self.faults: list[Fault] = []
+        """The first breaks off the round in all pods."""
+        self.was_signalled = False
+        """Whether SIGTERM reached a worker, which the agent then takes as meant for the pod."""
+
+    @abstractmethod
+    def waitables(self) -> list[Any]:
+        """What becomes readable when `poll` has something to do. It is called 20 times a second in any case."""
+
+    @abstractmethod
+    def poll(self, policy: FailurePolicy) -> Stall | None:
+        """Take in what the workers have said and done. Returns their stall, for as long as it lasts."""
+
+    @property
+    @abstractmethod
+    def is_running(self) -> bool: ...
+
+    @property
+    @abstractmethod
+    def has_finished(self) -> bool:
+        """Whether all have done their work, with no fault. They may not have exited yet."""
+
+    @abstractmethod
+    def stop(self) -> None:
+        """Pass on SIGTERM. The bound on that is the pod's grace period."""
+
+    @abstractmethod
+    def break_off(self, cause: Fault | None) -> None:
+        """The round is over. From now on `poll` sees to it that `is_running` turns false within a bound."""
+
+    @abstractmethod
+    def kill(self) -> None:
+        """Leave no process behind."""
+
+    @abstractmethod
+    def heartbeat(self) -> Heartbeat:
+        """RUNNING once they train, with rank 0's progress. The agent fills in the rest."""
+
+    @abstractmethod
+    def samples(self) -> list[Sample]: ...
+
+    def looks(self) -> list[tuple[int, int]]:
+        """`Pulse.looks` of each worker, if they keep that."""
+        return []
+
+
+class Launcher(ABC):
+    """Starts each round's crew."""
+
+    @property
+    def is_ready(self) -> bool:
+        return True
+
+    @abstractmethod
+    def start(self, round: Round, store: socket.socket | None) -> Crew:
+        """On replica 0, `store` listens on the seats' `store_port`. The agent closes it afterwards."""
+
+    def save(self, generation: int) -> None:  # noqa: B027
+        """The pod is about to end: put into the output whatever the crews have left behind."""

@@ -1,0 +1,71 @@
+"""Starts a task's workers as forks of a warm parent, which has imported torch and done nothing else."""
+
+import multiprocessing
+import multiprocessing.context
+import multiprocessing.forkserver
+import os
+import socket
+import threading
+from pathlib import Path
+from typing import Any
+
+from kubetrain.agent.crew import Crew, Launcher, Round
+from kubetrain.agent.watchdog import Watchdog
+from kubetrain.agent.workers import RESCUE_FOLDER, Workers
+from kubetrain.api.assignment import Assignment
+from kubetrain.api.seat import usable_cpus
+
+_forks = multiprocessing.get_context("forkserver")
+
+
+def warm_up(workers: int) -> multiprocessing.context.ForkServerContext:
+    """Start the warm parent, which imports torch while the agents find each other."""
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(usable_cpus() // workers, 1)))
+    os.environ.setdefault("PYTHONUNBUFFERED", "1")
+    os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")  # The other check makes CUDA unusable after a fork.
+    _forks.set_forkserver_preload(["kubetrain.agent.warm"])
+    multiprocessing.forkserver.ensure_running()
+    return _forks
+
+
+def _call(name: str, *arguments: Any) -> None:
+    from kubetrain.agent import worker  # The warm parent has it already. The agent must not.
+
+    getattr(worker, name)(*arguments)
+
+
+def _fork(name: str, *arguments: Any) -> Any:
+    process = _forks.Process(target=_call, args=(name, *arguments))
+    process.start()
+    return process
+
+
+class Forks(Launcher):
+    def __init__(self, assignment: Assignment, folder: Path) -> None:
+        self._assignment, self._rescue_folder, self._watchdog = assignment, folder / RESCUE_FOLDER, Watchdog()
+        self._rescue_folder.mkdir()
+        # Left on, NCCL's watchdog would end a survivor, and its state with it. Ours bounds a hang.
+        os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "0")
+        warm_up(assignment.spec.device_count)
+        self._first_fork = threading.Thread(target=self._wait_until_warm, name="warm", daemon=True)
+        self._first_fork.start()
+
+    @property
+    def is_ready(self) -> bool:
+        return not self._first_fork.is_alive()
+
+    def start(self, round: Round, store: socket.socket | None) -> Crew:
+        return Workers(round, store, _fork, self._watchdog)
+
+    def save(self, generation: int) -> None:
+        if self._assignment.spec.output and any(self._rescue_folder.iterdir()):
+            _fork("save", self._assignment, generation, self._rescue_folder).join()
+
+    @staticmethod
+    def _wait_until_warm() -> None:
+        try:
+            process = _forks.Process()
+            process.start()
+            process.join()
+        except (OSError, EOFError):
+            pass  # The first round meets the same error, and reports it.

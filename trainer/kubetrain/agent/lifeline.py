@@ -1,0 +1,74 @@
+"""A thread in each worker that listens to the agent, whatever the training thread is stuck in."""
+
+import contextlib
+import os
+import signal
+import socket
+import stat
+import sys
+import threading
+from collections import deque
+from pathlib import Path
+from typing import Any
+
+from kubetrain.agent.stacks import is_waiting_in
+from kubetrain.extensions.pulse import Stage, pulse
+from kubetrain.training.rescue import abort_device_collectives
+
+_LOOK_SECONDS = 0.05
+_LOOKS_KEPT = 600
+
+
+class Lifeline:
+    def __init__(self, line: Any, has_peers: bool) -> None:
+        self._line, self._has_peers = line, has_peers
+        self._earlier: set[tuple[int, int]] = set()
+        self._to_peers: set[tuple[int, int]] = set()
+        self._looks: deque[bool] = deque(maxlen=_LOOKS_KEPT)
+        self.is_broken_off = False
+        threading.Thread(target=self._listen, name="lifeline", daemon=True).start()
+
+    def before_meeting(self) -> None:
+        self._earlier = _sockets()
+
+    def after_meeting(self) -> None:
+        """Connections from before and after are the user's, such as a logger's, and are left alone."""
+        self._to_peers = _sockets() - self._earlier
+
+    def _listen(self) -> None:
+        with contextlib.suppress(EOFError, OSError):
+            while True:
+                if self._line.poll(_LOOK_SECONDS if self._has_peers else None):
+                    self._line.recv_bytes()
+                    threading.Thread(target=self._break_out, name="break out", daemon=True).start()
+                elif pulse.stage is Stage.TRAINING:
+                    self._look()
+        os.killpg(0, signal.SIGKILL)  # The agent is gone.
+
+    def _look(self) -> None:
+        if frame := sys._current_frames().get(threading.main_thread().ident or 0):
+            self._looks.append(not is_waiting_in(frame.f_code.co_filename))
+            pulse.looks = sum(self._looks), len(self._looks)
+
+    def _break_out(self) -> None:
+        """Make every collective fail, now and from now on.
+
+        The order matters. An aborted NCCL collective ends without an error and leaves rubbish, and what keeps that out
+        of the weights is the gloo collective before each step.
+        """
+        self.is_broken_off = True
+        for descriptor, _ in self._to_peers & _sockets():
+            with contextlib.suppress(OSError), socket.socket(fileno=os.dup(descriptor)) as connection:
+                if connection.family in (socket.AF_INET, socket.AF_INET6) and connection.getpeername():
+                    connection.shutdown(socket.SHUT_RDWR)
+        abort_device_collectives()
+
+
+def _sockets() -> set[tuple[int, int]]:
+    """Each descriptor with its inode, as a number alone can come to mean another."""
+    found = set()
+    for descriptor in [int(each.name) for each in Path("/dev/fd").iterdir()]:
+        with contextlib.suppress(OSError):
+            if stat.S_ISSOCK((about := os.fstat(descriptor)).st_mode):
+                found.add((descriptor, about.st_ino))
+    return found

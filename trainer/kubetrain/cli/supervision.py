@@ -1,0 +1,111 @@
+"""The operator's part in `kubetrain run`: replaces an agent that was lost, and ends the others when one leaves."""
+
+import signal
+import sys
+import time
+from dataclasses import replace
+
+from kubetrain.agent.stacks import is_stopped
+from kubetrain.api.enums import TrainerState
+from kubetrain.api.faults import in_a_line
+from kubetrain.api.heartbeat import MAX_RESTARTS_LISTED, PEER_LOST, STALLED, Fault, Heartbeat, Ledger
+from kubetrain.api.spec import Spec
+from kubetrain.api.spec.lifecycle import seconds_in
+from kubetrain.cli.replicas import Replicas
+from kubetrain.extensions.pace import Pace
+
+_POLL_SECONDS = 0.02
+_LOOK_SECONDS = 0.25
+_SECONDS_TO_EXPLAIN = 3.0
+_SECONDS_FOR_A_COMMAND = 12.0
+
+
+class Supervision:
+    def __init__(self, replicas: Replicas, spec: Spec, signals: list[int]) -> None:
+        self._replicas, self._spec, self._signals = replicas, spec, signals
+        self._last_words: dict[int, Heartbeat] = {}
+        self._latest, self._pace = Heartbeat(), Pace(_LOOK_SECONDS)
+        self._frozen_for = [0.0] * spec.replicas
+        self._stop_at = self._kill_at = float("inf")
+
+    def outcome(self) -> Heartbeat:
+        """Waits for the job's end."""
+        processes = self._replicas.processes
+        while len(self._last_words) < len(processes):
+            now = time.monotonic()
+            if self._spec.has_agent and self._pace.is_due():
+                self._look()
+            for replica, process in enumerate(processes):
+                if replica not in self._last_words and process.poll() is not None:
+                    self._note_end(replica, now)
+                elif now > self._kill_at or self._signals.count(signal.SIGINT) > 1:
+                    process.kill()
+            if not self._has_asked and (self._signals or now > self._stop_at):
+                grace: float = self._spec.termination_grace_period_seconds
+                self._kill_at = now + (grace if self._signals or self._spec.has_agent else _SECONDS_FOR_A_COMMAND)
+                for process in processes:
+                    process.terminate()
+            time.sleep(_POLL_SECONDS)
+        return self._summed_up([self._last_words[replica] for replica in range(len(processes))])
+
+    @property
+    def _has_asked(self) -> bool:
+        return self._kill_at != float("inf")
+
+    def _look(self) -> None:
+        for replica, process in enumerate(self._replicas.processes):
+            if process.poll() is None and is_stopped(process.pid):
+                self._frozen_for[replica] += _LOOK_SECONDS
+                if self._is_frozen(replica):
+                    process.kill()
+            elif process.returncode is None:
+                self._frozen_for[replica] = 0.0
+        if not self._frozen_for[0] and (beat := self._replicas.heartbeat(0)) and beat.progress:
+            self._latest = beat
+
+    def _is_frozen(self, replica: int) -> bool:
+        return self._frozen_for[replica] >= seconds_in(self._spec.failure_policy.stall_timeout)
+
+    def _note_end(self, replica: int, now: float) -> None:
+        beat = self._replicas.last_word(replica, time.time())
+        is_ending = self._signals or self._last_words
+        if beat.fault and not beat.job:  # It was killed before it could say anything.
+            if self._is_frozen(replica):
+                frozen = Fault(reason=STALLED, message=f"the agent of replica {replica} was stopped.", time=time.time())
+                beat = replace(beat, fault=frozen)
+            if self._spec.has_agent and not is_ending and beat.fault and self._replace(replica, beat.fault):
+                return
+            beat = replace(
+                self._latest, state=beat.state, fault=None if self._has_asked or self._signals else beat.fault
+            )
+        self._last_words[replica] = beat
+        if beat.state is not TrainerState.FINISHED:
+            self._stop_at = min(
+                self._stop_at, now + (0 if self._spec.has_agent and not beat.fault else _SECONDS_TO_EXPLAIN)
+            )
+
+    def _replace(self, replica: int, fault: Fault) -> bool:
+        heard = [self._replicas.heartbeat(each) for each in range(self._spec.replicas) if not self._frozen_for[each]]
+        ledger = _latest_ledger([self._latest, *filter(None, heard), Heartbeat(ledger=self._replicas.ledger)])
+        if ledger.counted >= self._spec.failure_policy.max_restarts:
+            return False
+        print(f"kubetrain: replacing replica {replica} after {in_a_line(fault)}", file=sys.stderr)
+        faults = [*ledger.faults, fault][-MAX_RESTARTS_LISTED:]
+        self._frozen_for[replica] = 0.0
+        self._replicas.replace(replica, Ledger(restarts=ledger.restarts + 1, counted=ledger.counted + 1, faults=faults))
+        return True
+
+    def _summed_up(self, beats: list[Heartbeat]) -> Heartbeat:
+        finished = [beat.state is TrainerState.FINISHED for beat in beats]
+        has_finished = any(finished) if self._spec.has_agent else all(finished)  # An agent finishes only if all have.
+        faults = [beat.fault for beat in beats if beat.fault and not (self._signals and beat.fault.reason == PEER_LOST)]
+        return replace(
+            beats[0],
+            state=TrainerState.FINISHED if has_finished else TrainerState.INTERRUPTED,
+            fault=None if has_finished else min(faults, key=lambda fault: fault.blame_order, default=None),
+            ledger=_latest_ledger([*beats, Heartbeat(ledger=self._replicas.ledger)]),
+        )
+
+
+def _latest_ledger(beats: list[Heartbeat]) -> Ledger:
+    return max((beat.ledger or Ledger() for beat in beats), key=lambda ledger: ledger.restarts)

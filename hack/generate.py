@@ -13,6 +13,7 @@ from hack.dashboards.job import build_job
 from hack.dashboards.operator import build_operator
 from hack.dashboards.panels import to_json
 from kubetrain_operator.schema.crd import build_crd
+from kubetrain_operator.schema.editor import build_editor_schema
 from kubetrain_operator.schema.metrics import build_metric_reference
 from kubetrain_operator.schema.reference import build_reference
 
@@ -56,6 +57,7 @@ def generated_files() -> dict[Path, str]:
     """All but install.yaml, which needs helm."""
     return {
         CHART / "files/crd.yaml": crd_text(),
+        REPO / "manifests/trainingjob.schema.json": build_editor_schema(),
         REPO / "docs/reference.md": build_reference(),
         REPO / "docs/metrics.md": build_metric_reference(),
         **{CHART / f"dashboards/{name}.json": to_json(build()) for name, build in DASHBOARDS.items()},

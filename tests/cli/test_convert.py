@@ -106,6 +106,12 @@ def test_a_pytorch_job_keeps_its_command_and_its_pods_and_names_what_is_lost(con
     ]
 
 
+def test_the_list_that_kubectl_get_prints_is_converted_item_by_item(convert):
+    code, printed, _ = convert({"apiVersion": "v1", "kind": "List", "items": [PYTORCH_JOB, TRAIN_JOB]})
+    jobs = [(job["kind"], job["metadata"]["name"]) for job in yaml.safe_load_all(printed)]
+    assert (code, jobs) == (0, [("TrainingJob", "old"), ("TrainingJob", "new")])
+
+
 def test_fewer_processes_than_gpus_stay_so(convert, tmp_path):
     convert(changed(PYTORCH_JOB, "spec.nprocPerNode", "1"))
     spec = read_job(tmp_path / "job.yaml").spec
@@ -137,9 +143,10 @@ MAIN = "spec.pytorchReplicaSpecs.Master.template.spec.containers.1"
         (changed(PYTORCH_JOB, f"{WORKER}", "three"), "expected a map"),
         (changed(TRAIN_JOB, "spec.runtimeRef.name", "openmpi-cuda"), "MPI runtime"),
         (changed(TRAIN_JOB, "spec.trainer.command", ["/usr/bin/mpirun", "x"]), "it starts MPI"),
-        ({"kind": "MPIJob"}, "only: MPIJob"),
+        ({"kind": "MPIJob"}, "only: MPIJob. MPI needs a launcher"),
+        ({"kind": "Wrapper", "spec": [TRAIN_JOB]}, "old.yaml:3: this TrainJob is part of the Wrapper"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_what_cannot_be_converted_is_refused_with_the_reason_and_no_output(convert, job, reason):
     code, printed, notes = convert(job)

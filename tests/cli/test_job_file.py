@@ -1,7 +1,9 @@
 import codecs
+import sys
 from dataclasses import replace
 
 import pytest
+import yaml
 
 from kubetrain.cli.job_file import read_job
 from kubetrain.cli.main import main
@@ -44,6 +46,16 @@ BAD = [
     (CLEAN.replace("v1alpha1", "v1"), "job.yaml:1: apiVersion: write kubetrain.dev/v1alpha1."),
     (CLEAN + "---\n" + CLEAN, "found 2"),
     ("", "found 0"),
+    (
+        CLEAN.replace("TrainingJob", "Trainingjob"),
+        "job.yaml:2: expected one document with `kind: TrainingJob`, but found 0. Did",
+    ),
+    (CLEAN.replace("TrainingJob", "PyTorchJob"), "`kubetrain convert` turns a PyTorchJob into one"),
+    (
+        CLEAN + "  resources:\n    limit: {}\n",
+        'job.yaml:12: spec.resources.limit: no such field. Did you mean "limits"?',
+    ),
+    (CLEAN + "  env: [{name: A, vaule: b}]\n", 'job.yaml:11: spec.env[0].vaule: no such field. Did you mean "value"?'),
     (CLEAN + "  x: !!python/object:os.system {}\n", "job.yaml:11: could not determine a constructor"),
     (BOMB, "with its aliases written out"),
     ("a: &a [*a]", "with its aliases written out"),
@@ -58,6 +70,7 @@ def test_a_file_as_people_save_it_gives_the_same_job(tmp_path, form):
     (tmp_path / "other.yaml").write_bytes(SAME[form])
     clean, other = (replace(read_job(tmp_path / name), document=None) for name in ("clean.yaml", "other.yaml"))
     assert other == clean
+    assert read_job(tmp_path / "other.yaml").written_spec() == yaml.safe_load(CLEAN)["spec"]
 
 
 def test_text_that_looks_like_a_date_or_a_ratio_stays_text(tmp_path):
@@ -78,5 +91,41 @@ def test_a_missing_file_exits_2(tmp_path, capsys):
 
 
 @pytest.mark.parametrize("example", sorted(EXAMPLES.glob("*.yaml")), ids=lambda path: path.name)
-def test_each_example_is_a_valid_job(example):
-    assert read_job(example).name
+def test_each_example_is_a_valid_job(example, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    assert main(["validate", str(example)]) == 0
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "code", "message"),
+    [
+        ("lr:", "lrr:", 2, 'job.yaml:8: spec.params.lrr: Digits has no such parameter. Did you mean "lr"?'),
+        ("0.001", "fast", 2, "job.yaml:8: spec.params.lr: expected a number"),
+        (":Digits", ":Digit", 2, 'job.yaml:6: spec.task: "kubetrain.examples.digits" has no "Digit". Did you mean'),
+        ("examples.digits", "examples.digit", 2, "job.yaml:6: spec.task: cannot import"),
+        ("batchSize: 64", "strategy: dpp", 2, 'job.yaml:9: spec.strategy: no strategy named "dpp". Did you mean'),
+        ("batchSize: 64", "extensions: [{type: EarlyStoping}]", 2, 'Did you mean "EarlyStopping"?'),
+        ("batchSize: 64", "extensions: [{type: ProgressBar, options: {second: 1}}]", 2, 'Did you mean "seconds"?'),
+        ("name: digits", "name: My_Job", 2, "job.yaml:4: metadata.name: cannot use 'My_Job'"),
+        ("name: digits", "nmae: digits", 2, 'job.yaml:4: metadata.nmae: no such field. Did you mean "name"?'),
+        (
+            "batchSize: 64",
+            "env: [{name: A, value: 1}]",
+            2,
+            "spec.env[0].value: expected text, got 1. Put it in quotes.",
+        ),
+        ("0.001", ".inf", 2, "job.yaml:8: spec.params.lr: Kubernetes cannot store inf"),
+        ("batchSize: 64", "strategy: DDP", 0, ""),
+        ("batchSize: 64", "strategyOptions: {n: 1}", 0, "job.yaml:9: warning: kubectl reads a bare n as false"),
+        ("kubetrain.examples.digits", "in_the_image", 0, 'not checked: there is no module "in_the_image"'),
+        ("kubetrain.examples.digits", "needs_more", 0, "not checked: cannot import"),
+    ],
+    ids=range(15),
+)
+def test_validate_checks_all_that_can_be_known_here(tmp_path, monkeypatch, capsys, old, new, code, message):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    (tmp_path / "needs_more.py").write_text("import only_in_the_image")
+    (tmp_path / "job.yaml").write_text(CLEAN.replace(old, new))
+    assert main(["validate"]) == code
+    assert message in capsys.readouterr().err

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import math
-import re
 import reprlib
 import types
 from collections import abc
@@ -71,7 +70,7 @@ def _text(value: object, path: FieldPath, limits: About) -> str:
         raise FieldError(path, _expected("text", value, path).problem + advice)
     if limits.max_length is not None and len(value) > limits.max_length:
         raise _expected(f"at most {limits.max_length} characters", value, path)
-    if limits.pattern and not re.fullmatch(limits.pattern.expression, value):
+    if limits.pattern and not limits.pattern.matches(value):
         raise FieldError(path, f"cannot use {reprlib.repr(value)}: {limits.pattern.advice}.")
     return value
 

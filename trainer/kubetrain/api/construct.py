@@ -11,6 +11,7 @@ from kubetrain.api.errors import FieldError, FieldPath, did_you_mean
 from kubetrain.api.fields import camel_case
 
 _NAMED = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
+_BARE_FLAG = " kubectl reads a bare y, n, on or off as true or false: put the name in quotes."
 
 
 def load(reference: str, path: FieldPath) -> Any:
@@ -50,7 +51,8 @@ def check_arguments(
             arguments[key] = value
         else:
             takes = f"It takes: {', '.join(named)}." if named else "It takes none."
-            raise FieldError((*path, key), f"{owner} has no such parameter.{did_you_mean(key, named)} {takes}")
+            hint = _BARE_FLAG if key in ("true", "false") else did_you_mean(key, named)
+            raise FieldError((*path, key), f"{owner} has no such parameter.{hint} {takes}")
     arguments = {**(preset or {}), **arguments}
     for name, parameter in named.items():
         if name not in arguments and parameter.default is parameter.empty:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +14,9 @@ class Pattern:
 
     expression: str
     advice: str
+
+    def matches(self, text: str) -> bool:
+        return re.fullmatch(self.expression, text) is not None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,16 +1,41 @@
 """Finds the TrainingJob in a file, and checks it as the API server would."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from kubetrain.api.codec import decode
+from kubetrain.api.codec import decode, encode
 from kubetrain.api.errors import FieldError, MisconfigurationException, did_you_mean
+from kubetrain.api.fields import Pattern
 from kubetrain.api.names import API_VERSION, KIND
 from kubetrain.api.spec import Spec
 from kubetrain.cli.yaml_file import Document, read_documents
 
 _TOP_FIELDS = ("apiVersion", "kind", "metadata", "spec", "status")
+# The CRD leaves the parts of a pod open, so a slip in them would show only when the pod is made.
+_POD_PARTS = {
+    "resources": ("limits", "requests", "claims"),
+    "env": ("name", "value", "valueFrom"),
+    "envFrom": ("configMapRef", "secretRef", "prefix"),
+    "imagePullSecrets": ("name",),
+    "podTemplate": ("metadata", "spec"),
+    "tolerations": ("key", "operator", "value", "effect", "tolerationSeconds"),
+    "volumeMounts": (
+        "name",
+        "mountPath",
+        "subPath",
+        "subPathExpr",
+        "readOnly",
+        "recursiveReadOnly",
+        "mountPropagation",
+    ),
+}
+
+MAX_NAME = 63
+NAME = Pattern(
+    r"[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*",
+    f"write at most {MAX_NAME} lower-case letters, digits, dots and dashes, with a letter or a digit at each end",
+)
 
 
 @dataclass(frozen=True)
@@ -21,13 +46,37 @@ class JobFile:
     source_files: dict[str, str]
     """The ConfigMap that `source` names, if the file holds that too."""
     document: Document
+    others: list[dict[str, Any]] = field(default_factory=list, compare=False)
+    """The file's other Kubernetes objects."""
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        return dict(self.document.value.get("metadata") or {})
+
+    def written_spec(self) -> dict[str, Any]:
+        """The fields that the file has, and no defaults, in the types that the API server wants: "64" becomes 64."""
+        written: dict[str, Any] = _only(self.document.value["spec"], encode(self.spec))
+        return written
+
+    def located(self, error: FieldError) -> MisconfigurationException:
+        return MisconfigurationException(f"{self.document.where(error.path)}: {error}")
+
+
+def _only(written: Any, whole: Any) -> Any:
+    if isinstance(written, dict) and isinstance(whole, dict):
+        # A null under a field with a default stands for that default. Elsewhere, as in params, it is a value.
+        kept = (key for key, item in written.items() if key in whole and (item is not None or whole[key] is None))
+        return {key: _only(written[key], whole[key]) for key in kept}
+    if isinstance(written, list) and isinstance(whole, list):
+        return [_only(*pair) for pair in zip(written, whole, strict=True)]
+    return whole
 
 
 def read_job(file: Path) -> JobFile:
-    documents = [each for each in read_documents(file) if isinstance(each.value, dict)]
+    documents = [each for whole in read_documents(file) for each in whole.objects()]
     jobs = [each for each in documents if each.value.get("kind") == KIND]
     if len(jobs) != 1:
-        raise MisconfigurationException(f"{file}: expected one document with `kind: {KIND}`, but found {len(jobs)}.")
+        raise _not_one_job(file, documents, len(jobs))
     job = jobs[0].value
     try:
         for key in job:
@@ -38,12 +87,33 @@ def read_job(file: Path) -> JobFile:
             raise FieldError(("apiVersion",), f"write {API_VERSION}.")
         metadata = decode(dict[str, Any], job.get("metadata") or {}, ("metadata",))
         spec = decode(Spec, job.get("spec"), ("spec",))
+        _check_pod_parts(job["spec"])
         files = _source_files(spec, documents)
     except FieldError as error:
         raise MisconfigurationException(f"{jobs[0].where(error.path)}: {error}") from None
-    return JobFile(
-        str(metadata.get("name") or file.stem), str(metadata.get("namespace") or "default"), spec, files, jobs[0]
-    )
+    name, namespace = str(metadata.get("name") or file.stem), str(metadata.get("namespace") or "default")
+    others = [each.value for each in documents if each is not jobs[0]]
+    return JobFile(name, namespace, spec, files, jobs[0], others)
+
+
+def _not_one_job(file: Path, documents: list[Document], count: int) -> MisconfigurationException:
+    where, hint = str(file), ""
+    for document in documents * (count == 0):
+        kind = str(document.value.get("kind"))
+        if kind in ("PyTorchJob", "TrainJob"):
+            where, hint = document.where(("kind",)), f" `kubetrain convert` turns a {kind} into one."
+        elif suggestion := did_you_mean(kind, [KIND]):
+            where, hint = document.where(("kind",)), suggestion
+    return MisconfigurationException(f"{where}: expected one document with `kind: {KIND}`, but found {count}.{hint}")
+
+
+def _check_pod_parts(spec: dict[str, Any]) -> None:
+    for name, known in _POD_PARTS.items():
+        part = spec.get(name) or []
+        for steps, item in [((), part)] if isinstance(part, dict) else [((n,), each) for n, each in enumerate(part)]:
+            for key in (key for key in item if key not in known):
+                hint = did_you_mean(key, known) or f" The fields are: {', '.join(known)}."
+                raise FieldError(("spec", name, *steps, key), f"no such field.{hint}")
 
 
 def _source_files(spec: Spec, documents: list[Document]) -> dict[str, str]:

@@ -1,10 +1,10 @@
-"""Reads YAML as kubectl would, remembering the line of each field."""
+"""Reads YAML as kubectl would, remembering the line of each field, and writes it so that kubectl reads the same."""
 
 import codecs
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 import yaml
 
@@ -34,11 +34,40 @@ def _integer(loader: yaml.SafeLoader, node: yaml.ScalarNode) -> int | str:
 _Loader.add_constructor("tag:yaml.org,2002:int", _integer)
 
 
+class _Dumper(yaml.SafeDumper):
+    def ignore_aliases(self, data: object) -> bool:
+        return True
+
+    def represent_text(self, text: str) -> yaml.Node:
+        # Kubernetes would read a bare 2e-5, or a bare y, as something other than text.
+        is_ambiguous = re.fullmatch(r"[-+.0-9][-+.0-9a-fA-F_xXoO]*|[yYnN]", text)
+        return self.represent_scalar(
+            "tag:yaml.org,2002:str", text, "|" if "\n" in text else '"' if is_ambiguous else None
+        )
+
+
+_Dumper.add_representer(str, _Dumper.represent_text)
+
+
+def write_documents(values: list[Any], stream: TextIO) -> None:
+    yaml.dump_all(values, stream, _Dumper, sort_keys=False, width=120, allow_unicode=True)
+
+
 @dataclass(frozen=True)
 class Document:
     file: Path
     value: Any
     node: yaml.Node
+
+    def objects(self) -> list["Document"]:
+        """Itself if it is a map; or its items, if it is the List that `kubectl get -o yaml` prints."""
+        if not isinstance(self.value, dict):
+            return []
+        nodes = [value for key, value in self.node.value if key.value == "items"]
+        if self.value.get("kind") != "List" or not isinstance(self.value.get("items"), list) or not nodes:
+            return [self]
+        items = zip(self.value["items"], nodes[-1].value, strict=True)
+        return [Document(self.file, value, node) for value, node in items if isinstance(value, dict)]
 
     def where(self, path: FieldPath) -> str:
         """`file:line` of the field, or of the nearest thing around it that is there."""
@@ -78,7 +107,9 @@ def _read_text(file: Path) -> str:
         with file.open("rb") as stream:
             data = stream.read(MAX_BYTES + 1)
     except OSError as error:
-        raise MisconfigurationException(f"{file}: {error.strerror}.") from None
+        is_first_use = isinstance(error, FileNotFoundError) and str(file) == "job.yaml"
+        advice = " Name a job file, or write one with `kubetrain init`." if is_first_use else ""
+        raise MisconfigurationException(f"{file}: {error.strerror}.{advice}") from None
     if len(data) > MAX_BYTES:
         raise MisconfigurationException(f"{file}: a job file can have at most {MAX_BYTES // 2**20} MiB.")
     try:

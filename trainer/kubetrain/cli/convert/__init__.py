@@ -1,20 +1,18 @@
 """`kubetrain convert`: a Kubeflow PyTorchJob or TrainJob as a TrainingJob."""
 
-import re
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from kubetrain.api.codec import decode
-from kubetrain.api.errors import FieldError, MisconfigurationException
+from kubetrain.api.errors import FieldError, FieldPath, MisconfigurationException
 from kubetrain.api.names import API_VERSION, KIND
 from kubetrain.api.spec import Spec
 from kubetrain.cli.convert.fields import Fields, without_blanks, without_nulls
 from kubetrain.cli.convert.pytorch_job import convert_pytorch_job
 from kubetrain.cli.convert.train_job import convert_train_job
-from kubetrain.cli.yaml_file import Document, read_documents
+from kubetrain.cli.yaml_file import Document, read_documents, write_documents
 
 _CONVERTERS = {"PyTorchJob": convert_pytorch_job, "TrainJob": convert_train_job}
 _SET_BY_THE_CLUSTER = ("uid", "resourceVersion", "generation", "creationTimestamp", "managedFields")
@@ -23,36 +21,36 @@ _RESTRICTED = (
 )
 
 
-class _Dumper(yaml.SafeDumper):
-    def ignore_aliases(self, data: object) -> bool:
-        return True
-
-    def represent_text(self, text: str) -> yaml.Node:
-        # Kubernetes would read a bare 2e-5, or a bare y, as something other than text.
-        is_ambiguous = re.fullmatch(r"[-+.0-9][-+.0-9a-fA-F_xXoO]*|[yYnN]", text)
-        return self.represent_scalar(
-            "tag:yaml.org,2002:str", text, "|" if "\n" in text else '"' if is_ambiguous else None
-        )
-
-
-_Dumper.add_representer(str, _Dumper.represent_text)
-
-
 def convert(file: Path) -> int:
-    documents = [each for each in read_documents(file) if isinstance(each.value, dict)]
+    documents = [each for whole in read_documents(file) for each in whole.objects()]
     jobs = [each for each in documents if str(each.value.get("kind")) in _CONVERTERS]
     if not jobs:
-        kinds = ", ".join(str(each.value.get("kind")) for each in documents) or "nothing"
-        raise MisconfigurationException(
-            f"{file}: there is no PyTorchJob or TrainJob at the top, only: {kinds}. MPI jobs cannot be converted. "
-            "If one is nested in another object, copy it to a file of its own, and fill in its placeholders."
-        )
+        raise _no_job(file, documents)
     converted = [_convert_job(each) if each in jobs else (each.value, []) for each in documents]
     for note in (note for _, notes in converted for note in notes):
         print(note, file=sys.stderr)
-    values = [value for value, _ in converted]
-    yaml.dump_all(values, sys.stdout, _Dumper, sort_keys=False, width=120, allow_unicode=True)
+    write_documents([value for value, _ in converted], sys.stdout)
     return 0
+
+
+def _no_job(file: Path, documents: list[Document]) -> MisconfigurationException:
+    for document in documents:
+        for path, kind in _jobs_within(document.value, ()):
+            return MisconfigurationException(
+                f"{document.where(path)}: this {kind} is part of the {document.value.get('kind')} around it, which "
+                "would not know a TrainingJob. Copy it to a file of its own, and fill in any placeholders."
+            )
+    kinds = ", ".join(str(each.value.get("kind")) for each in documents) or "nothing"
+    why = " MPI needs a launcher pod and ssh: start the program with torchrun." if "MPIJob" in kinds else ""
+    return MisconfigurationException(f"{file}: there is no PyTorchJob or TrainJob, only: {kinds}.{why}")
+
+
+def _jobs_within(value: Any, path: FieldPath) -> Iterator[tuple[FieldPath, str]]:
+    if isinstance(value, dict) and str(value.get("kind")) in _CONVERTERS:
+        yield path, value["kind"]
+    elif isinstance(value, dict | list):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _jobs_within(item, (*path, key))
 
 
 def _convert_job(document: Document) -> tuple[dict[str, Any], list[str]]:

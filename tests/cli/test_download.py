@@ -1,0 +1,84 @@
+"""What `download` writes. tests/cluster/test_command_line.py has it read from pods."""
+
+import io
+import subprocess
+import tarfile
+
+import pytest
+import s3fs
+
+from kubetrain.cli.cluster.destination import Destination
+from kubetrain.cli.main import main
+from tests.checkpoints.test_s3 import KEY, SECRET, server_port  # noqa: F401 (a fixture)
+
+
+def archive_of(*entries):
+    buffer = io.BytesIO()
+    with tarfile.open(fileobj=buffer, mode="w") as archive:
+        for name, kind, target in entries:
+            entry = tarfile.TarInfo(name)
+            entry.type, entry.linkname, entry.mode, entry.size = kind, target, 0o4777, 4 * (kind == tarfile.REGTYPE)
+            archive.addfile(entry, io.BytesIO(b"data"))
+    return io.BytesIO(buffer.getvalue())
+
+
+def files_in(folder):
+    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_nothing_but_plain_files_inside_the_folder_is_written(tmp_path, capsys):
+    outside, to = tmp_path / "outside", tmp_path / "to"
+    outside.mkdir()
+    to.mkdir()
+    (outside / "mine").write_text("mine")
+    (to / "old-link").symlink_to(outside)
+    (to / "good").symlink_to(outside / "mine")
+    hostile = ["../outside/a", f"{outside}/b", "old-link/c", "x/../../outside/d", "\x1b[2Je", ".git/hooks/pre-commit"]
+    entries = [
+        *((name, tarfile.REGTYPE, "") for name in hostile),
+        ("link", tarfile.SYMTYPE, str(outside)),
+        ("hard", tarfile.LNKTYPE, "../outside/mine"),
+        ("pipe", tarfile.FIFOTYPE, ""),
+        ("link/f", tarfile.REGTYPE, ""),
+        ("./good", tarfile.REGTYPE, ""),
+        ("./again", tarfile.LNKTYPE, "./good"),
+    ]
+    Destination(to).unpack(archive_of(*entries))
+    assert files_in(outside) == {"mine": b"mine"}
+    assert files_in(to) == {"good": b"data", "again": b"data", "link/f": b"data"}
+    assert (to / "good").stat().st_mode & 0o7111 == 0
+    said = capsys.readouterr().err
+    assert (said.count("Left out"), "\x1b" in said) == (9, False)
+
+
+def test_a_file_that_is_cut_short_does_not_replace_the_earlier_one(tmp_path):
+    (tmp_path / "from").mkdir()
+    (tmp_path / "from/model").write_bytes(bytes(3 * 2**20))
+    whole = subprocess.check_output(["tar", "-cf", "-", "."], cwd=tmp_path / "from")
+    destination = Destination(tmp_path / "to")
+    destination.write("model", [b"earlier"])
+    with pytest.raises(tarfile.ReadError):
+        destination.unpack(io.BytesIO(whole[: 2 * 2**20]))
+    assert files_in(tmp_path / "to") == {"model": b"earlier"}
+
+
+@pytest.mark.slow
+def test_an_output_in_s3_needs_no_cluster(server_port, tmp_path, monkeypatch, capsys):  # noqa: F811
+    endpoint = f"http://127.0.0.1:{server_port}"
+    for name, value in {"ACCESS_KEY_ID": KEY, "SECRET_ACCESS_KEY": SECRET, "ENDPOINT_URL": endpoint}.items():
+        monkeypatch.setenv(f"AWS_{name}", value)
+    monkeypatch.chdir(tmp_path)
+    content = {"model.safetensors": b"weights", "export/[a].json": b"{}", "empty": b""}
+    store = s3fs.S3FileSystem(key=KEY, secret=SECRET, endpoint_url=endpoint)
+    for name, data in {**{f"a/{name}": data for name, data in content.items()}, "a-2/other": b"no"}.items():
+        store.pipe_file(f"runs/{name}", data)
+
+    assert main(["download", "s3://runs/a"]) == 0
+    assert files_in(tmp_path / "runs/a-download") == content
+    assert main(["download", "s3://runs/a/", "model.safetensors", "--to", "one"]) == 0
+    assert files_in(tmp_path / "one") == {"model.safetensors": b"weights"}
+    assert main(["download", "s3://runs/a", "none"]) == 1
+    assert "there is no none" in capsys.readouterr().err
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "wrong")
+    assert main(["download", "s3://runs/a"]) == 1
+    assert "credentials of this shell" in capsys.readouterr().err

@@ -1,0 +1,86 @@
+"""`status` in plain words, and what `submit` shows while it follows."""
+
+import sys
+
+import pytest
+
+from kubetrain.cli.cluster.explain import explain
+from kubetrain.cli.cluster.follow import Display, exit_code
+from kubetrain.cli.cluster.job import Job
+
+FAILURE = {"reason": "WorkerError", "rank": 1, "pod": "p", "node": "n", "exitCode": 1, "message": "Boom\ntraceback"}
+TRAINING = {"phase": "Running", "state": "RUNNING", "progress": {"iteration": 30, "iterations": 120, "etaSeconds": 95}}
+
+
+def job(**status):
+    spec = {"task": "a:B", "epochs": 1, "replicas": 2, "output": "pvc://runs/a"}
+    return Job.of({"metadata": {"name": "a"}, "spec": spec, **({"status": status} if status else {})})
+
+
+def test_a_job_that_has_recovered():
+    text = explain(
+        job(
+            **TRAINING,
+            metrics={"accuracy": "0.5", "val_loss": "0.25", "loss": "0.123456"},
+            restarts=2,
+            countedRestarts=1,
+            failures=[FAILURE | {"iteration": 21, "resumed": {"source": "Rescue", "iteration": 20}}],
+            goodput={"trainingSeconds": 90, "startingSeconds": 8, "recoveringSeconds": 2},
+            warnings=["Careful."],
+            fromALaterRelease=True,
+        )
+    )
+    assert text.splitlines() == [
+        "a is training on 2 pods.",
+        "",
+        "Progress:    iteration 30 of 120, about 1m35s left",
+        "Metrics:     loss=0.1235, val_loss=0.25, accuracy=0.5",
+        "Output:      pvc://runs/a",
+        "Time:        1m40s, 90% of it training (8s starting, 1m30s training, 2s recovering)",
+        "Restarts:    2; 1 counted against the limit of 3",
+        "Failure:     WorkerError on rank 1 in iteration 21 in pod p on n, exit code 1: Boom",
+        "             It went on from a surviving worker's state at iteration 20.",
+        "Warning:     Careful.",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("status", "words", "code"),
+    [
+        ({}, "No operator has seen it yet", 0),
+        ({"reason": "Unschedulable", "message": "0/2 nodes"}, "waiting (Unschedulable).\n  0/2 nodes\nAdd nodes", 0),
+        ({"phase": "Suspended"}, "when `suspend` is false", 0),
+        ({"phase": "Failed", "reason": "OOMKilled"}, "failed (OOMKilled).\nRaise `resources.limits.memory`", 1),
+        ({"phase": "Failed", "reason": "Misconfigured", "message": "\x1b]0;x\x07bad"}, "  ?]0;x?bad\nCorrect", 2),
+    ],
+)
+def test_the_cause_comes_with_the_way_out(status, words, code):
+    assert words in explain(job(**status))
+    assert exit_code(job(**status)) == code
+
+
+def test_following_says_each_thing_once(capsys):
+    display = Display()
+    starting, failed_once = job(reason="Starting"), job(**TRAINING, failures=[FAILURE])
+    finished = job(phase="Succeeded", progress={"iteration": 120, "iterations": 120}, metrics={"loss": "0.5"})
+    for seen in (job(), starting, starting, job(**TRAINING), failed_once, failed_once, finished):
+        display.show(seen)
+    assert capsys.readouterr().err.splitlines() == [
+        "a is starting 2 pods.",
+        "a is training on 2 pods.",
+        "iteration 30/120, 1m35s left",
+        "WorkerError on rank 1 in pod p on n, exit code 1: Boom",
+        "iteration 120/120: loss=0.5",
+    ]
+
+
+def test_a_terminal_gets_a_bar(capsys, monkeypatch):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    display = Display()
+    display.show(job(**TRAINING | {"progress": {"iteration": 3}}))
+    display.show(job(**TRAINING))
+    display.close()
+    drawn = capsys.readouterr().err.split("\r")
+    assert "iteration 3/?" in map(str.strip, drawn)
+    assert drawn[-1].startswith(" 25%|")
+    assert drawn[-1].endswith("| iteration 30/120, 1m35s left\n")

@@ -1,0 +1,79 @@
+"""From the command line's options to a cluster, and to the command that uses it."""
+
+import argparse
+import functools
+import re
+import signal
+import sys
+from pathlib import Path
+
+from kubetrain.api.assignment import EXIT_FAILED, EXIT_INTERRUPTED
+from kubetrain.api.errors import FieldError, MisconfigurationException
+from kubetrain.cli.arguments import DEFAULT_FILE
+from kubetrain.cli.cluster.download import download
+from kubetrain.cli.cluster.kubectl import ClusterError, Kubectl
+from kubetrain.cli.cluster.logs import logs
+from kubetrain.cli.cluster.status import status
+from kubetrain.cli.cluster.submission import prepare
+from kubetrain.cli.cluster.submit import submit
+from kubetrain.cli.job_file import NAME, JobFile, read_job
+
+
+def run_on_cluster(arguments: argparse.Namespace) -> int:
+    # So that kubectl's processes and a download's job are cleaned up after SIGTERM too.
+    before = signal.signal(signal.SIGTERM, lambda *_: sys.exit(EXIT_INTERRUPTED))
+    try:
+        return _submit(arguments) if arguments.command == "submit" else _inspect(arguments)
+    except ClusterError as error:
+        print(f"kubetrain: {error}", file=sys.stderr)
+        return EXIT_FAILED
+    finally:
+        signal.signal(signal.SIGTERM, before)
+
+
+def _submit(arguments: argparse.Namespace) -> int:
+    file = read_job(arguments.job)
+    submission = prepare(file, new=arguments.new, ships=not arguments.no_source, lists_files=arguments.dry_run)
+    written = file.metadata.get("namespace")
+    if written and arguments.namespace and written != arguments.namespace:
+        problem = f"the file says {written}, but -n says {arguments.namespace}. Remove one of them."
+        raise file.located(FieldError(("metadata", "namespace"), problem))
+    return submit(
+        _connect(arguments, file),
+        submission,
+        arguments.form,
+        replace=arguments.replace,
+        detach=arguments.detach,
+        dry_run=arguments.dry_run,
+    )
+
+
+def _inspect(arguments: argparse.Namespace) -> int:
+    is_location = arguments.command == "download" and "://" in (arguments.name or "")
+    name, file = (arguments.name, None) if is_location else _named_job(arguments.name)
+    connect = functools.cache(lambda: _connect(arguments, file))
+    if arguments.command == "download":
+        return download(connect, name, arguments.paths, arguments.to)
+    if arguments.command == "status":
+        return status(connect(), name, arguments.form, watch=arguments.watch)
+    return logs(
+        connect(), name, arguments.replica, arguments.tail, follow=arguments.follow, timestamps=arguments.timestamps
+    )
+
+
+def _named_job(given: str | None) -> tuple[str, JobFile | None]:
+    """From `NAME`, `tj/NAME` or a job file; by default, from the job file of this folder."""
+    if given is None and not DEFAULT_FILE.exists():
+        raise MisconfigurationException(f"Name a job, as there is no {DEFAULT_FILE} here. `kubectl get tj` lists them.")
+    if given is None or (given.endswith((".yaml", ".yml", ".json")) and Path(given).is_file()):
+        file = read_job(Path(given or DEFAULT_FILE))
+        return file.name, file
+    name = re.sub(r"^(tj|trainingjobs?(\.kubetrain\.dev)?)/", "", given, flags=re.IGNORECASE)
+    if not NAME.matches(name):
+        raise MisconfigurationException(f"{given!r} is not the name of a job, or a job file.")
+    return name, None
+
+
+def _connect(arguments: argparse.Namespace, file: JobFile | None) -> Kubectl:
+    namespace = arguments.namespace or (file.metadata.get("namespace") if file else None)
+    return Kubectl(arguments.kubeconfig, arguments.context, namespace and str(namespace))

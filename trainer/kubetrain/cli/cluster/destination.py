@@ -1,0 +1,69 @@
+"""Writes downloaded files. Their names come from a pod or a bucket, so none is trusted."""
+
+import re
+import sys
+import tarfile
+from collections.abc import Iterable, Iterator
+from pathlib import Path, PurePosixPath
+from typing import IO
+
+from tqdm import tqdm
+
+from kubetrain.checkpoints.storage import Folder, chunks_of
+
+_CHUNK_BYTES = 2**20
+
+
+class Destination:
+    def __init__(self, root: Path) -> None:
+        self._root = root.resolve()
+        self._folder = Folder(str(root), self._root)
+        self._written: set[str] = set()
+        self.size = 0
+        self._bar = tqdm(unit="B", unit_scale=True, unit_divisor=1024, disable=None, leave=False)
+
+    @property
+    def count(self) -> int:
+        return len(self._written)
+
+    def write(self, name: str, chunks: Iterable[bytes]) -> None:
+        """The file appears whole or not at all, with no mode or owner from the other side."""
+        path = PurePosixPath(name)
+        if path.is_absolute() or ".." in path.parts or not path.parts or re.search(r"[\x00-\x1f\x7f\\]", name):
+            self.pass_over(name, "its name is not safe")
+        elif ".git" in (part.lower() for part in path.parts):
+            self.pass_over(name, "git would run what it finds there")
+        elif not (self._root / path).parent.resolve().is_relative_to(self._root):
+            self.pass_over(name, "a link here would lead it out of the folder")
+        else:
+            self._folder.write(str(path), self._counted(chunks))
+            self._written.add(str(path))
+
+    def unpack(self, stream: IO[bytes]) -> None:
+        with tarfile.open(fileobj=stream, mode="r|", bufsize=_CHUNK_BYTES) as archive:
+            for entry in archive:
+                if entry.isfile() and (file := archive.extractfile(entry)):
+                    self.write(entry.name, _chunks(file))
+                elif entry.islnk() and (first := str(PurePosixPath(entry.linkname))) in self._written:
+                    self.write(entry.name, chunks_of(self._root / first))
+                elif not entry.isdir():
+                    self.pass_over(
+                        entry.name, f"it is a link to {entry.linkname!r}" if entry.linkname else "not a file"
+                    )
+
+    def pass_over(self, name: str, why: str) -> None:
+        tqdm.write(f"Left out {name!r}: {why}.", file=sys.stderr)
+
+    def _counted(self, chunks: Iterable[bytes]) -> Iterator[bytes]:
+        for chunk in chunks:
+            self.size += len(chunk)
+            self._bar.update(len(chunk))
+            yield chunk
+
+    def close(self) -> None:
+        self._bar.close()
+
+
+def _chunks(file: IO[bytes]) -> Iterator[bytes]:
+    while chunk := file.read(_CHUNK_BYTES):
+        yield chunk

@@ -1,0 +1,120 @@
+"""`kubetrain download`: a job's output, from a claim, a volume or an object store."""
+
+import contextlib
+import re
+import sys
+import tarfile
+from collections.abc import Callable, Sequence
+from pathlib import Path, PurePosixPath
+
+import fsspec
+
+from kubetrain.api.assignment import OUTPUT_VARIABLE
+from kubetrain.api.errors import MisconfigurationException
+from kubetrain.api.location import LOCATION, claim_of, is_in_object_store
+from kubetrain.api.names import TRAINER_CONTAINER
+from kubetrain.api.status import Phase
+from kubetrain.cli.cluster.archive import size_text
+from kubetrain.cli.cluster.destination import Destination
+from kubetrain.cli.cluster.explain import printable
+from kubetrain.cli.cluster.job import Job, fetch_job, pods_of, replica_of
+from kubetrain.cli.cluster.kubectl import ClusterError, Kubectl
+from kubetrain.cli.cluster.reader_job import mount_for, reader_for, running_reader
+
+# Paths are arguments, and never part of the script. GNU tar exits with 1 if a file changed while it was read.
+_PACK = f"""
+folder=${{1:-${OUTPUT_VARIABLE}}}; shift
+cd "$folder" 2> /dev/null || {{ echo "The output's folder is not there, or cannot be read." >&2; exit 3; }}
+for path; do [ -e "$path" ] || {{ echo "The output has no ${{path#./}}. It has:" $(ls) >&2; exit 3; }}; done
+tar -cf - --exclude=.claim.json --exclude='.*.draft' --exclude=lost+found "$@" && exit
+[ $? = 1 ] && tar --version 2> /dev/null | grep -q GNU
+"""
+_BLOCK_BYTES = 16 * 2**20
+
+
+def download(connect: Callable[[], Kubectl], given: str, paths: Sequence[str], to: Path | None) -> int:
+    """`given` is a job, or an output whose job may be gone."""
+    for path in map(PurePosixPath, paths):
+        if path.is_absolute() or ".." in path.parts:
+            raise MisconfigurationException(f"{path}: write a path inside the output, such as model.safetensors.")
+    job = None
+    if "://" in given:
+        if not LOCATION.matches(given):
+            raise MisconfigurationException(f"{given}: {LOCATION.advice}.")
+        output, name = given, PurePosixPath(given).name
+    else:
+        name, job = given, fetch_job(connect(), given)
+        if not (output := job.spec.output or ""):
+            raise ClusterError(f"{name} has no `output`, so there is nothing to download.")
+        if not job.ended:
+            print(f"{name} has not ended, so its output may still change.", file=sys.stderr)
+    # Not the folder that `kubetrain run` uses for the same output, which may hold another run.
+    to = to or Path("runs", f"{name}-download")
+    with contextlib.closing(Destination(to)) as destination:
+        if is_in_object_store(output):
+            _from_object_store(output, paths, destination)
+        else:
+            _from_volume(connect(), output, job, paths, destination)
+    if not destination.count:
+        raise ClusterError(f"there are no files in {output}.")
+    count = f"{destination.count} file{'s' * (destination.count != 1)}"
+    print(f"Downloaded {count} ({size_text(destination.size)}) to {to}.")
+    return 0
+
+
+def _from_volume(
+    kubectl: Kubectl, output: str, job: Job | None, paths: Sequence[str], destination: Destination
+) -> None:
+    if job and job.status.phase is Phase.RUNNING:
+        # Its own pod has the volume, which a second pod may not be able to mount.
+        for pod in pods_of(kubectl, job):
+            if replica_of(pod) == 0 and pod["status"]["phase"] == "Running":
+                return _from_pod(kubectl, pod["metadata"]["name"], "", paths, destination)
+    if (found := mount_for(output, job)) is None:
+        raise ClusterError(f"{output} was inside a pod, and ended with it. Write pvc://CLAIM/FOLDER to keep an output.")
+    if (claim := claim_of(output)) and not kubectl.get("persistentvolumeclaims", claim):
+        raise ClusterError(f'this namespace has no claim "{claim}".')
+    volume, mount, folder = found
+    with running_reader(kubectl, reader_for(volume, mount, job)) as reader:
+        return _from_pod(kubectl, reader, folder, paths, destination)
+
+
+def _from_pod(kubectl: Kubectl, pod: str, folder: str, paths: Sequence[str], destination: Destination) -> None:
+    command = ["sh", "-c", _PACK, "sh", folder, *(f"./{PurePosixPath(path)}" for path in paths or ["."])]
+    stream, problem = kubectl.open("exec", pod, f"--container={TRAINER_CONTAINER}", "--", *command), None
+    with stream.reading() as data:
+        try:
+            destination.unpack(data)
+        except tarfile.TarError as error:
+            problem = error
+        while data.read(_BLOCK_BYTES):  # What follows the archive's end, so that kubectl can exit.
+            pass
+        try:
+            stream.check()
+        except ClusterError as error:
+            said = re.sub(r"\ncommand terminated with exit code \d+", "", printable(str(error)))
+            raise ClusterError(f"the download is not complete. {said}") from None
+    if problem:
+        raise ClusterError(f"the download is not complete: {problem}. Try again.")
+
+
+def _from_object_store(output: str, paths: Sequence[str], destination: Destination) -> None:
+    """With this machine's credentials and endpoint. Those of the job stay in the cluster."""
+    scheme, _, root = output.rstrip("/").partition("://")
+    try:
+        store = fsspec.filesystem(scheme, skip_instance_cache=True)
+        for path in map(PurePosixPath, paths or ["."]):
+            keys = store.find(f"{root}/{path}" if path.parts else root)
+            if not keys and path.parts:
+                raise FileNotFoundError(f"there is no {path}")
+            for key in (key for key in keys if not key.endswith(("/", "/.claim.json")) and key != root):
+                with store.open(key, "rb", block_size=_BLOCK_BYTES) as file:
+                    destination.write(key.removeprefix(f"{root}/"), iter(lambda: file.read(_BLOCK_BYTES), b""))
+    except ImportError as error:
+        advice = " Install kubetrain's extra `s3`." if scheme == "s3" else ""
+        raise MisconfigurationException(f"{output} needs a package that is not installed: {error}.{advice}") from None
+    except Exception as error:  # Each store's client has errors of its own.
+        usual = " (AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY, AWS_ENDPOINT_URL)" if scheme == "s3" else ""
+        raise ClusterError(
+            f"{output}: {type(error).__name__}: {error}\nThis uses the credentials of this shell{usual}, not the job's."
+        ) from None

@@ -1,0 +1,149 @@
+"""`kubetrain logs`: all pods of a job, merged by time."""
+
+import queue
+import sys
+import threading
+import time
+from collections.abc import Collection, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from operator import attrgetter
+
+from kubetrain.api.errors import MisconfigurationException
+from kubetrain.api.names import TRAINER_CONTAINER
+from kubetrain.cli.cluster.explain import describe_failure, headline
+from kubetrain.cli.cluster.job import Job, fetch_job, pods_of, replica_of
+from kubetrain.cli.cluster.kubectl import JOBS, ClusterError, Kubectl
+from kubetrain.cli.cluster.log_source import Line, LogSource
+
+MAX_FOLLOWED = 64  # Each takes a kubectl process.
+_POLL_SECONDS = 1.0
+_SORTING_SECONDS = 0.3  # How long a line waits for earlier ones from other pods.
+_LAST_WORDS_SECONDS = 10
+_PATIENCE_SECONDS = 300
+
+
+def logs(
+    kubectl: Kubectl, name: str, replicas: Collection[int], tail: int | None, *, follow: bool, timestamps: bool
+) -> int:
+    job = fetch_job(kubectl, name)
+    if any(replica >= job.spec.replicas for replica in replicas):
+        raise MisconfigurationException(f"--replica: {name} has the replicas 0 to {job.spec.replicas - 1}.")
+    if follow and len(replicas or range(job.spec.replicas)) > MAX_FOLLOWED:
+        raise MisconfigurationException(f"At most {MAX_FOLLOWED} pods can be followed. Choose some with --replica.")
+    merged = _Merged(kubectl, job, replicas, timestamps)
+    try:
+        is_whole = merged.print_so_far(tail)
+        if follow:
+            merged.follow()
+    finally:
+        merged.stop()
+    return int(not is_whole and not follow)
+
+
+class _Merged:
+    def __init__(self, kubectl: Kubectl, job: Job, replicas: Collection[int], timestamps: bool) -> None:
+        self._kubectl, self._job, self._replicas, self._timestamps = kubectl, job, replicas, timestamps
+        self._sources: dict[tuple[str, str], LogSource] = {}
+        self._whole: set[LogSource] = set()
+        self._current_pods: dict[int, str] = {}
+        self._arrivals: queue.Queue[Line | ClusterError | None] = queue.Queue(maxsize=10_000)
+        self._is_stopped = threading.Event()
+
+    def _look(self) -> dict[LogSource, bool]:
+        """The containers that have started, and whether each has ended."""
+        found = {}
+        for pod in pods_of(self._kubectl, self._job):
+            name, replica, status = pod["metadata"]["name"], replica_of(pod), pod["status"]
+            trainer = [each for each in status.get("containerStatuses", ()) if each["name"] == TRAINER_CONTAINER]
+            for container in (*status.get("initContainerStatuses", ()), *trainer):
+                if container.get("containerID") and (not self._replicas or replica in self._replicas):
+                    source = LogSource(name, replica, container["name"])
+                    found[self._sources.setdefault((name, source.container), source)] = (
+                        "terminated" in container["state"]
+                    )
+        return found
+
+    def print_so_far(self, tail: int | None) -> bool:
+        sources, problems = self._look(), []
+        for failure in self._job.status.failures:
+            if failure.pod and not self._replicas and all(source.pod != failure.pod for source in sources):
+                print(f"Its log is gone with its pod: {describe_failure(failure)}", file=sys.stderr)
+        if not sources:
+            print(f"{headline(self._job)} No pod of it has a log.", file=sys.stderr)
+
+        def read(source: LogSource) -> list[Line]:
+            try:  # With a tail of 0 one line is read all the same, to know where to go on from.
+                lines = list(source.read(self._kubectl, follow=False, tail=None if tail is None else max(tail, 1)))
+            except ClusterError as error:
+                problems.append(f"No log from pod {source.pod}: {error}")
+                return []
+            self._whole.update([source] * sources[source])
+            return [] if tail == 0 else lines
+
+        with ThreadPoolExecutor(8) as pool:
+            self._print([line for lines in pool.map(read, sources) for line in lines])
+        for problem in problems:
+            print(problem, file=sys.stderr)
+        return not problems
+
+    def follow(self) -> None:
+        threading.Thread(target=self._keep_up, daemon=True).start()
+        while True:
+            batch = [self._arrivals.get()]
+            time.sleep(_SORTING_SECONDS)
+            batch += [self._arrivals.get() for _ in range(self._arrivals.qsize())]
+            self._print(each for each in batch if isinstance(each, Line))
+            for each in batch:
+                if isinstance(each, ClusterError):
+                    raise each
+                if each is None:
+                    return
+
+    def _keep_up(self) -> None:
+        """Reads each container that appears, again if its stream breaks, until the job has ended or is gone."""
+        readers: dict[LogSource, threading.Thread] = {}
+        heard_at, ended_at = time.monotonic(), float("inf")
+        while not self._is_stopped.is_set():
+            try:
+                # The job first: if it has ended, the pods seen after it are the last.
+                body = self._kubectl.get(JOBS, self._job.name)
+                sources = self._look()
+            except ClusterError as error:
+                if time.monotonic() - heard_at > _PATIENCE_SECONDS:
+                    self._arrivals.put(error)
+                    return
+                time.sleep(2 * _POLL_SECONDS)
+                continue
+            heard_at = time.monotonic()
+            readers = {source: reader for source, reader in readers.items() if reader.is_alive()}
+            for source in sources.keys() - self._whole - readers.keys():
+                readers[source] = threading.Thread(target=self._read, args=(source, sources[source]), daemon=True)
+                readers[source].start()
+            if body is None or body["metadata"]["uid"] != self._job.uid or Job.of(body).ended:
+                ended_at = min(ended_at, heard_at) if self._arrivals.empty() else heard_at
+                if not readers or heard_at - ended_at > _LAST_WORDS_SECONDS:  # A dead node's stream never ends.
+                    self._arrivals.put(None)
+                    return
+            time.sleep(_POLL_SECONDS)
+
+    def _read(self, source: LogSource, has_ended: bool) -> None:
+        try:
+            for line in source.read(self._kubectl, follow=not has_ended):
+                self._arrivals.put(line)
+        except ClusterError:
+            return  # It is tried again for as long as its pod is there.
+        self._whole.update([source] * has_ended)
+
+    def _print(self, lines: Iterable[Line]) -> None:
+        for line in sorted(lines, key=attrgetter("nanoseconds")):
+            source, head = line.source, f"{line.time} " if self._timestamps else ""
+            if self._current_pods.setdefault(source.replica, source.pod) != source.pod:
+                self._current_pods[source.replica] = source.pod
+                sys.stdout.buffer.write(f"{head}[{source.replica}] --- now in pod {source.pod} ---\n".encode())
+            sys.stdout.buffer.write(f"{head}[{source.label}] ".encode() + line.text + b"\n")
+        sys.stdout.buffer.flush()
+
+    def stop(self) -> None:
+        self._is_stopped.set()
+        for source in list(self._sources.values()):
+            source.stop()

@@ -1,0 +1,43 @@
+"""`kubetrain status`"""
+
+import json
+import sys
+
+from kubetrain.api.status import Phase
+from kubetrain.cli.cluster.explain import explain
+from kubetrain.cli.cluster.follow import exit_code, follow, next_command
+from kubetrain.cli.cluster.job import Job, fetch_job
+from kubetrain.cli.cluster.kubectl import Kubectl, Object
+from kubetrain.cli.yaml_file import write_documents
+
+
+def status(kubectl: Kubectl, name: str, form: str | None, *, watch: bool) -> int:
+    job = fetch_job(kubectl, name)
+    if watch:
+        job = follow(kubectl, job)
+    print_job(kubectl, job, form)
+    return exit_code(job) if watch else 0
+
+
+def print_job(kubectl: Kubectl, job: Job, form: str | None) -> None:
+    if form:
+        print_objects([job.body], form)
+        return
+    print(explain(job))
+    if job.status.phase is Phase.FAILED and job.status.failures:
+        print(f"\n{next_command(kubectl, 'logs', job.name)} shows what it printed.")
+    elif job.status.phase is Phase.SUCCEEDED and "://" in (job.spec.output or ""):
+        print(f"\n{next_command(kubectl, 'download', job.name)} fetches its output.")
+
+
+def print_objects(objects: list[Object], form: str) -> None:
+    """As kubectl's -o does."""
+    if form == "yaml":
+        write_documents(objects, sys.stdout)
+    elif form == "json":
+        whole = objects[0] if len(objects) == 1 else {"apiVersion": "v1", "kind": "List", "items": objects}
+        print(json.dumps(whole, indent=4))
+    else:
+        for each in objects:
+            kind = ".".join([each["kind"].lower(), *each["apiVersion"].split("/")[:-1]])
+            print(f"{kind}/{each['metadata']['name']}")

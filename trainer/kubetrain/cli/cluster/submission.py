@@ -1,0 +1,98 @@
+"""What `submit` sends, worked out with no cluster: the job's name, its fields and its code."""
+
+import secrets
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from kubetrain.api.errors import FieldError, MisconfigurationException
+from kubetrain.api.location import claim_of, is_in_object_store, resolve
+from kubetrain.api.names import API_VERSION, KIND
+from kubetrain.cli.cluster.archive import pack, size_text
+from kubetrain.cli.cluster.explain import printable
+from kubetrain.cli.cluster.folder import IGNORE_FILE, Folder
+from kubetrain.cli.cluster.kubectl import Object
+from kubetrain.cli.job_file import MAX_NAME, JobFile
+from kubetrain.cli.server_rules import check_for_a_cluster
+
+_KEPT_METADATA = ("labels", "annotations", "ownerReferences", "finalizers")
+
+
+@dataclass(frozen=True)
+class Submission:
+    file: JobFile
+    name: str
+    suffix: str
+    """Of the name and the output, for a run beside earlier ones."""
+    config_map: Object | None
+    notes: list[str]
+
+    def job(self, output: str | None) -> Object:
+        spec = self.file.written_spec()
+        if output:
+            is_a_whole_store = "://" in output and "/" not in output.partition("://")[2].rstrip("/")
+            joint = "/" if is_a_whole_store or _is_a_mount(self.file, output) else "-"
+            spec["output"] = f"{output.rstrip('/')}{joint}{self.suffix}" if self.suffix else output
+        if self.config_map:
+            spec["source"] = {"configMap": self.config_map["metadata"]["name"]}
+        metadata = {key: value for key, value in self.file.metadata.items() if key in _KEPT_METADATA}
+        return {"apiVersion": API_VERSION, "kind": KIND, "metadata": {"name": self.name, **metadata}, "spec": spec}
+
+
+def prepare(file: JobFile, *, new: bool, ships: bool, lists_files: bool) -> Submission:
+    check_for_a_cluster(file)
+    suffix = time.strftime("%m%d-%H%M%S") if new else ""
+    name = file.metadata.get("name") or file.metadata["generateName"][: MAX_NAME - 5] + secrets.token_hex(3)[:5]
+    if suffix:
+        name = f"{name[: MAX_NAME - len(suffix) - 1].rstrip('-.')}-{suffix}"
+    if file.spec.source or not ships:
+        notes = ["This folder is not shipped, as the job names a source of its own."] * bool(file.spec.source and ships)
+        return Submission(file, name, suffix, None, notes)
+    folder = _folder(file)
+    archive = pack(folder)
+    _check_entry(file, archive.names)
+    notes = [f"Left out {path}: {why}." for path, why in folder.withheld.items()]
+    notes += [f"To ship such a file all the same, write !NAME in {IGNORE_FILE}."] * bool(notes)
+    if archive.names:
+        count = f"{len(archive.names)} file{'s' * (len(archive.names) != 1)}"
+        notes.append(f"Shipping {count} from this folder ({size_text(len(archive.data))}).")
+        notes += [f"  {each}" for each in archive.names if lists_files]
+    config_map = archive.config_map(name) if archive.names else None
+    return Submission(file, name, suffix, config_map, [printable(note) for note in notes])
+
+
+def _is_a_mount(file: JobFile, output: str) -> bool:
+    return output.rstrip("/") in (str(each.get("mountPath")).rstrip("/") for each in file.spec.volume_mounts)
+
+
+def _folder(file: JobFile) -> Folder:
+    here = Path.cwd()
+    if here in (Path.home(), Path(here.anchor)):
+        raise MisconfigurationException(
+            f"submit ships the current folder, and {here} is no project. Change to the job's own, or pass --no-source."
+        )
+    # Without the job file, a change to `replicas` is not a change to the code.
+    left_out, output = [file.document.file], file.spec.output
+    if output and not is_in_object_store(output):
+        left_out.append(Path(resolve(output, ".") if claim_of(output) else output))
+    return Folder(here, left_out)
+
+
+def _check_entry(file: JobFile, shipped: list[str]) -> None:
+    """A pod would take minutes to say that the one file which matters was left out."""
+    spec = file.spec
+    key, entry = (
+        ("script", spec.script) if spec.script else ("task", str(spec.task).partition(":")[0].replace(".", "/") + ".py")
+    )
+    path = Path(entry)
+    if spec.command or path.is_absolute() or path.as_posix() in shipped:
+        return
+    if path.is_file():
+        problem = f"{entry} is here, but is ignored and would not be shipped. Write !{entry} in {IGNORE_FILE}."
+        raise file.located(FieldError(("spec", key), problem))
+    if (beside := file.document.file.parent / path).is_file():
+        problem = f"submit ships the current folder, but {entry} is in {beside.parent}. Submit from there."
+        raise file.located(FieldError(("spec", key), problem))
+    if spec.script:
+        problem = f"there is no {entry} in this folder. If it is in the image, pass --no-source."
+        raise file.located(FieldError(("spec", key), problem))

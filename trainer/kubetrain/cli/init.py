@@ -1,0 +1,89 @@
+"""`kubetrain init`: a task and a job file that run as they are."""
+
+import re
+import shlex
+from pathlib import Path
+
+from kubetrain.api.errors import MisconfigurationException
+from kubetrain.api.names import API_VERSION, KIND
+
+_TASK = '''\
+"""A small classifier that learns to tell three spirals apart. Replace its model and its data with your own."""
+
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.data import TensorDataset
+
+import kubetrain as kt
+
+
+def spirals(count: int, seed: int) -> TensorDataset:
+    generator = torch.Generator().manual_seed(seed)
+    labels = torch.randint(3, (count,), generator=generator)
+    radius = 0.1 + torch.rand(count, generator=generator)
+    angle = 2.1 * labels + 4 * radius + 0.2 * torch.randn(count, generator=generator)
+    return TensorDataset(torch.stack([radius * angle.cos(), radius * angle.sin()], dim=1), labels)
+
+
+class Classifier(kt.Task):
+    def __init__(self, lr: float = 0.01, width: int = 64):  # From `params` in job.yaml.
+        super().__init__()
+        self.lr = lr
+        self.net = nn.Sequential(nn.Linear(2, width), nn.ReLU(), nn.Linear(width, 3))
+
+    def train_data(self):  # A whole Dataset: the trainer shuffles, batches and shards it.
+        return spirals(4096, seed=0)
+
+    def val_data(self):
+        return spirals(512, seed=1)
+
+    def compute_loss(self, batch):  # Also used to evaluate.
+        points, labels = batch
+        logits = self.net(points)
+        kt.report(accuracy=(logits.argmax(-1) == labels).float().mean())
+        return F.cross_entropy(logits, labels)
+
+    def make_optimizer(self):
+        return torch.optim.AdamW(self.parameters(), self.lr)
+'''
+
+_JOB = """\
+# `kubetrain run` trains this here. `kubetrain submit` ships this folder to your cluster, and trains it there.
+apiVersion: {api_version}
+kind: {kind}
+metadata:
+  name: {name}
+spec:
+  task: task:Classifier   # module:Class
+  params:
+    lr: 0.01
+  replicas: 1             # Pods. Several need a ReadWriteMany claim or s3:// for the output.
+  accelerator: cpu        # Or gpu.
+  devices: 1              # In each pod. On cpu, worker processes.
+  batchSize: 64           # Over all pods and devices, however many there are.
+  epochs: 10
+  output: runs/{folder}   # `submit` puts this on the claim "runs", and creates that if the cluster can.
+"""
+
+
+def init(folder: Path) -> int:
+    name = re.sub(r"[^a-z0-9]+", "-", folder.resolve().name.lower())[:40].strip("-") or "job"
+    # Quoted where YAML would read a number, a date or a boolean.
+    is_plain = name[0].isalpha() and name not in ("y", "n", "yes", "no", "on", "off", "true", "false", "null")
+    job = _JOB.format(api_version=API_VERSION, kind=KIND, name=name if is_plain else f'"{name}"', folder=name)
+    files = {folder / "task.py": _TASK, folder / "job.yaml": job}
+    if taken := [str(path) for path in files if path.exists() or path.is_symlink()]:
+        raise MisconfigurationException(
+            f"init would overwrite {' and '.join(taken)}. Name a new folder: kubetrain init FOLDER"
+        )
+    if not (folder / ".gitignore").exists():
+        files[folder / ".gitignore"] = "/runs/\n__pycache__/\n"
+    folder.mkdir(parents=True, exist_ok=True)
+    for path, text in files.items():
+        path.write_text(text, encoding="utf-8")
+    print(f"Wrote {', '.join(map(str, files))}. Next:\n")
+    if folder.resolve() != Path.cwd():
+        print(f"  cd {shlex.quote(str(folder))}")
+    print("  kubetrain run      # train on this machine\n  kubetrain submit   # train on your cluster")
+    return 0

@@ -1,0 +1,81 @@
+"""`kubetrain validate`: checks a job file with no cluster."""
+
+import contextlib
+import importlib.util
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+import yaml
+
+from kubetrain.api.construct import check_arguments, load
+from kubetrain.api.errors import FieldError
+from kubetrain.api.spec import Spec
+from kubetrain.cli.job_file import read_job
+from kubetrain.cli.server_rules import check_for_a_cluster
+
+
+def validate(file: Path, *, imports: bool) -> int:
+    job = read_job(file)
+    check_for_a_cluster(job)
+    for node in _flags_to_kubectl(job.document.node):
+        print(
+            f"{file}:{node.start_mark.line + 1}: warning: kubectl reads a bare {node.value} as "
+            f"{str(node.value in 'yY').lower()}. Put it in quotes.",
+            file=sys.stderr,
+        )
+    if job.spec.task and imports:
+        try:
+            with contextlib.redirect_stdout(sys.stderr):
+                obstacle = _check_task(job.spec)
+        except FieldError as error:
+            raise job.located(FieldError(("spec", *error.path), error.problem)) from None
+        if obstacle:
+            print(f"{file}: params and strategy were not checked: {obstacle}", file=sys.stderr)
+    print(f"{file}: {job.name} is a valid TrainingJob.")
+    return 0
+
+
+def _flags_to_kubectl(node: yaml.Node) -> Iterator[yaml.Node]:
+    if isinstance(node, yaml.ScalarNode):
+        if node.style is None and node.value in ("y", "Y", "n", "N"):
+            yield node
+    else:
+        for item in node.value:
+            for child in item if isinstance(item, tuple) else (item,):
+                yield from _flags_to_kubectl(child)
+
+
+def _check_task(spec: Spec) -> str | None:
+    """Returns what stood in the way, if the task may be in the job's image, or need a package that only it has."""
+    sys.path.insert(0, str(Path.cwd()))
+    module = str(spec.task).partition(":")[0]
+    if importlib.util.find_spec(module.partition(".")[0]) is None:
+        return f'there is no module "{module}" on this machine.'
+    try:
+        task = load(str(spec.task), ("task",))
+    except FieldError as error:
+        cause = error.__cause__
+        is_a_typo = isinstance(cause, ModuleNotFoundError) and f"{module}.".startswith(f"{cause.name}.")
+        if cause is None or is_a_typo or isinstance(cause, SyntaxError):
+            raise
+        return error.problem
+    _check_against(task, spec)
+    return None
+
+
+def _check_against(task: object, spec: Spec) -> None:
+    # These import torch, which the task's module has done by now.
+    from kubetrain.extensions import BUILT_IN
+    from kubetrain.strategies.selection import registered_name
+    from kubetrain.training.settings import extension_from
+
+    if not callable(task):
+        raise FieldError(("task",), f"{spec.task} is not a Task class.")
+    check_arguments(task, spec.params, ("params",))
+    registered_name(spec.strategy)
+    for index, entry in enumerate(spec.extensions):
+        if entry.type in BUILT_IN:  # Not built, as that may need a package which only the image has.
+            check_arguments(load(f"kubetrain:{entry.type}", ()), entry.options, ("extensions", index, "options"))
+        elif ":" not in entry.type:
+            extension_from(entry, ("extensions", index))

@@ -26,12 +26,12 @@ def test_success_needs_every_replica_and_takes_the_last_word():
 
 def test_one_agent_that_says_finished_is_success_whatever_becomes_of_the_other_pods():
     world = World({**TASK, "replicas": 4}).start()
-    request_deletion(world.pods[0], world.now)
+    request_deletion(world.pods[0], world.now, grace=3600)
     world.exit(1, 0, state=TrainerState.FINISHED)
     world.exit(2, 137)
     world.step()
     assert (holding(world), len(world.all_pods)) == (["Running"], 4)
-    assert world.wake() == 60
+    assert world.wake() == 600
     assert (holding(world), world.status.failures) == (["Complete"], [])
 
 

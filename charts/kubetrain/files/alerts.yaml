@@ -73,5 +73,5 @@ groups:
         for: 5m
         labels: {severity: critical}
         annotations:
-          summary: No kubetrain operator is leading, so jobs are neither started nor restarted.
+          summary: No kubetrain operator is leading, so no job starts and no lost pod is replaced.
           runbook: docs/monitoring.md#kubetrainoperatordown

@@ -8,13 +8,14 @@ from kubetrain_operator.builders.pod import build_pod
 from kubetrain_operator.builders.storage import outlives_the_pod
 from kubetrain_operator.model.text import format_time, parse_time
 from kubetrain_operator.plan.cleanup import in_the_way
+from kubetrain_operator.plan.observe import final_words
 from kubetrain_operator.plan.scene import Scene
 from kubetrain_operator.plan.startup import QUEUED
 from kubetrain_operator.plan.transitions import close_gang, fail, open_gang, succeed
 
 NO_DURABLE_OUTPUT = "Nothing that this job saves outlives its pods"
 _SUSPENDING = "Suspending"
-_FLUSHING_SECONDS = 60
+_FLUSHING_SECONDS = 600
 
 
 def refuse_unusable(scene: Scene) -> Scene | None:
@@ -32,8 +33,9 @@ def handle_success(scene: Scene) -> Scene | None:
     if (limit := stragglers_end_at(scene)) is None:
         return None if scene.unfinished else succeed(scene)
     # A replacement that came too late took no part, and would wait for ever.
-    late = [r for r in scene.unfinished if gang.waiting_since and gang.generation_of(r) == gang.generation]
-    ending = any(pod and pod.running and not pod.node_silent for r, pod in scene.unfinished.items() if r not in late)
+    last = max((word.generation for word in final_words(scene)), default=gang.generation)
+    took_part = [pod for replica, pod in scene.unfinished.items() if pod and gang.generation_of(replica) <= last]
+    ending = any(pod.running and not pod.node_silent for pod in took_part)
     return scene if ending and scene.now < limit else succeed(scene)
 
 

@@ -1,42 +1,168 @@
-"""The manual's code runs, and its links lead somewhere."""
+"""The manual's Python runs, the programs take its job files and commands, and its links lead somewhere."""
 
+import itertools
+import json
 import re
 import runpy
+import shlex
+import subprocess
+import textwrap
 
 import pytest
+from jsonschema import Draft7Validator
 
+from hack.generate import find_tool
+from kubetrain.api.codec import decode, encode
+from kubetrain.api.spec import Spec
+from kubetrain.api.status import Failure, Status
+from kubetrain.cli.arguments import build_parser
+from kubetrain.cli.main import main
+from kubetrain.cli.yaml_file import read_documents
+from kubetrain_operator.schema.editor import build_editor_schema
 from tests.support.processes import ROOT, kubetrain
 from tests.support.tasks import status_of
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+FENCE = re.compile(r"^ *```(\w*)\n(.*?)^ *```", re.DOTALL | re.MULTILINE)
+WORKLOADS = {"task", "script", "command"}
 
 
 def snippets(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+    return [textwrap.dedent(code) for kind, code in FENCE.findall(page.read_text()) if kind == language]
 
 
-@pytest.mark.parametrize(
-    "code", [code for page in PAGES for code in snippets(page, "python")], ids=lambda code: str(len(code))
-)
+def each_snippet(language):
+    found = {f"{page.name}-{n}": code for page in PAGES for n, code in enumerate(snippets(page, language))}
+    return pytest.mark.parametrize("code", found.values(), ids=found)
+
+
+def test_there_is_no_snippet_in_a_language_that_is_not_checked():
+    assert {kind for page in PAGES for kind, _ in FENCE.findall(page.read_text())} <= {
+        "",
+        "python",
+        "yaml",
+        "json",
+        "sh",
+    }
+
+
+@each_snippet("python")
 def test_a_python_snippet_runs(code, tmp_path, monkeypatch, registry):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "snippet.py").write_text(code)
     names = runpy.run_path("snippet.py")
-    assert "trainer" not in names or names["trainer"].state == "FINISHED"
+    assert "kt.Trainer(" not in code or "trainer" not in names or names["trainer"].state == "FINISHED"
+
+
+@each_snippet("yaml")
+def test_a_yaml_snippet_is_a_job_or_a_part_of_one(code, tmp_path):
+    (file := tmp_path / "job.yaml").write_text(code)
+    values = [document.value for document in read_documents(file)]
+    if jobs := [value for value in values if value.get("kind") == "TrainingJob"]:
+        assert main(["validate", "--no-import", str(file)]) == 0
+        Draft7Validator(json.loads(build_editor_schema())).validate(jobs[0])
+    elif health := values[0].get("resource.customizations.health.kubetrain.dev_TrainingJob"):  # Argo CD's, in Lua.
+        crd = read_documents(ROOT / "charts/kubetrain/files/crd.yaml")[0].value
+        status = crd["spec"]["versions"][0]["schema"]["openAPIV3Schema"]["properties"]["status"]["properties"]
+        assert set(re.findall(r"\bstatus\.(\w+)", health)) <= status.keys()
+        assert set(re.findall(r"\b([A-Z]\w+) = ", health)) <= set(status["phase"]["enum"])
+    else:
+        check_fields(values[0].get("spec", values[0]))
+
+
+@each_snippet("json")
+def test_a_json_snippet_is_a_status_or_a_failure(code):
+    value = json.loads(code)
+    assert encode(decode(Status if "phase" in value else Failure, value)).items() >= value.items()
+
+
+def check_fields(fields):
+    """Among the least that a job needs."""
+    workload = {} if WORKLOADS & fields.keys() else {"script": "a.py"} if "args" in fields else {"task": "a:B"}
+    length = {"epochs": 1} if "task" in workload | fields else {}
+    decode(Spec, {**workload, **length, "output": "out", **fields}, ("spec",))
+
+
+def commands_in(code):
+    code = code.replace("\\\n", " ")
+    for line in [*code.splitlines(), *re.findall(r"\$\((kube.*)\)", code)]:
+        lexer = shlex.shlex(line, posix=True, punctuation_chars=True)
+        lexer.whitespace_split, words = True, []
+        for word in (*lexer, ";"):
+            if word in (";", "&&", "||", "|", ">", "&"):
+                yield words
+                words = []
+            elif words or not re.match(r"[A-Z_]+=", word):
+                words.append(word)
+
+
+@each_snippet("sh")
+def test_a_shell_snippet_names_only_commands_options_and_files_that_exist(code):
+    subprocess.run(["bash", "-n"], input=code, text=True, check=True)
+    for path in re.findall(r"(?<![\w/])(?:manifests|charts|hack|benchmarks|tests)/[\w/.-]+", code):
+        assert (ROOT / path).exists()
+    for words in commands_in(code):
+        check_command(words)
+
+
+def check_command(words):
+    match words:
+        case ["hack/cluster", "exec", *rest]:
+            check_command(rest)
+        case ["hack/cluster", command, *_]:
+            assert f"\n  {command} " in subprocess.check_output([ROOT / "hack/cluster", "--help"], text=True)
+        case ["kubetrain", *rest] | ["kubectl", "kubetrain", *rest]:
+            build_parser().parse_args(rest)
+        case ["make", target, *_]:
+            assert f"\n{target}:" in (ROOT / "Makefile").read_text()
+        case ["docker", "build", "--target", target, *_] if "$" not in target:
+            assert f" AS {target}\n" in (ROOT / "Dockerfile").read_text()
+        case ["kubectl", *rest]:
+            # With --help it reads the command and its options, and asks no server.
+            done = subprocess.run(
+                [tool("kubectl"), *itertools.takewhile(lambda word: word != "--", rest), "--help"],
+                capture_output=True,
+                text=True,
+            )
+            assert (done.returncode, done.stdout.startswith("kubectl controls")) == (0, False), done.stderr
+            if rest[:2] == ["patch", "tj"]:
+                check_fields(json.loads(rest[rest.index("-p") + 1])["spec"])
+        case ["helm", "install" | "upgrade", *rest]:
+            values = [f"--set={rest[n + 1]}" for n, word in enumerate(rest) if word == "--set"]
+            values = [re.sub(r"\$\w+", "example.com", each) for each in values]
+            command = [tool("helm"), "template", ROOT / "charts/kubetrain", "--kube-version=1.34", *values]
+            subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+
+
+def tool(name):
+    return find_tool(name) or pytest.skip(f"needs {name}")
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_a_command_in_running_text_exists_with_its_options(page, capsys):
+    for command, rest in set(re.findall(r"`kubetrain ([a-z]+)([^`]*)`", FENCE.sub("", page.read_text()))):
+        with pytest.raises(SystemExit, match="0"):
+            main([command, "--help"])
+        assert set(re.findall(r"--[a-z-]+", rest)) <= set(re.findall(r"--[a-z-]+", capsys.readouterr().out))
 
 
 @pytest.mark.slow
-def test_the_readmes_task_and_job_train(tmp_path):
-    (tmp_path / "line.py").write_text(snippets(PAGES[0], "python")[0])
-    (tmp_path / "job.yaml").write_text(snippets(PAGES[0], "yaml")[0])
+def test_the_manuals_own_task_and_job_train(tmp_path):
+    (page,) = [page for page in PAGES if "task: line:Line" in page.read_text()]
+    (tmp_path / "line.py").write_text(next(code for code in snippets(page, "python") if "class Line(" in code))
+    (tmp_path / "job.yaml").write_text(next(code for code in snippets(page, "yaml") if "line:Line" in code))
     assert kubetrain("run", "job.yaml", cwd=tmp_path).returncode == 0
     assert float(status_of(tmp_path / "runs/line")["metrics"]["loss"]) < 0.01
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_to_a_page_and_a_heading(page):
-    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", FENCE.sub("", page.read_text())):
         target = page.parent / file if file else page
         assert target.exists(), file
         headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else []
         assert not anchor or anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
+
+
+def test_the_readme_leads_to_every_page():
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name}" not in PAGES[0].read_text()] == []

@@ -147,6 +147,7 @@ def test_too_large_a_folder_is_refused_with_its_largest_parts(here, size, findin
     [
         ({"script": "hidden.py"}, "job.yaml:6: spec.script: hidden.py is here, but is ignored"),
         ({"task": "hidden:Task", "epochs": 1}, "job.yaml:6: spec.task: hidden.py is here, but is ignored"),
+        ({"script": "../a.py"}, "is outside this folder"),
         ({"script": "trian.py"}, "there is no trian.py in this folder"),
     ],
 )

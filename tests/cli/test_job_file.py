@@ -46,6 +46,12 @@ BAD = [
     (CLEAN.replace("v1alpha1", "v1"), "job.yaml:1: apiVersion: write kubetrain.dev/v1alpha1."),
     (CLEAN + "---\n" + CLEAN, "found 2"),
     ("", "found 0"),
+    (CLEAN.replace("kind:", "Kind:"), "This one has no `kind`."),
+    (CLEAN.replace("batchSize: 64", "batchSize:64"), "job.yaml:9: could not find expected ':'. Put a space after"),
+    (CLEAN.replace("apiVersion: ", "apiVersion:\xa0"), "job.yaml:1: mapping values are not allowed here. The line has"),
+    (CLEAN.replace("  epochs", "\xa0\xa0epochs"), "job.yaml:10: The line has a no-break or invisible space"),
+    (f"```yaml\n{CLEAN}```", "Remove the Markdown fence."),
+    (CLEAN + "  shuffle: !!bool perhaps\n", "job.yaml: not YAML"),
     (
         CLEAN.replace("TrainingJob", "Trainingjob"),
         "job.yaml:2: expected one document with `kind: TrainingJob`, but found 0. Did",

@@ -104,6 +104,9 @@ def _not_one_job(file: Path, documents: list[Document], count: int) -> Misconfig
             where, hint = document.where(("kind",)), f" `kubetrain convert` turns a {kind} into one."
         elif suggestion := did_you_mean(kind, [KIND]):
             where, hint = document.where(("kind",)), suggestion
+        elif not hint:
+            where = document.where(("kind",))
+            hint = f" This one's kind is {kind!r}." if "kind" in document.value else " This one has no `kind`."
     return MisconfigurationException(f"{where}: expected one document with `kind: {KIND}`, but found {count}.{hint}")
 
 

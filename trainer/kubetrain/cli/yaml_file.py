@@ -13,6 +13,14 @@ from kubetrain.api.errors import FieldPath, MisconfigurationException
 MAX_BYTES = 2**20
 MAX_VALUES = 100_000
 _MAX_DEPTH = 64
+_ODD_SPACE = r"[\xa0\u2000-\u200b\u202f\u3000]"
+_RETYPE = "The line has a no-break or invisible space, as text from a web page often has. Type it again"
+_SLIPS = {
+    r"\t": "YAML is indented with spaces: replace the tab.",
+    _ODD_SPACE: f"{_RETYPE}.",
+    r"^```": "Remove the Markdown fence.",
+    r"^[ -]*\w+:[^\s/]": "Put a space after the colon.",
+}
 
 
 class _Loader(yaml.SafeLoader):
@@ -94,12 +102,21 @@ def read_documents(file: Path) -> list[Document]:
             documents.append(Document(file, loader.construct_document(node), node))
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line if error.problem_mark else 0
-        has_tab = "\t" in "".join(text.split("\n")[line : line + 1])
-        advice = " YAML is indented with spaces: replace the tab." if has_tab else ""
+        is_syntax = isinstance(error, yaml.scanner.ScannerError | yaml.parser.ParserError)
+        line, advice = _slip_near(text.split("\n"), line) if is_syntax else (line, "")
         raise MisconfigurationException(f"{file}:{line + 1}: {error.problem}.{advice}") from None
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
+    except (yaml.YAMLError, ValueError, LookupError, RecursionError) as error:
         raise MisconfigurationException(f"{file}: not YAML: {str(error).splitlines()[0]}") from None
     return [document for document in documents if document.value is not None]
+
+
+def _slip_near(lines: list[str], line: int) -> tuple[int, str]:
+    """The parser often stumbles a line after the slip."""
+    for number in (line, line - 1):
+        for sign, advice in _SLIPS.items():
+            if 0 <= number < len(lines) and re.search(sign, lines[number]):
+                return number, f" {advice}"
+    return line, " Check the indentation, and put text that holds a colon or starts with a symbol in quotes."
 
 
 def _read_text(file: Path) -> str:
@@ -130,6 +147,8 @@ def _check(node: yaml.Node, budget: list[int], depth: int) -> None:
         lines: dict[str, int] = {}
         for key, value in node.value:
             if isinstance(key, yaml.ScalarNode) and key.value != "<<":
+                if key.style is None and re.search(_ODD_SPACE, key.value):
+                    raise yaml.MarkedYAMLError(problem=_RETYPE, problem_mark=key.start_mark)
                 if key.value in lines:
                     problem = f"{key.value} is a duplicate of the key on line {lines[key.value]}. Remove one of them"
                     raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)

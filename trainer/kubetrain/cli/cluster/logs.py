@@ -75,6 +75,8 @@ class _Merged:
             try:  # With a tail of 0 one line is read all the same, to know where to go on from.
                 lines = list(source.read(self._kubectl, follow=False, tail=None if tail is None else max(tail, 1)))
             except ClusterError as error:
+                if "(Forbidden)" in str(error):
+                    raise
                 problems.append(f"No log from pod {source.pod}: {error}")
                 return []
             self._whole.update([source] * sources[source])

@@ -87,8 +87,11 @@ def _check_entry(file: JobFile, shipped: list[str]) -> None:
     path = Path(entry)
     if spec.command or path.is_absolute() or path.as_posix() in shipped:
         return
+    if ".." in path.parts:
+        problem = f"{entry} is outside this folder, and would not be shipped. Submit from a folder that holds it."
+        raise file.located(FieldError(("spec", key), problem))
     if path.is_file():
-        problem = f"{entry} is here, but is ignored and would not be shipped. Write !{entry} in {IGNORE_FILE}."
+        problem = f"{entry} is here, but is ignored and would not be shipped. Write !{path.parts[0]} in {IGNORE_FILE}."
         raise file.located(FieldError(("spec", key), problem))
     if (beside := file.document.file.parent / path).is_file():
         problem = f"submit ships the current folder, but {entry} is in {beside.parent}. Submit from there."

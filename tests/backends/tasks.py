@@ -1,8 +1,8 @@
 """Tasks for job files."""
 
 import os
-import signal
 from pathlib import Path
+from signal import Signals
 
 import torch
 from torch import nn
@@ -11,22 +11,22 @@ import kubetrain as kt
 from tests.support.tasks import Line, Noisy
 
 
-class KilledOnce(kt.Plugin):
-    """Kills a rank in the middle of an iteration, while its peers wait for its gradients."""
+class SignalledOnce(kt.Plugin):
+    """Kills or freezes a rank in the middle of an iteration, while its peers wait for its gradients."""
 
-    def __init__(self, rank: int, after_steps: int):
-        self.rank, self.steps_left = rank, after_steps
+    def __init__(self, rank: int, signal: str, after_steps: int):
+        self.rank, self.signal, self.steps_left = rank, Signals[signal], after_steps
 
     def connect(self, model, *args, **kwargs):
-        model.net.register_forward_pre_hook(self.maybe_die)
+        model.net.register_forward_pre_hook(self.maybe_signal)
 
     def post_optimizer_step(self, optimizer, optimizer_idx):
         self.steps_left -= 1
 
-    def maybe_die(self, *_):
-        if not self.steps_left and int(os.environ["RANK"]) == self.rank and not Path("killed").exists():
-            Path("killed").touch()
-            os.kill(os.getpid(), signal.SIGKILL)
+    def maybe_signal(self, *_):
+        if not self.steps_left and int(os.environ["RANK"]) == self.rank and not Path("signalled").exists():
+            Path("signalled").touch()
+            os.kill(os.getpid(), self.signal)
 
 
 class Normalised(Noisy):

@@ -6,9 +6,8 @@ from safetensors.torch import load_file
 from kubetrain.conformance.ranks import on_ranks
 from kubetrain.conformance.suite import run_suite
 from tests.backends.tasks import Embedded, Normalised
-from tests.support import processes
-from tests.support.backends import by_verdict, legs, needs
-from tests.support.tasks import Noisy, assert_same, fit, status_of
+from tests.support.backends import by_verdict, faults_in, legs, needs, run_with_a_fault
+from tests.support.tasks import Noisy, assert_same, fit
 
 pytestmark = needs("horovod")
 
@@ -71,14 +70,11 @@ def test_sparse_and_bf16_gradients_are_averaged():
     assert_same(legs("horovod", 2, Embedded), legs("single_device", 1, Embedded), 1e-5)
 
 
-@pytest.mark.parametrize("rank", [0, 1])
-def test_a_killed_worker_is_blamed_and_restarted_and_the_model_is_the_same(tmp_path, rank):
-    plugins = [{"type": "tests.backends.tasks:KilledOnce", "options": {"rank": rank, "after_steps": 3}}]
-    spec = {"task": "tests.support.tasks:Noisy", "strategy": "horovod", "batchSize": 8, "microBatchSize": 2}
-    job = processes.job_file(tmp_path, **spec, epochs=2, replicas=2, plugins=plugins)
-    done = processes.kubetrain("run", job, "--output", "out", cwd=tmp_path)
-    assert done.returncode == 0, done.stderr
-    status = status_of(tmp_path / "out")
-    blamed = [(each["reason"], each["rank"]) for each in status["failures"]]
-    assert (status["restarts"], blamed) == (1, [("WorkerKilled", rank)])
+@pytest.mark.parametrize(
+    ("rank", "signal", "reason"),
+    [(0, "SIGKILL", "WorkerKilled"), (1, "SIGKILL", "WorkerKilled"), (1, "SIGSTOP", "Stalled")],
+)
+def test_a_killed_or_frozen_worker_is_blamed_and_its_peer_rescues_the_run(tmp_path, rank, signal, reason):
+    status = run_with_a_fault(tmp_path, "horovod", rank, signal)
+    assert faults_in(status) == [(reason, rank, {"source": "Rescue", "iteration": 3})]
     assert_same(load_file(tmp_path / "out/model.safetensors"), legs("horovod", 2, Noisy))

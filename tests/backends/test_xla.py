@@ -5,6 +5,7 @@ import sys
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 import kubetrain as kt
 from kubetrain.conformance.ranks import on_ranks
@@ -16,7 +17,7 @@ from kubetrain_operator.model.job import Job
 from tests.backends.tasks import Normalised
 from tests.operator.world import TASK, job_body
 from tests.support import processes
-from tests.support.backends import by_verdict, legs, needs
+from tests.support.backends import by_verdict, faults_in, legs, needs, run_with_a_fault
 from tests.support.tasks import Line, Noisy, assert_same, fit, status_of, weights_of
 
 pytestmark = needs("xla")
@@ -32,12 +33,21 @@ class Plain(Noisy):
         self.net[2].p = 0.0
 
 
-@pytest.mark.parametrize(("strategy", "ranks"), [("xla", 1), ("tpu_spawn", 2), ("ddp", 2), ("fsdp", 2)])
-def test_it_trains_the_model_of_a_plain_torch_loop_as_do_the_others_on_this_torch(strategy, ranks):
+@pytest.mark.parametrize(("strategy", "ranks"), [("xla", 1), ("tpu_spawn", 2)])
+def test_it_trains_the_model_of_a_plain_torch_loop(strategy, ranks):
     results = run_suite(strategy, 1, ranks)
     assert by_verdict(results, "FAILED") == {}
-    refused = {"xla": {"fp16 native", "fp16 apex"}, "ddp": set(), "fsdp": {"a parameter that only one rank uses"}}
-    assert by_verdict(results, "refused").keys() == refused[strategy.replace("tpu_spawn", "xla")]
+    assert by_verdict(results, "refused").keys() == {"fp16 native", "fp16 apex"}
+
+
+@pytest.mark.parametrize(
+    ("strategy", "replicas", "devices"),
+    [("ddp", 3, 1), ("ddp2", 2, 2), ("ddp_sharded", 2, 1), ("fsdp", 2, 1), ("hsdp", 2, 2)],
+)
+def test_the_other_strategies_do_so_on_the_oldest_torch_that_is_supported(strategy, replicas, devices):
+    results = run_suite(strategy, replicas, devices)
+    assert torch.__version__.startswith("2.9.")
+    assert by_verdict(results, "FAILED") | by_verdict(results, "refused") == {}
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
@@ -112,14 +122,14 @@ def test_steady_iterations_compile_nothing_and_read_the_device_once(tmp_path, pa
 
     ((rows, fallbacks),) = on_ranks(train, 1)
     compiled, read = torch.tensor(rows).diff(dim=0, prepend=torch.zeros(1, 2, dtype=torch.long)).T.tolist()
-    print(compiled, read)
     assert (compiled[4:], fallbacks) == ([0] * 20, [])
+    assert sum(compiled) <= 10
     assert read == [1, 1, 1, 2] * 6  # The second is the validation's.
 
 
 def test_fit_spawns_the_ranks_and_its_own_process_takes_no_device(tmp_path):
-    trainer = fit(Plain, strategy="tpu_spawn", devices=2, output=tmp_path, extensions=[kt.WeightAverage(0.5)])
-    assert_same(weights_of(trainer), weights_of(fit(Plain)), 1e-5)
+    trainer = fit(strategy="tpu_spawn", devices=2, output=tmp_path, extensions=[kt.WeightAverage(0.5)])
+    assert_same(weights_of(trainer), weights_of(fit()), 1e-5)
     assert "torch_xla" not in sys.modules
 
 
@@ -180,3 +190,9 @@ def test_torch_xla_reads_the_operators_variables_and_libtpu_stays_off_the_agents
         "8480",
         "2,2,2",
     )
+
+
+def test_a_killed_worker_is_restarted_and_the_model_is_the_same(tmp_path):
+    status = run_with_a_fault(tmp_path, "xla", rank=0, signal="SIGKILL")
+    assert faults_in(status) == [("WorkerKilled", 0, {"source": "Rescue", "iteration": 3})]
+    assert_same(load_file(tmp_path / "out/model.safetensors"), legs("xla", 2, Noisy))

@@ -14,6 +14,7 @@ from kubetrain.strategies.blocks import find_blocks, recompute_activations
 from kubetrain.strategies.meta_init import materialize
 from kubetrain.strategies.registry import Registry
 from kubetrain.strategies.strategy import Forward, Root, Strategy
+from kubetrain.strategies.unused_shards import reduce_unused_too
 from kubetrain.strategies.usage import Usage
 from kubetrain.strategies.whole_weights import whole_weights, whole_weights_on_first
 
@@ -67,8 +68,7 @@ class FullyShardedStrategy(Strategy):
                 self._shard_block(block)
         self._root = Root(model)
         self._shard(self._root, releases=False)
-        if hasattr(self._root, "set_reduce_scatter_unused_params"):
-            self._root.set_reduce_scatter_unused_params(True)
+        reduce_unused_too(self._root, self._units)
         self._track_usage(model)
 
     def bind(self, model: nn.Module, optimizers: Sequence[Optimizer]) -> None:

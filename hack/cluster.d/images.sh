@@ -90,9 +90,23 @@ build_images() {
   local image
   for image in "$PAUSE_IMAGE" "$BUSYBOX_IMAGE" "$OPERATOR_IMAGE" "$TRAINER_IMAGE" "$RUNTIME_IMAGE" "$BARE_IMAGE" \
     "$FRAMEWORKS_IMAGE"; do
-    builder push --quiet --disable-compression "$image" "oci:$LAYOUT:$image"
+    add_to_layout "$image"
   done
   comm -23 <(ls "$LAYOUT/blobs/sha256") <(blobs_in_use) | (cd "$LAYOUT/blobs/sha256" && xargs -r rm)
+}
+
+# buildah compresses every layer on every push, unless it finds the uncompressed one in the layout. So put that there.
+add_to_layout() {
+  local push=(builder push --quiet --compression-format gzip --compression-level 0 "$1" "oci:$LAYOUT:$1")
+  local blobs=$LAYOUT/blobs/sha256 manifest packed plain
+  "${push[@]}"
+  manifest=$blobs/$(jq -r '.manifests[-1].digest[7:]' "$LAYOUT/index.json")
+  while read -r packed plain; do
+    [[ $packed == "$plain" ]] || { gunzip < "$blobs/$packed" > "$blobs/draft" && mv "$blobs/draft" "$blobs/$plain"; }
+  done < <(paste <(jq -r '.layers[].digest[7:]' "$manifest") \
+    <(jq -r '.rootfs.diff_ids[][7:]' "$blobs/$(jq -r '.config.digest[7:]' "$manifest")"))
+  jq 'del(.manifests[-1])' "$LAYOUT/index.json" > "$LAYOUT/draft" && mv "$LAYOUT/draft" "$LAYOUT/index.json"
+  "${push[@]}"
 }
 
 blobs_in_use() (

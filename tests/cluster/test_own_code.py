@@ -133,7 +133,7 @@ def test_torchrun_as_a_command_is_restarted_and_status_has_its_workers_traceback
     job = start({**spec, "image": BARE, "replicas": 2, "env": ONE_THREAD})
     failure = job.until(restarts=1)["failures"][0]
     assert (failure["reason"], failure["rank"]) == ("WorkerError", 1)
-    assert failure["message"].startswith('AssertionError: 5\n  File "/kubetrain/work/train.py", line 19')
+    assert failure["message"].startswith('AssertionError: 5\n  File "/kubetrain/work/train.py", line 20')
 
 
 def test_a_command_keeps_the_images_working_folder_and_can_write_beside_its_files(start):

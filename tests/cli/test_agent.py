@@ -44,11 +44,11 @@ def test_only_the_jobs_own_agents_of_this_generation_can_join(agent, tmp_path):
     def join(**changes):
         return agent.ask("/join", json.dumps({"job": "uid", "generation": 4, "replica": 1} | changes))
 
+    strangers = {"generation": 3}, {"job": "other"}, {"replica": 3}, {"replica": [1]}
     agent.begin(replicas=3)
-    until(lambda: join(generation=3)[0] == 403)
-    assert [join(**each)[0] for each in ({"job": "other"}, {"replica": 3}, {"replica": [1]})] == [403] * 3
+    until(lambda: join()[0] == 200)
+    assert [join(**each)[0] for each in strangers] == [403] * 4
     assert [agent.ask("/join", body)[0] for body in ("[]", "{" * 900)] == [400] * 2
-    assert join() == (200, b'{"storePort": null}')
     assert Heartbeat.parse(agent.ask("/heartbeat")[1]) == Heartbeat(job="uid", generation=4)
     agent.terminate()
     assert (agent.wait(60), Heartbeat.parse((tmp_path / "last").read_bytes()).state) == (143, "INTERRUPTED")

@@ -97,16 +97,17 @@ def test_a_bad_setting_exits_2_with_the_cause_and_no_traceback(folder, change, m
 
 
 def test_an_exception_on_one_rank_exits_1_and_that_rank_is_blamed(folder):
-    done = kubetrain("run", job_file(folder, replicas=3, env=[{"name": "FAIL_ON", "value": "2"}], **JOB), cwd=folder)
+    failing = {"replicas": 3, "env": [{"name": "FAIL_ON", "value": "2"}], "failurePolicy": {"maxRestarts": 0}}
+    done = kubetrain("run", job_file(folder, **failing, **JOB), cwd=folder)
     [failure] = status_of(folder / "runs/job")["failures"]
     assert (done.returncode, failure["rank"], failure["reason"]) == (1, 2, "WorkerError")
     assert failure["message"].startswith("ValueError: my own words\n")
     assert 'mine.py", line' in failure["message"]
-    assert done.stderr.endswith("job failed on rank 2 (WorkerError): ValueError: my own words\n")
+    assert done.stderr.endswith("job failed on rank 2 in iteration 3 (WorkerError): ValueError: my own words\n")
 
 
 def test_a_killed_worker_is_blamed_and_not_the_peer_that_noticed(folder):
-    with running("run", job_file(folder, **HELD), cwd=folder) as process:
+    with running("run", job_file(folder, failurePolicy={"maxRestarts": 0}, **HELD), cwd=folder) as process:
         os.kill(workers(folder)[1], signal.SIGKILL)
         (folder / "go").touch()
         assert process.wait(120) == 1

@@ -19,6 +19,7 @@ from kubetrain.agent.member import Member
 from kubetrain.agent.messages import Action, Order
 from kubetrain.agent.peers import Follower, Leader
 from kubetrain.agent.record import Record
+from kubetrain.agent.scripts import Scripts
 from kubetrain.agent.server import Server
 from kubetrain.api import assignment as api
 from kubetrain.api.codec import decode
@@ -31,6 +32,7 @@ from kubetrain.api.spec.lifecycle import seconds_in
 from kubetrain.extensions.exposition import registry_of
 
 _POLL_SECONDS = 0.05
+_SECONDS_TO_WARN = 60.0
 _SECONDS_TO_EXIT = 600.0
 """After the run has finished: long enough for a logger's last upload, but a stray thread does not hold the pod."""
 _OPERATORS_LEAD_SECONDS = 30.0
@@ -38,7 +40,7 @@ _OPERATORS_LEAD_SECONDS = 30.0
 
 
 def _launcher_for(assignment: api.Assignment, folder: Path) -> Launcher:
-    return Forks(assignment, folder)
+    return Scripts() if assignment.spec.script else Forks(assignment, folder)
 
 
 class Agent:
@@ -50,6 +52,7 @@ class Agent:
         self._record = Record()
         self._fault: Fault | None = None
         self._warning: str | None = None
+        self._warned_at = 0.0
         self._is_stopping = self._has_finished = False
         self._parent = os.getppid()
 
@@ -66,11 +69,13 @@ class Agent:
         return self._last_word()
 
     def heartbeat(self) -> Heartbeat:
-        beat, ledger = self._record.heartbeat, self._record.ledger
+        beat, ledger, generation = self._record.heartbeat, self._record.ledger, self._membership.generation
+        is_outdated = beat.generation != generation and beat.state is TrainerState.RUNNING
         return replace(
             beat,
             job=self._assignment.job,
-            generation=self._membership.generation,
+            generation=generation,
+            state=TrainerState.INTERRUPTED if is_outdated else beat.state,
             ledger=ledger if ledger.restarts else None,
             warnings=[*beat.warnings, self._warning][-MAX_WARNINGS:] if self._warning else beat.warnings,
         )
@@ -142,8 +147,17 @@ class Agent:
                 print(f"kubetrain: restarting after {in_a_line(order.ledger.faults[-1])}", file=sys.stderr)
             member.obey(order, self._membership, self._peers.store)
         if member.crew and member.crew.heartbeat().state is TrainerState.RUNNING:
-            self._warning = self._peers.warning()
+            self._note_warning(self._peers.warning())
         return None
+
+    def _note_warning(self, warning: str | None) -> None:
+        """It stays for a while, as a new round has no evidence yet, and weak evidence comes and goes."""
+        if warning:
+            if warning != self._warning:
+                print(f"kubetrain: {warning}", file=sys.stderr)
+            self._warning, self._warned_at = warning, time.monotonic()
+        elif time.monotonic() - self._warned_at > _SECONDS_TO_WARN:
+            self._warning = None
 
     def _must_leave(self, member: Member) -> bool:
         fault, timeout = member.fault, self._membership.failure_policy.startup_timeout

@@ -40,9 +40,18 @@ class Record:
         if beat.resumed and any(fault.resumed is None for fault in self.ledger.faults):
             faults = [replace(fault, resumed=fault.resumed or beat.resumed) for fault in self.ledger.faults]
             self.ledger = replace(self.ledger, faults=faults)
-        shown = replace(beat, saving_seconds=self._saved_before + beat.saving_seconds) if beat.progress else last
+        shown = (
+            replace(beat, saving_seconds=self._saved_before + beat.saving_seconds)
+            if beat.progress or beat.metrics
+            else last
+        )
         self.heartbeat = replace(
-            shown, state=state, fault=None, resumed=beat.resumed, recovering_seconds=round(recovering, 3)
+            shown,
+            generation=generation,
+            state=state,
+            fault=None,
+            resumed=beat.resumed,
+            recovering_seconds=round(recovering, 3),
         )
 
     def begin_round(self) -> None:

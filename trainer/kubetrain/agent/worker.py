@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import multiprocessing
 import os
 import signal
 import socket
@@ -40,6 +41,8 @@ def main(round: Round, seat: Seat, pulse_file: Path, stack_file: Path, line: Any
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
     for number in (signal.SIGINT, signal.SIGTTOU):  # Ctrl-C is the agent's, and the progress bar needs the terminal.
         signal.signal(number, signal.SIG_IGN)
+    if sys.platform == "linux":  # Or loader workers would come from a fork server too, and each import torch anew.
+        multiprocessing.set_start_method("fork", force=True)
     pulse.share(pulse_file)
     offer_stack(stack_file)
     worker = _Worker(round, seat, line)

@@ -7,6 +7,7 @@ import os
 import signal
 import socket
 import struct
+import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -14,7 +15,7 @@ from typing import Any
 
 from kubetrain.agent.crew import Crew, Round
 from kubetrain.agent.messages import Stall
-from kubetrain.agent.stacks import is_stopped
+from kubetrain.agent.stacks import is_stopped, stacks_of
 from kubetrain.agent.watchdog import Watchdog, Watched
 from kubetrain.api.enums import TrainerState
 from kubetrain.api.heartbeat import MISCONFIGURED, STALLED, WORKER_ERROR, WORKER_KILLED, Fault, Heartbeat
@@ -130,7 +131,12 @@ class Workers(Crew):
         if pulse.ticks != worker.last_seen[0]:
             worker.last_seen = pulse.ticks, now
         allowed = _SECONDS_TO_EXPLAIN if pulse.stage is Stage.STARTING else patience
-        if now - worker.last_seen[1] > allowed or is_stopped(worker.watched.pid):
+        if is_stopped(worker.watched.pid):
+            self._condemn(worker)
+        elif now - worker.last_seen[1] > allowed and not worker.is_condemned:
+            [stack] = stacks_of({worker.watched.pid: worker.watched.stack_file}).values()
+            said = f"kubetrain: rank {worker.watched.rank} has not left its round in {allowed:.0f} s, and is killed in:"
+            print(said, *stack[7::-1], sep="\n", file=sys.stderr)
             self._condemn(worker)
 
     @staticmethod

@@ -30,6 +30,9 @@ def run(file: Path, output: str | None) -> int:
         print(
             "kubetrain: envFrom and valueFrom need a cluster. This shell's variables are used instead.", file=sys.stderr
         )
+    elsewhere = {"image": job.spec.image, "pip": job.spec.pip, "source.git": job.spec.source and job.spec.source.git}
+    if unused := [name for name, value in elsewhere.items() if value]:
+        print(f"kubetrain: {', '.join(unused)}: only for pods. This Python and folder are used.", file=sys.stderr)
     signals: list[int] = []
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda received, _: signals.append(received))

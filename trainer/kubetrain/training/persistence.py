@@ -93,13 +93,17 @@ class Persistence:
         output = self._output.storage.location
         if run.finished and hooks_named("post_training", self._parts.plugins):  # These may have changed the weights.
             load_model_file(self._parts.task, self._parts.strategy, output)
-        said = [f"The run in {output} has finished." if run.finished else f"Resuming from {resumed.location}."]
+        said = [f"Resuming from {resumed.location}."]
         if changes and not is_over:
             note = f"After iteration {run.position.iteration}: {'; '.join(changes.values())}."
             note += " The schedule is built for the new length." if changes.keys() & LENGTH_FIELDS else ""
             run.changes, run.notes = [*run.changes, note], [note]
             said.append(note)
-        if self._trainer.rank == 0:
+        if self._trainer.rank == 0 and run.finished:
+            log.warning(
+                f"The run in {output} has finished, so nothing is trained. To start afresh, name another output."
+            )
+        elif self._trainer.rank == 0:
             log.info(" ".join(said))
 
     def _has_model(self) -> bool:

@@ -1,0 +1,174 @@
+"""Restarts in place under `kubetrain run`. The oracle is the same job, unbroken."""
+
+import json
+from collections import Counter
+from typing import NamedTuple
+
+import pytest
+from safetensors.torch import load_file
+
+from tests.support.faults import notes
+from tests.support.processes import job_file, kubetrain, running, until
+from tests.support.tasks import assert_same, log_of, status_of
+
+pytestmark = pytest.mark.slow
+
+HERE = "tests.support.faults"
+JOB = {
+    "task": f"{HERE}:Fragile",
+    "replicas": 2,
+    "batchSize": 8,
+    "epochs": 4,
+    "output": "out",
+    "checkpoint": {"trigger": "5 iterations"},
+    "extensions": [
+        {"type": f"{HERE}:shrink", "name": "before"},
+        {"type": f"{HERE}:Witness"},
+        {"type": f"{HERE}:shrink", "name": "after"},
+        {"type": "WeightAverage", "options": {"decay": 0.5}},
+        {"type": "KeepBest"},
+    ],
+}
+ITERATIONS = range(1, 17)
+
+
+class Run(NamedTuple):
+    folder: object
+    code: int
+    printed: str
+
+    @property
+    def failures(self):
+        return status_of(self.folder / "out").get("failures", [])
+
+    def story(self):
+        return [(each["reason"], each.get("rank"), *each["resumed"].values()) for each in self.failures]
+
+    def steps(self, rank):
+        return Counter(iteration for of_rank, iteration in notes(self.folder, "step") if of_rank == rank)
+
+    def results(self):
+        files = {path.name: load_file(path) for path in (self.folder / "out").glob("*.safetensors")}
+        rows = [
+            {name: value for name, value in row.items() if name != "elapsed"} for row in log_of(self.folder / "out")
+        ]
+        return files, rows
+
+
+def write_job(folder, plan="", policy=None, **changes):
+    spec = JOB | {"failurePolicy": {"maxRestarts": 20} | (policy or {}), "env": [{"name": "PLAN", "value": plan}]}
+    return job_file(folder, **{key: value for key, value in (spec | changes).items() if value is not None})
+
+
+def run(folder, plan="", policy=None, **changes):
+    folder.mkdir(exist_ok=True)
+    done = kubetrain("run", write_job(folder, plan, policy, **changes), cwd=folder)
+    return Run(folder, done.returncode, done.stderr)
+
+
+def assert_same_run(found, expected):
+    assert found.code == 0, found.printed
+    (files, rows), (expected_files, expected_rows) = found.results(), expected.results()
+    assert_same(files, expected_files)
+    assert rows == expected_rows
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory):
+    done = run(tmp_path_factory.mktemp("unbroken"))
+    assert (done.code, done.failures, len(done.results()[0])) == (0, [], 3), done.printed
+    return done
+
+
+def test_whichever_worker_dies_and_wherever_nothing_is_redone_and_no_extension_is_skipped(tmp_path, unbroken):
+    plan = "kill 0 forward 2,kill 1 step 3,kill 0 evaluation 4,kill 0 extension 6,raise 1 forward 7,kill 0 step 9"
+    found = run(tmp_path, f"{plan},kill 0 save 10,kill 1 extension 16")
+    assert_same_run(found, unbroken)
+    assert found.story() == [
+        ("WorkerKilled", 0, "Rescue", 1),
+        ("WorkerKilled", 1, "Rescue", 3),
+        ("WorkerKilled", 0, "Rescue", 4),
+        ("WorkerKilled", 0, "Rescue", 6),
+        ("WorkerError", 1, "Rescue", 6),
+        ("WorkerKilled", 0, "Rescue", 9),
+        ("WorkerKilled", 0, "Rescue", 10),
+        ("WorkerKilled", 1, "Rescue", 16),
+    ]
+    assert (set(found.steps(0).values()), set(found.steps(1).values())) == ({1}, {1})
+    assert set(notes(tmp_path, "extension")) == {(rank, iteration) for rank in (0, 1) for iteration in ITERATIONS}
+    assert status_of(tmp_path / "out")["restarts"] == 8
+
+
+def test_faults_at_the_start_in_a_recovery_and_at_the_end_are_survived(tmp_path, unbroken):
+    found = run(tmp_path, "kill 1 start 0,kill 1 forward 3,kill 0 recovery 0,kill 1 end 16")
+    assert_same_run(found, unbroken)
+    assert [each[2:] for each in found.story()] == [("Beginning", 0), ("Rescue", 2), ("Rescue", 2), ("Checkpoint", 16)]
+
+
+def test_a_hang_names_the_rank_with_its_stack_and_slow_steps_are_no_hang(tmp_path, unbroken):
+    slow = "dawdle 0 start 0,dawdle 1 forward 1,dawdle 1 evaluation 4,dawdle 0 save 5"
+    found = run(tmp_path, f"{slow},hang 1 forward 7,stop 0 forward 10", {"stallTimeout": "3s"})
+    assert_same_run(found, unbroken)
+    assert found.story() == [("Stalled", 1, "Rescue", 6), ("Stalled", 0, "Rescue", 9)]
+    hung, stopped = (each["message"].splitlines() for each in found.failures)
+    assert ("rank 1 is stuck" in hung[0], hung[-1].endswith("in hang_for_ever")) == (True, True), hung
+    assert ("rank 0 was stopped by a signal" in stopped[0], "faults.py" in stopped[-1]) == (True, True), stopped
+
+
+def test_an_agent_that_is_killed_or_frozen_is_replaced_alone(tmp_path, unbroken):
+    found = run(tmp_path, "kill-agent 0 forward 3,freeze-agent 1 forward 9", {"stallTimeout": "3s"})
+    assert_same_run(found, unbroken)
+    assert found.story() == [("WorkerKilled", None, "Rescue", 2), ("Stalled", None, "Rescue", 8)]
+
+
+def test_a_poisoned_iteration_spends_the_restarts_is_named_and_what_came_before_is_saved(tmp_path, unbroken):
+    found = run(tmp_path, "poison 1 forward 8", {"maxRestarts": 2})
+    assert found.code == 1
+    assert found.printed.endswith("job failed on rank 1 in iteration 8 (WorkerError): ValueError: my own words\n")
+    assert [(each["rank"], each["iteration"]) for each in found.failures] == [(1, 8)] * 3
+    mended = run(tmp_path)
+    assert_same_run(mended, unbroken)
+    assert set(mended.steps(0).values()) == {1}
+
+
+def test_without_rescue_the_run_goes_back_to_its_checkpoint(tmp_path, unbroken):
+    found = run(tmp_path, "kill 0 forward 3,kill 1 forward 15", {"rescue": False})
+    assert_same_run(found, unbroken)
+    # The save at 5 had to end before the one at 10 could begin, and that one may not have ended yet.
+    assert found.story()[0][2:] == ("Beginning", 0)
+    assert found.story()[1][2:] in (("Checkpoint", 5), ("Checkpoint", 10))
+
+
+@pytest.mark.parametrize(
+    ("changes", "plan", "sources"),
+    [
+        ({"strategy": "ddp_fully_sharded"}, "kill 1 forward 12", ["Checkpoint"]),
+        ({"task": f"{HERE}:TwoSteps"}, "kill 1 forward 3,kill 0 second-forward 12", ["Rescue", "Checkpoint"]),
+        ({"devices": 2, "loaderWorkers": 1}, "kill 0 forward 3,kill 3 step 12", ["Rescue", "Rescue"]),
+    ],
+    ids=["sharded", "half an update", "four ranks"],
+)
+def test_a_state_is_handed_on_only_where_a_whole_one_survives(tmp_path, changes, plan, sources):
+    changes |= {"extensions": [{"type": f"{HERE}:Witness"}], "batchSize": 16, "params": {"size": 64}}
+    found = run(tmp_path / "broken", plan, **changes)
+    assert_same_run(found, run(tmp_path / "unbroken", **changes))
+    assert [each[2] for each in found.story()] == sources
+
+
+def test_a_job_with_no_output_is_rescued_too(tmp_path):
+    extensions = [{"type": f"{HERE}:Witness"}]
+    found = run(tmp_path, "kill 0 forward 6", output=None, checkpoint=None, extensions=extensions)
+    assert (found.code, found.steps(1)) == (0, Counter(ITERATIONS)), found.printed
+
+
+def test_a_rank_that_is_steadily_slower_is_named(tmp_path):
+    environment = [{"name": "SLOW", "value": "1"}]
+    job = write_job(
+        tmp_path, epochs=10**6, env=environment, params={"evaluates": False}, extensions=JOB["extensions"][1:2]
+    )
+    with running("run", job, cwd=tmp_path) as process:
+        until(lambda: "steadily slower" in (tmp_path / "printed").read_text())
+        (tmp_path / "enough").touch()
+        assert process.wait(120) == 0
+    [warning] = json.loads((tmp_path / "out/status.json").read_text())["warnings"]
+    assert warning.startswith("Rank 1 (replica 1) is steadily slower")

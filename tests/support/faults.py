@@ -1,0 +1,145 @@
+"""A task that injures itself as its plan says, each time once, and notes what every rank did."""
+
+import os
+import signal
+import time
+from pathlib import Path
+
+import torch
+from torch import nn
+
+import kubetrain as kt
+from tests.support.tasks import Noisy
+
+
+def note(name, *words):
+    with Path(f"{name}.notes").open("a") as file:
+        file.write(" ".join(map(str, words)) + "\n")
+
+
+def notes(folder, name):
+    path = Path(folder, f"{name}.notes")
+    return [tuple(map(int, line.split())) for line in path.read_text().splitlines()] if path.exists() else []
+
+
+def _raise():
+    raise ValueError("my own words")
+
+
+def hang_for_ever():
+    time.sleep(10**6)
+
+
+def _freeze():
+    os.kill(os.getpid(), signal.SIGSTOP)
+    hang_for_ever()  # It is woken to show its stack.
+
+
+def _agent():
+    return int(Path(f"/proc/{os.getppid()}/stat").read_text().rpartition(")")[2].split()[1])
+
+
+def _kill_agent():
+    os.kill(_agent(), signal.SIGKILL)
+    hang_for_ever()
+
+
+def _freeze_agent():
+    os.kill(_agent(), signal.SIGSTOP)
+    hang_for_ever()
+
+
+INJURIES = {
+    "kill": lambda: os.kill(os.getpid(), signal.SIGKILL),
+    "stop": _freeze,
+    "raise": _raise,
+    "poison": _raise,
+    "hang": hang_for_ever,
+    "dawdle": lambda: time.sleep(5),
+    "kill-agent": _kill_agent,
+    "freeze-agent": _freeze_agent,
+}
+
+
+class Now:
+    """The trainer of this process, once `Witness` has seen it."""
+
+    trainer = None
+
+
+def injure(place, iteration):
+    """The plan has entries such as `kill 1 forward 3`: the injury, the rank, the place and the iteration."""
+    for entry in filter(None, os.environ.get("PLAN", "").split(",")):
+        injury, *where = entry.split()
+        done = Path(f"done {entry}")
+        if where == [os.environ.get("RANK"), place, str(iteration)] and (injury == "poison" or not done.exists()):
+            done.touch()
+            INJURIES[injury]()
+
+
+class InjuredAdam(torch.optim.AdamW):
+    place = "step"
+
+    def step(self):
+        injure(self.place, Now.trainer.iteration + 1)
+        note(self.place, Now.trainer.rank, Now.trainer.iteration + 1)
+        super().step()
+
+
+class Fragile(Noisy):
+    """With BatchNorm, whose statistics differ from rank to rank."""
+
+    def __init__(self, size: int = 32, evaluates: bool = True):
+        super().__init__(size, evaluates=evaluates)
+        self.net.insert(1, nn.BatchNorm1d(9))
+
+    def prepare(self):
+        injure("start", 0)
+
+    def compute_loss(self, batch):
+        loss = super().compute_loss(batch)
+        injure("forward" if self.training else "evaluation", Now.trainer.iteration + self.training)
+        if os.environ.get("SLOW") == str(Now.trainer.rank):
+            time.sleep(0.05)
+            if Path("enough").exists():
+                Now.trainer.stop()
+        return loss
+
+    def make_optimizer(self):
+        return InjuredAdam(self.parameters(), self.lr)
+
+
+class TwoSteps(Fragile):
+    def objectives(self):
+        first, second = InjuredAdam(self.net[0].parameters()), InjuredAdam(self.net[1:].parameters())
+        second.place = "second-step"
+        return [kt.Objective("a", self.compute_loss, first), kt.Objective("b", self.second_loss, second)]
+
+    def second_loss(self, batch):
+        injure("second-forward", Now.trainer.iteration + 1)
+        return Noisy.compute_loss(self, batch)
+
+
+class Witness(kt.Extension):
+    def initialize(self, trainer):
+        Now.trainer = trainer
+
+    def __call__(self, trainer):
+        injure("extension", trainer.iteration)
+        note("extension", trainer.rank, trainer.iteration)
+
+    def state_dict(self):
+        injure("save", Now.trainer.iteration)
+        return {}
+
+    def load_state_dict(self, state):
+        injure("recovery", 0)
+
+    def finalize(self, trainer):
+        injure("end", trainer.iteration)
+
+
+def shrink(trainer):
+    """Changes the weights, so a second call for one iteration would show."""
+    with torch.no_grad():
+        trainer.task.net[0].bias.mul_(0.9)

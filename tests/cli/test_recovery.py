@@ -5,6 +5,7 @@ from collections import Counter
 from typing import NamedTuple
 
 import pytest
+import torch
 from safetensors.torch import load_file
 
 from tests.support.faults import notes
@@ -172,3 +173,14 @@ def test_a_rank_that_is_steadily_slower_is_named(tmp_path):
         assert process.wait(120) == 0
     [warning] = json.loads((tmp_path / "out/status.json").read_text())["warnings"]
     assert warning.startswith("Rank 1 (replica 1) is steadily slower")
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(("replicas", "plan"), [(1, "raise 0 forward 7"), (2, "kill 0 forward 3,stop 1 forward 7")])
+def test_a_survivor_is_rescued_from_the_gpu(tmp_path, replicas, plan):
+    if torch.cuda.device_count() < replicas:
+        pytest.skip(f"needs {replicas} GPUs")
+    on_gpus = {"accelerator": "gpu", "replicas": replicas}
+    found = run(tmp_path / "broken", plan, {"stallTimeout": "10s"}, **on_gpus)
+    assert_same_run(found, run(tmp_path / "unbroken", **on_gpus))
+    assert {each[2] for each in found.story()} == {"Rescue"}

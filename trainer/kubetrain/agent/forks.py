@@ -1,5 +1,6 @@
 """Starts a task's workers as forks of a warm parent, which has imported torch and done nothing else."""
 
+import contextlib
 import multiprocessing
 import multiprocessing.context
 import multiprocessing.forkserver
@@ -40,6 +41,15 @@ def _fork(name: str, *arguments: Any) -> Any:
     return process
 
 
+def _reap_orphans() -> None:
+    """As process 1, the agent inherits what dead workers had started. Its own children are in its own group."""
+    if os.getpid() == 1:
+        for entry in Path("/proc").glob("[0-9]*"):
+            with contextlib.suppress(OSError):
+                if os.getpgid(int(entry.name)) != os.getpgrp():
+                    os.waitpid(int(entry.name), os.WNOHANG)
+
+
 class Forks(Launcher):
     def __init__(self, assignment: Assignment, folder: Path) -> None:
         self._assignment, self._rescue_folder, self._watchdog = assignment, folder / RESCUE_FOLDER, Watchdog()
@@ -55,6 +65,7 @@ class Forks(Launcher):
         return not self._first_fork.is_alive()
 
     def start(self, round: Round, store: socket.socket | None) -> Crew:
+        _reap_orphans()
         return Workers(round, store, _fork, self._watchdog)
 
     def save(self, generation: int) -> None:

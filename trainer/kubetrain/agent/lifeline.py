@@ -1,6 +1,7 @@
 """A thread in each worker that listens to the agent, whatever the training thread is stuck in."""
 
 import contextlib
+import ctypes
 import os
 import signal
 import socket
@@ -17,6 +18,7 @@ from kubetrain.training.rescue import abort_device_collectives
 
 _LOOK_SECONDS = 0.05
 _LOOKS_KEPT = 600
+_PR_SET_PDEATHSIG = 1
 
 
 class Lifeline:
@@ -62,6 +64,22 @@ class Lifeline:
                 if connection.family in (socket.AF_INET, socket.AF_INET6) and connection.getpeername():
                     connection.shutdown(socket.SHUT_RDWR)
         abort_device_collectives()
+
+
+def end_forks_with_this_process() -> None:
+    """Loader workers leave the process group, and one that hangs would never notice that its parent has gone."""
+    prctl, forks_from_main = ctypes.CDLL(None).prctl, threading.local()
+
+    def before() -> None:
+        # The signal comes when the forking thread ends, which another thread may do long before the process.
+        forks_from_main.now = threading.current_thread() is threading.main_thread()
+
+    def in_child() -> None:
+        if forks_from_main.now and os.getppid() == worker:
+            prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+    worker = os.getpid()
+    os.register_at_fork(before=before, after_in_child=in_child)
 
 
 def _sockets() -> set[tuple[int, int]]:

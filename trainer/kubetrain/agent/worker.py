@@ -14,7 +14,7 @@ from typing import Any
 
 from kubetrain.agent.coordinator import restarts_left
 from kubetrain.agent.crew import Round
-from kubetrain.agent.lifeline import Lifeline
+from kubetrain.agent.lifeline import Lifeline, end_forks_with_this_process
 from kubetrain.agent.stacks import offer_stack
 from kubetrain.agent.workers import HEARTBEAT, METRICS, RESCUE_FOLDER, SIGNALLED
 from kubetrain.api.assignment import Assignment
@@ -41,8 +41,10 @@ def main(round: Round, seat: Seat, pulse_file: Path, stack_file: Path, line: Any
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
     for number in (signal.SIGINT, signal.SIGTTOU):  # Ctrl-C is the agent's, and the progress bar needs the terminal.
         signal.signal(number, signal.SIG_IGN)
-    if sys.platform == "linux":  # Or loader workers would come from a fork server too, and each import torch anew.
+    if sys.platform == "linux":
+        # Or loader workers would come from a fork server too, and each import torch anew.
         multiprocessing.set_start_method("fork", force=True)
+        end_forks_with_this_process()
     pulse.share(pulse_file)
     offer_stack(stack_file)
     worker = _Worker(round, seat, line)

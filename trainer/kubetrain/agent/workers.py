@@ -110,9 +110,6 @@ class Workers(Crew):
             worker.process.join(_SECONDS_TO_EXPLAIN)
         for worker in self._workers:
             worker.line.close()
-            with contextlib.suppress(ChildProcessError):  # As process 1, the agent inherits their loader workers.
-                while os.waitpid(-worker.watched.pid, os.WNOHANG)[0]:
-                    pass
 
     def heartbeat(self) -> Heartbeat:
         return self._workers[0].beat

@@ -18,14 +18,12 @@ ITERATIONS = MetricInfo(
     "kubetrain_iterations_total", "counter", "Iterations completed. A resume goes on from its checkpoint's."
 )
 SKIPPED = MetricInfo("kubetrain_skipped_iterations_total", "counter", "Iterations skipped as not finite.")
-SAMPLES = MetricInfo(
-    "kubetrain_samples_total", "counter", "Samples trained on since the workers started, over all ranks."
-)
+SAMPLES = MetricInfo("kubetrain_samples_total", "counter", "Samples trained on since the pod started, over all ranks.")
 PLANNED = MetricInfo("kubetrain_planned_iterations", "gauge", "Iterations in the whole run, if that is known.")
 ETA = MetricInfo("kubetrain_eta_seconds", "gauge", "An estimate of the time left.")
-CHECKPOINTS = MetricInfo("kubetrain_checkpoints_total", "counter", "Checkpoints saved since the workers started.")
+CHECKPOINTS = MetricInfo("kubetrain_checkpoints_total", "counter", "Checkpoints saved since the pod started.")
 CHECKPOINT_FAILURES = MetricInfo(
-    "kubetrain_checkpoint_failures_total", "counter", "Saves that failed since the workers started."
+    "kubetrain_checkpoint_failures_total", "counter", "Saves that failed since the pod started."
 )
 CHECKPOINT_TIME = MetricInfo(
     "kubetrain_checkpoint_timestamp_seconds",
@@ -37,7 +35,7 @@ CHECKPOINT_PAUSE = MetricInfo(
     "kubetrain_checkpoint_pause_seconds", "gauge", "How long training waited for the last save."
 )
 RANK_ITERATIONS = MetricInfo(
-    "kubetrain_rank_iterations_total", "counter", "Iterations since the worker started.", ("rank",)
+    "kubetrain_rank_iterations_total", "counter", "Iterations since the pod started.", ("rank",)
 )
 RANK_BUSY = MetricInfo(
     "kubetrain_rank_iteration_seconds_total",

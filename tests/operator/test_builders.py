@@ -129,12 +129,18 @@ GIT = {"git": {"url": "https://example.com/code", "secretName": "token"}}
         ({**TASK, "source": {"configMap": "code"}}, []),
         ({**TASK, "image": "mine", "source": {"configMap": "code"}}, ["kubetrain-runtime"]),
         (template(containers=[{"name": "trainer", "image": "mine"}]), ["kubetrain-runtime"]),
+        (template(containers=[{"name": "trainer", "command": ["mine"]}]), ["kubetrain-runtime"]),
         ({**TASK, "source": GIT}, ["kubetrain-runtime"]),
         ({**template(initContainers=[{"name": "own"}]), "pip": ["x"]}, ["kubetrain-runtime", "own", "kubetrain-pip"]),
     ],
 )
 def test_a_pod_has_only_the_init_containers_that_it_needs(spec, names):
     assert [container["name"] for container in pod_for(spec)["spec"].get("initContainers", [])] == names
+
+
+def test_a_users_own_port_can_be_named_metrics():
+    ports = [{"name": "metrics", "containerPort": 9000}]
+    assert trainer_for(template(containers=[{"name": "trainer", "ports": ports}]))["ports"] == ports
 
 
 def test_a_repositorys_secret_reaches_no_container_that_runs_the_users_code():

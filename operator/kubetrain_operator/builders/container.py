@@ -41,6 +41,8 @@ def build_trainer(job: Job, replica: int, image: str) -> dict[str, Any]:
 
 def add_command(spec: Spec, trainer: dict[str, Any], boot: list[str]) -> None:
     """Set the command on a merged container, whose variables and limits are known by now."""
+    if sum(port.get("name") == "metrics" for port in trainer.get("ports", [])) > 1:  # The user's own keeps the name.
+        trainer["ports"] = [port for port in trainer["ports"] if port["containerPort"] != AGENT_PORT]
     if spec.has_agent:
         trainer.setdefault("command", [*boot, "agent"])
         return

@@ -27,8 +27,8 @@ def add_code(job: Job, pod: dict[str, Any], trainer: dict[str, Any], image: str,
         if volume := _source_volume(spec.source):
             pod["volumes"].append({"name": _SOURCE_MOUNT["name"], **volume})
             source_mounts = [_SOURCE_MOUNT]
-    is_our_image = not spec.image and trainer.get("image") == image
-    if is_our_image and not spec.pip and not (spec.source and spec.source.git):
+    starts_in_our_image = not spec.image and trainer.get("image") == image and "command" not in trainer
+    if starts_in_our_image and not spec.pip and not (spec.source and spec.source.git):
         trainer["volumeMounts"] += source_mounts
         return _INSTALLED
 

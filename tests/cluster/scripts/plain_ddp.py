@@ -19,6 +19,6 @@ for step in range(1, int(sys.argv[1]) + 1):
     optimizer.step()
     assert loss.isfinite(), step
 print(f"rank {distributed.get_rank()} of {distributed.get_world_size()}: slope {model.module.weight.item():.2f}")
-Path(os.environ["KUBETRAIN_OUTPUT"]).mkdir(parents=True, exist_ok=True)
+torch.save(model.state_dict(), Path(os.environ["KUBETRAIN_OUTPUT"], "model.pt"))
 distributed.barrier()
 distributed.destroy_process_group()

@@ -1,9 +1,11 @@
 """The processes of a script or a command in one round: how they end, and whether they have stalled."""
 
+import contextlib
 import os
 import socket
 import time
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from kubetrain.agent import autopsy
@@ -11,6 +13,7 @@ from kubetrain.agent.crew import Crew
 from kubetrain.agent.inbox import Inbox
 from kubetrain.agent.program import Program
 from kubetrain.agent.stacks import is_waiting_in
+from kubetrain.api.assignment import OUTPUT_VARIABLE
 from kubetrain.api.enums import TrainerState
 from kubetrain.api.heartbeat import PEER_LOST, STALLED, Fault, Heartbeat
 from kubetrain.api.reports import REPORTS_VARIABLE
@@ -43,6 +46,9 @@ class Programs(Crew):
         self._quiet, self._looked_at = 0.0, time.monotonic()
         self._stop_at = self._kill_at = float("inf")
         self._is_stopping = self._has_leftovers = False
+        if (output := os.environ.get(OUTPUT_VARIABLE)) and "://" not in output:
+            with contextlib.suppress(OSError):  # The program will say so, if it means to write there.
+                Path(output).mkdir(parents=True, exist_ok=True)
 
     def add(self, name: str, rank: int | None, words: list[str], variables: dict[str, str]) -> Program:
         defaults = {"PYTHONUNBUFFERED": "1", "PYTHONFAULTHANDLER": "1"}

@@ -5,6 +5,7 @@
 
 import json
 import os
+import signal
 import sys
 from pathlib import Path
 
@@ -13,7 +14,7 @@ if sys.path[0] == str(Path.cwd()):
     del sys.path[0]
 
 from kubetrain.api import folders
-from kubetrain.api.assignment import ASSIGNMENT_FILE, EXIT_FAILED, EXIT_MISCONFIGURED, Assignment
+from kubetrain.api.assignment import ASSIGNMENT_FILE, EXIT_FAILED, EXIT_INTERRUPTED, EXIT_MISCONFIGURED, Assignment
 from kubetrain.api.codec import decode
 from kubetrain.api.errors import MisconfigurationException
 from kubetrain.boot.refusal import Setback, last_word
@@ -61,6 +62,8 @@ def take_step(assignment: Assignment, step: str, words: list[str]) -> int:
 
 
 def main() -> int:
+    # As process 1, it would ignore the signal, and a pod that is deleted would first see its download through.
+    signal.signal(signal.SIGTERM, lambda *_: os._exit(EXIT_INTERRUPTED))
     assignment = decode(Assignment, json.loads((AGENT / ASSIGNMENT_FILE).read_bytes()), lenient=True)
     try:
         return take_step(assignment, sys.argv[1], sys.argv[2:])

@@ -51,7 +51,7 @@ def starting_jobs(default_name: str | None = None) -> Iterator[Start]:
     yield start
     for job in jobs:
         with contextlib.suppress(Refused):  # pytest shows this only if the test failed.
-            print(job.status, job.kubectl("logs", "-l", f"kubetrain.dev/job={job.name}", "--prefix", "--tail", "30"))
+            print(job.status, job.recent_logs())
         job.kubectl("delete", "tj", job.name, "--ignore-not-found")
 
 

@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 import pytest
 
 REPO = Path(__file__).resolve().parents[2]
+HACK = REPO / "hack/cluster"
 OWN_CLUSTER = os.environ.get("KUBETRAIN_TEST_CLUSTER")  # Set by `hack/cluster exec`, to its state folder.
 BUSYBOX = "localhost/busybox:1" if OWN_CLUSTER else "busybox:1.37"
 OPERATOR_NAMESPACE = "kubetrain-system"
@@ -65,6 +66,25 @@ def names(pods: list[Object]) -> list[str]:
     return [pod["metadata"]["name"] for pod in pods]
 
 
+def uids(pods: list[Object]) -> list[str]:
+    return [pod["metadata"]["uid"] for pod in pods]
+
+
+def holder() -> str | None:
+    return get("lease", "kubetrain", "--namespace", OPERATOR_NAMESPACE).get("spec", {}).get("holderIdentity")
+
+
+def leader() -> Object:
+    """The operator's pod that holds the lease, once the pods of an earlier rollout have gone."""
+
+    def look() -> list[Object]:
+        pods = get("pods", "--namespace", OPERATOR_NAMESPACE, "-l", "app.kubernetes.io/name=kubetrain")["items"]
+        name = holder()
+        return [pod for pod in pods if pod["metadata"]["name"] == name and "deletionTimestamp" not in pod["metadata"]]
+
+    return eventually(look)[0]
+
+
 @dataclass(frozen=True)
 class Job:
     name: str
@@ -110,6 +130,20 @@ class Job:
         """Make a pod that runs `WAITS` exit. The exec may be cut off by that."""
         self.exec(pod, f"(sleep 0.3; echo {code} > /tmp/next; mv /tmp/next /tmp/code) > /dev/null 2>&1 &")
 
+    def evict(self, pod: Object) -> None:
+        name = pod["metadata"]["name"]
+        eviction = json.dumps({"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name}})
+        path = f"/api/v1/namespaces/{self.namespace}/pods/{name}/eviction"
+        kubectl("create", "--raw", path, "-f", "-", stdin=eviction)
+
+    def recent_logs(self) -> str:
+        try:
+            return self.kubectl(
+                "logs", "-l", f"kubetrain.dev/job={self.name}", "--prefix", "--tail=40", "--ignore-errors"
+            )
+        except Refused as refusal:
+            return str(refusal)
+
     def log(self, pod: Object | str) -> str:
         return self.kubectl("logs", pod if isinstance(pod, str) else pod["metadata"]["name"], "-c", "trainer")
 
@@ -143,6 +177,13 @@ def on_separate_nodes(name: str) -> Object:
     """A pod template."""
     term = {"labelSelector": {"matchLabels": {"kubetrain.dev/job": name}}, "topologyKey": "kubernetes.io/hostname"}
     return {"spec": {"affinity": {"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [term]}}}}
+
+
+def spread_over_nodes(name: str) -> Object:
+    """A pod template that still lets a replacement go to the only node that is left."""
+    term = {"labelSelector": {"matchLabels": {"kubetrain.dev/job": name}}, "topologyKey": "kubernetes.io/hostname"}
+    wish = {"preferredDuringSchedulingIgnoredDuringExecution": [{"weight": 100, "podAffinityTerm": term}]}
+    return {"spec": {"affinity": {"podAntiAffinity": wish}}}
 
 
 def set_gpus(node: str, count: int) -> None:

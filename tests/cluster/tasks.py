@@ -1,6 +1,7 @@
 """Tasks and a script for the cluster tests. They reach the pods in a ConfigMap."""
 
 import os
+import signal
 import time
 from pathlib import Path
 
@@ -11,12 +12,25 @@ from torch.utils.data import Dataset, TensorDataset
 import kubetrain as kt
 
 
-class Line(kt.Task):
-    """A small regression under SGD, with dropout. `pause` slows it, and `crash_rank` raises at its tenth step."""
+def _is_told(word):
+    """Once for each time that a test makes the file."""
+    told = Path("/tmp", word).exists()
+    if told:
+        Path("/tmp", word).unlink()
+    return told
 
-    def __init__(self, pause: float = 0.0, crash_rank: int | None = None):
+
+def wait_for_ever():
+    while True:
+        time.sleep(1)
+
+
+class Line(kt.Task):
+    """A small regression under SGD, with dropout. `pause` slows it, and files in /tmp make it misbehave."""
+
+    def __init__(self, pause: float = 0.0):
         super().__init__()
-        self.pause, self.crash_rank, self.steps = pause, crash_rank, 0
+        self.pause = pause
         self.net = nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Dropout(0.1), nn.Linear(16, 1))
 
     def train_data(self):
@@ -25,15 +39,26 @@ class Line(kt.Task):
 
     def compute_loss(self, batch):
         time.sleep(0 if Path("/tmp/hurry").exists() else self.pause)
-        self.steps += 1
-        if self.steps == 10 and self.crash_rank is not None and torch.distributed.get_rank() == self.crash_rank:
-            raise ValueError("the tenth step is cursed")
+        if _is_told("die"):
+            os.kill(os.getpid(), signal.SIGKILL)
+        if _is_told("hang"):
+            wait_for_ever()
+        _is_told("ping")
         x, y = batch
         kt.report(largest_input=x.max())
         return nn.functional.mse_loss(self.net(x), y)
 
     def make_optimizer(self):
         return torch.optim.SGD(self.parameters(), lr=0.01, momentum=0.9)
+
+
+class Poisoned(Line):
+    """Unshuffled and in batches of 24, iteration 10 has the sample that makes rank 1 raise."""
+
+    def compute_loss(self, batch):
+        if torch.equal(batch[0][-1], self.train_data()[239][0]):
+            raise ValueError("the last sample is cursed")
+        return super().compute_loss(batch)
 
 
 class _Megabytes(Dataset):

@@ -84,9 +84,8 @@ def test_deletion_eviction_and_preemption_restart_a_job_without_spending_max_res
     job.kubectl("delete", "pod", names(job.live_pods())[0], "--wait=false")
     job.until(phase="Running", restarts=1)
 
-    victim = names(job.live_pods())[1]
-    eviction = json.dumps({"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": victim}})
-    kubectl("create", "--raw", f"/api/v1/namespaces/default/pods/{victim}/eviction", "-f", "-", stdin=eviction)
+    victim = job.live_pods()[1]
+    job.evict(victim)
     job.until(phase="Running", restarts=2)
 
     apply({"apiVersion": "scheduling.k8s.io/v1", "kind": "PriorityClass", "metadata": {"name": name}, "value": 1000})
@@ -97,7 +96,7 @@ def test_deletion_eviction_and_preemption_restart_a_job_without_spending_max_res
         kubectl("delete", "priorityclass", name)
     status = job.until(phase="Running", restarts=3)
     assert [failure["reason"] for failure in status["failures"]] == ["PodDeleted", "Evicted", "Preempted"]
-    assert status["failures"][1]["pod"] == victim
+    assert status["failures"][1]["pod"] == victim["metadata"]["name"]
 
 
 def test_running_out_of_memory_says_what_to_raise(start):

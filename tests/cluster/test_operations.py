@@ -1,49 +1,34 @@
 """What a platform team does to the operator, and what the operator may do."""
 
-import contextlib
-import os
 import signal
-from pathlib import Path
 
 import pytest
 
 from tests.cluster.kube import (
+    HACK,
     OPERATOR_NAMESPACE,
     REPO,
     WAITS,
     Refused,
     eventually,
-    get,
+    holder,
     kubectl,
+    leader,
     line,
     names,
     needs_own_cluster,
     run,
     shell,
+    uids,
 )
+from tests.cluster.processes import first_process
 
 CHART = REPO / "charts/kubetrain"
-HACK = REPO / "hack/cluster"
 OPERATOR = f"system:serviceaccount:{OPERATOR_NAMESPACE}:kubetrain"
 
 
 def helm(*arguments, namespace=OPERATOR_NAMESPACE, stdin=None):
     return run("helm", "--namespace", namespace, *arguments, stdin=stdin)
-
-
-def holder():
-    return get("lease", "kubetrain", "--namespace", OPERATOR_NAMESPACE).get("spec", {}).get("holderIdentity")
-
-
-def leader():
-    """The pod that holds the lease, once the pods of an earlier rollout have gone."""
-
-    def look():
-        pods = get("pods", "--namespace", OPERATOR_NAMESPACE, "-l", "app.kubernetes.io/name=kubetrain")["items"]
-        name = holder()
-        return [pod for pod in pods if pod["metadata"]["name"] == name and "deletionTimestamp" not in pod["metadata"]]
-
-    return eventually(look)[0]
 
 
 def may(user, *request):
@@ -53,10 +38,6 @@ def may(user, *request):
         if "error" in str(answer).lower():
             raise
         return False
-
-
-def uids(pods):
-    return [pod["metadata"]["uid"] for pod in pods]
 
 
 @pytest.mark.parametrize(
@@ -92,17 +73,6 @@ def test_a_job_in_the_operators_own_namespace_gets_no_pod(start):
     assert job.pods() == []
 
 
-def kill_dash_9(pod):
-    """From the machine, as nothing inside a container can kill its process 1."""
-    container = pod["status"]["containerStatuses"][0]["containerID"].removeprefix("containerd://")
-    for process in Path("/proc").glob("[0-9]*"):
-        with contextlib.suppress(FileNotFoundError, ProcessLookupError):
-            if container in (process / "cgroup").read_text():
-                os.kill(int(process.name), signal.SIGKILL)
-                return
-    pytest.fail(f"no process is in the container {container}")
-
-
 @needs_own_cluster
 def test_a_job_trains_on_while_the_leader_is_killed_the_api_server_restarts_and_the_chart_is_upgraded(
     start, name, tasks
@@ -115,7 +85,7 @@ def test_a_job_trains_on_while_the_leader_is_killed_the_api_server_restarts_and_
     def status_moves_again():
         job.until_iteration(job.status["progress"]["iteration"] + 2)
 
-    kill_dash_9(leader())
+    assert first_process(leader()).send(signal.SIGKILL)
     status_moves_again()
     run(HACK, "restart-apiserver")
     status_moves_again()
@@ -137,28 +107,6 @@ def test_a_job_trains_on_while_the_leader_is_killed_the_api_server_restarts_and_
     status = job.until(phase="Succeeded")
     assert (status["restarts"], status["progress"]["iteration"]) == (0, 1000)
     assert uids(job.pods()) == uids(pods)
-
-
-@needs_own_cluster
-def test_a_pod_that_stays_terminating_on_a_dead_node_is_replaced_by_the_standby_operator(start):
-    doomed = leader()["spec"]["nodeName"]
-    other = "node1" if doomed == "node2" else "node2"
-    brief = {"key": "node.kubernetes.io/unreachable", "operator": "Exists", "effect": "NoExecute"}
-    kubectl("cordon", other)
-    try:
-        job = start(shell(WAITS, tolerations=[{**brief, "tolerationSeconds": 1}], failurePolicy={"maxRestarts": 0}))
-        job.until(phase="Running")
-    finally:
-        kubectl("uncordon", other)
-    (lost,) = job.pods()
-
-    run(HACK, "stop", doomed)
-    try:
-        status = job.until(phase="Running", restarts=1)
-        assert [pod["spec"]["nodeName"] for pod in job.pods()] == [other]
-    finally:
-        run(HACK, "start", doomed)
-    assert [(f["reason"], f["node"], f["pod"]) for f in status["failures"]] == [("NodeLost", doomed, *names([lost]))]
 
 
 def test_uninstalling_leaves_jobs_running_and_a_namespaced_install_goes_away_with_its_namespace(start, namespace):

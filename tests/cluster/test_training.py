@@ -118,15 +118,16 @@ def test_the_others_wait_for_a_replica_0_that_starts_30_s_late(start, tasks):
     assert "it has no spec.output" in status["warnings"][0]
 
 
-def test_one_fault_that_takes_every_rank_down_counts_once_and_the_first_rank_is_blamed(start, tasks):
-    spec = {**line(tasks), "params": {"crash_rank": 1}, "iterations": 50, "replicas": 2}
+def test_a_poisoned_iteration_spends_the_restarts_once_each_and_is_named_with_its_rank(start, tasks):
+    spec = {**line(tasks), "task": "tasks:Poisoned", "shuffle": False, "batchSize": 24, "iterations": 50, "replicas": 2}
     job = start({**spec, "failurePolicy": {"maxRestarts": 2}})
     status = job.until(phase="Failed", state="INTERRUPTED", reason="WorkerError")
     assert status["restarts"] == 2
-    assert [(failure["rank"], failure["exitCode"]) for failure in status["failures"]] == [(1, 1)] * 3
-    assert "ValueError: the tenth step is cursed" in status["message"].splitlines()[0]
+    assert [(f["rank"], f["exitCode"], f["iteration"]) for f in status["failures"]] == [(1, 1, 10)] * 3
+    assert "at iteration 10: " in status["message"].splitlines()[0]
+    assert "ValueError: the last sample is cursed" in status["message"].splitlines()[0]
     assert "in compute_loss" in status["message"]
-    assert "the tenth step is cursed" in job.log(status["failures"][-1]["pod"])
+    assert "the last sample is cursed" in job.log(status["failures"][-1]["pod"])
 
 
 def test_200_mb_pass_through_dev_shm_and_threads_follow_the_cpu_limit(start, tasks):

@@ -13,7 +13,8 @@ from kubetrain_operator.model.job import Job
 
 _SHORTEST_SILENCE = 10  # A busy node can keep a healthy agent from answering for a few seconds.
 _PROBES = 5
-_FROZEN_GRACE_SECONDS = 1  # A frozen process does not act on SIGTERM.
+# A frozen process does not act on SIGTERM. The kubelet goes by this only if another container keeps the pod alive.
+_FROZEN_GRACE_SECONDS = 1
 _STARTUP_PERIOD = 2
 
 

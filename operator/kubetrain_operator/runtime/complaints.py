@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import logging
-import re
 import time
 from collections.abc import Iterable, Iterator
 
@@ -16,8 +15,7 @@ from kubetrain_operator.runtime.store import Store
 log = logging.getLogger(__name__)
 _TICK = 0.5  # One pod each time, however many wait, since the API server scans all events to answer.
 _INTERVAL = 5
-_KILLED = 137
-_PROBE_FAILED = re.compile(f"Container {TRAINER_CONTAINER} failed (liveness|startup) probe")
+_SIGNALLED = (137, 143)
 _STALE_AFTER = 150  # The kubelet repeats a warning about every two minutes while its cause lasts.
 
 
@@ -50,14 +48,14 @@ def _slow_starters(store: Store) -> Iterator[Pod]:
 
 
 async def ended_by_probe(client: Client, pods: Iterable[Pod | None]) -> frozenset[str]:
-    """Their UIDs. In a pod's status, such an end looks like any other SIGKILL."""
+    """Their UIDs. In a pod's status, such an end looks like that by any other signal."""
     found = set()
     for pod in pods:
-        if pod and pod.exit and pod.exit.code == _KILLED and not (pod.delete_by or pod.disruption):
-            selector = f"involvedObject.uid={pod.uid},reason=Killing"
+        if pod and pod.exit and pod.exit.code in _SIGNALLED and not (pod.delete_by or pod.disruption):
+            selector = f"involvedObject.uid={pod.uid},involvedObject.fieldPath=spec.containers{{{TRAINER_CONTAINER}}}"
             with contextlib.suppress(ApiError):  # The pod is replaced all the same, with a vaguer reason.
                 events = await client.request("GET", path_of("Event", pod.namespace), fieldSelector=selector)
-                if any(_PROBE_FAILED.search(event.get("message", "")) for event in events["items"]):
+                if {"Unhealthy", "Killing"} <= {event.get("reason") for event in events["items"]}:
                     found.add(pod.uid)
     return frozenset(found)
 

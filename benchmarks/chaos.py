@@ -1,0 +1,157 @@
+"""Strikes two jobs with a seeded series of faults, and compares their weights with those of unbroken runs.
+
+    hack/cluster exec .venv/bin/python -m benchmarks.chaos [--faults 100] [--seed 0]
+
+One job is `ddp` and one `ddp_fully_sharded`, and each gets every fault. They train until the last fault is over, and
+the unbroken runs then go as far. The seed fixes the faults and their victims, but not the instruction that they hit.
+"""
+
+import argparse
+import collections
+import functools
+import random
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+from safetensors.numpy import load_file
+
+from benchmarks.chaos_faults import OF_A_JOB, OF_THE_CLUSTER
+from benchmarks.cluster_runs import RUNS, diary, new_session
+from tests.cluster.kube import eventually
+
+STRATEGIES = ("ddp", "ddp_fully_sharded")
+# Of a hundred faults. A short run has one of each, from the top.
+SHARES = {
+    "SIGKILL a worker": 36,
+    "delete a pod": 11,
+    "SIGSTOP a worker": 15,
+    "SIGKILL an agent": 12,
+    "partition": 6,
+    "evict a pod": 8,
+    "kill the operator": 4,
+    "SIGSTOP an agent": 6,
+    "lose a node": 2,
+}
+TRAINING, SAVE, RECOVERY = "while training", "during a save", "during a recovery"
+SETTINGS = {
+    "failurePolicy": {"maxRestarts": 100_000, "stallTimeout": "4s", "startupTimeout": "60s"},
+    "terminationGracePeriodSeconds": 10,
+}
+PAUSE, SAVE_EVERY, PATIENCE = 0.1, 5, 300
+
+
+def schedule(count, dice):
+    """Pairs of a kind and a moment."""
+    rest = [kind for kind, share in SHARES.items() for _ in range(share - 1)]
+    dice.shuffle(rest)
+    kinds = ([*SHARES, *rest] * (count // 100 + 1))[:count]
+    dice.shuffle(kinds)
+    faults = []
+    for kind in kinds:
+        moments = [TRAINING, TRAINING, SAVE] if kind in OF_A_JOB else [TRAINING]
+        if faults and faults[-1][0] in OF_A_JOB and kind != "lose a node":
+            moments.append(RECOVERY)
+        faults.append((kind, dice.choice(moments)))
+    return faults
+
+
+class Target:
+    def __init__(self, job, seed):
+        self.job, self.dice, self.victims_gone = job, random.Random(seed), []
+
+    def until_training(self):
+        eventually(lambda: all(gone() for gone in self.victims_gone), seconds=PATIENCE)
+        self.victims_gone.clear()
+        enough, since = len(diary(self.job.name, 0)) + 3, time.monotonic()
+        while len(diary(self.job.name, 0)) < enough:
+            time.sleep(0.1)
+            if time.monotonic() - since > 10:
+                status = self.job.status
+                assert status["phase"] != "Failed", f"{self.job.name} has failed: {status}"
+                assert time.monotonic() - since < PATIENCE, f"{self.job.name} is stuck: {status}"
+                time.sleep(1)
+
+    def _await(self, moment, delay):
+        if moment == SAVE:  # A checkpoint's folder is there before its files and its manifest.
+            folder, deadline = RUNS / self.job.name / "output/checkpoints", time.monotonic() + PATIENCE
+            before = set(folder.glob("*"))
+            while set(folder.glob("*")) <= before:
+                assert time.monotonic() < deadline, f"{self.job.name} does not save: {self.job.status}"
+                time.sleep(0.002)
+        elif moment == TRAINING:
+            time.sleep(delay * PAUSE * SAVE_EVERY)
+
+    def strike(self, kind, moment):
+        await_moment = functools.partial(self._await, moment, self.dice.random())
+        self.victims_gone.append(OF_A_JOB[kind](self.job, self.dice, await_moment))
+
+
+def rampage(targets, faults, dice):
+    began = time.monotonic()
+    with ThreadPoolExecutor(len(targets)) as pool:
+
+        def on_each(method, *arguments):
+            list(pool.map(lambda target: method(target, *arguments), targets))
+
+        for number, (kind, moment) in enumerate(faults):
+            if moment == RECOVERY:  # A worker is back in a fraction of a second, and a pod in several.
+                time.sleep(dice.random() * (0.1 if faults[number - 1][0] == "SIGKILL a worker" else 5))
+            else:
+                on_each(Target.until_training)
+            print(f"{time.monotonic() - began:5.0f} s  {number + 1:3}  {kind} {moment}", flush=True)
+            if kind in OF_A_JOB:
+                on_each(Target.strike, kind, moment)
+            else:
+                OF_THE_CLUSTER[kind](dice, lambda: on_each(Target.until_training))
+        on_each(Target.until_training)
+
+
+def weights(job):
+    tensors = load_file(RUNS / job.name / "output/model.safetensors")
+    return {name: (array.dtype, array.shape, array.tobytes()) for name, array in tensors.items()}
+
+
+def run_chaos(count, seed, replicas=3, devices=1):
+    """Returns the final status of each strategy's job, and whether its weights are those of the unbroken run."""
+    dice, shape = random.Random(seed), {"replicas": replicas, "devices": devices}
+    faults = schedule(count, dice)
+    with new_session("chaos") as session:
+        saving = {"checkpoint": {"trigger": f"{SAVE_EVERY} iterations"}}
+        jobs = [session.start(n, PAUSE, strategy=s, **shape, **saving, **SETTINGS) for n, s in enumerate(STRATEGIES)]
+        try:
+            rampage([Target(job, dice.random()) for job in jobs], faults, dice)
+            for job in jobs:
+                (RUNS / job.name / "enough").touch()
+            statuses = [job.until(phase="Succeeded") for job in jobs]
+        except Exception:
+            for job in jobs:
+                print(job.status, job.recent_logs(), file=sys.stderr)
+            raise
+        unbroken = [
+            session.start(f"whole{n}", 0, strategy=strategy, iterations=status["progress"]["iteration"], **shape)
+            for n, (strategy, status) in enumerate(zip(STRATEGIES, statuses, strict=True))
+        ]
+        for job in unbroken:
+            ended = eventually(lambda job=job: job.status, lambda status: "completionTime" in status, seconds=900)
+            assert (ended["phase"], ended["restarts"]) == ("Succeeded", 0), f"the reference was not unbroken: {ended}"
+        same = [weights(job) == weights(whole) for job, whole in zip(jobs, unbroken, strict=True)]
+    print("moments:", dict(collections.Counter(moment for _, moment in faults)))
+    return dict(zip(STRATEGIES, zip(statuses, same, strict=True), strict=True))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    for name, default in (("faults", 100), ("seed", 0), ("replicas", 3), ("devices", 1)):
+        parser.add_argument(f"--{name}", type=int, default=default)
+    options = parser.parse_args()
+    results = run_chaos(options.faults, options.seed, options.replicas, options.devices)
+    for strategy, (status, same) in results.items():
+        verdict = "bit-identical to" if same else "DIFFERENT FROM"
+        print(f"{strategy}: {status['progress']['iteration']} iterations, weights {verdict} the unbroken run's")
+        print(f"  {status['restarts']} restarts: {status['restartsByReason']}\n  {status['goodput']}")
+    sys.exit(0 if all(same for _, same in results.values()) else 1)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,188 @@
+"""A task's workers and pods are lost, one at a time, and the rest go on."""
+
+import signal
+
+import pytest
+
+from benchmarks.chaos import run_chaos
+from benchmarks.cluster_runs import RUNS
+from tests.cluster.conftest import starting_jobs
+from tests.cluster.kube import (
+    BUSYBOX,
+    HACK,
+    OPERATOR_NAMESPACE,
+    eventually,
+    kubectl,
+    leader,
+    line,
+    names,
+    needs_own_cluster,
+    prometheus,
+    run,
+    set_gpus,
+    spread_over_nodes,
+    uids,
+)
+from tests.cluster.processes import first_process, processes_of
+
+
+def endless(tasks, name, **policy):
+    """It saves only when it is told to stop, so whatever else it keeps was rescued."""
+    return {
+        **line(tasks),
+        "params": {"pause": 0.1},
+        "replicas": 2,
+        "iterations": 100_000,
+        "output": f"pvc://runs/{name}",
+        "checkpoint": {"trigger": "1000 hours"},
+        "failurePolicy": {"maxRestarts": 99, "stallTimeout": "5s", **policy},
+        "terminationGracePeriodSeconds": 8,
+        "podTemplate": spread_over_nodes(name),
+    }
+
+
+@pytest.fixture(scope="module")
+def job(tasks):
+    name = f"{tasks['configMap']}-endless"
+    with starting_jobs(name) as start:
+        yield start(endless(tasks, name))
+
+
+def steady(job):
+    job.until(lambda status: "progress" in status, state="RUNNING")
+    return job.until_iteration(job.status["progress"]["iteration"] + 3), job.live_pods()
+
+
+def recovered(job, before):
+    """The status once it trains again, and the one failure since `before`."""
+    status = job.until(
+        lambda now: now["restarts"] > before["restarts"] and "resumed" in now["failures"][-1], phase="Running"
+    )
+    assert status["restarts"] == before["restarts"] + 1, status["failures"]
+    failure = status["failures"][-1]
+    assert failure["resumed"]["iteration"] >= before["progress"]["iteration"], failure
+    return status, failure
+
+
+@pytest.mark.parametrize("replica", [1, 0])
+def test_a_deleted_pod_is_replaced_alone(job, replica):
+    before, pods = steady(job)
+    job.kubectl("delete", "pod", names(pods)[replica], "--wait=false")
+    status, failure = recovered(job, before)
+    assert (failure["reason"], failure["pod"]) == ("PodDeleted", names(pods)[replica])
+    assert status.get("countedRestarts") == before.get("countedRestarts")
+    now = job.live_pods()
+    assert [old == new for old, new in zip(uids(pods), uids(now), strict=True)] == [replica != 0, replica != 1]
+    assert now[replica]["spec"]["hostname"] == pods[replica]["spec"]["hostname"]
+    assert status["goodput"]["recoveringSeconds"] > before["goodput"]["recoveringSeconds"]
+
+
+def test_a_worker_is_restarted_with_no_operator_and_status_catches_up(job):
+    before, pods = steady(job)
+    operator = ("deployment/kubetrain", "--namespace", OPERATOR_NAMESPACE)
+    replicas = kubectl("get", *operator, "-o", "jsonpath={.spec.replicas}")
+    kubectl("scale", *operator, "--replicas=0")
+    try:
+        kubectl("wait", "--for=delete", "pods", "--all", "--namespace", OPERATOR_NAMESPACE, "--timeout=100s")
+        # Only a worker that trains takes the second file away.
+        wait = "while [ -e /tmp/{0} ]; do sleep 0.1; done".format
+        job.exec(pods[1], f"touch /tmp/die; {wait('die')}; touch /tmp/ping; {wait('ping')}")
+        assert job.status["restarts"] == before["restarts"]
+    finally:
+        kubectl("scale", *operator, f"--replicas={replicas}")
+    status, failure = recovered(job, before)
+    assert (failure["reason"], failure["rank"], failure["exitCode"]) == ("WorkerKilled", 1, 137)
+    assert (failure["pod"], failure["resumed"]["source"]) == (names(pods)[1], "Rescue")
+    assert uids(job.live_pods()) == uids(pods)
+    assert status["goodput"]["recoveringSeconds"] > before["goodput"]["recoveringSeconds"]
+    eventually(job.event_reasons, lambda reasons: "WorkerKilled" in reasons)
+
+
+def test_a_hang_is_named_with_its_rank_and_stack(job):
+    before, pods = steady(job)
+    job.exec(pods[1], "touch /tmp/hang")
+    _, failure = recovered(job, before)
+    assert (failure["reason"], failure["rank"], failure["pod"]) == ("Stalled", 1, names(pods)[1])
+    assert "wait_for_ever" in failure["message"]
+    assert uids(job.live_pods()) == uids(pods)
+
+
+@needs_own_cluster
+def test_prometheus_keeps_a_pods_series_through_a_restart_in_place(job):
+    _, pods = steady(job)
+    series = f'kubetrain_iterations_total{{pod="{names(pods)[0]}"}}'
+    eventually(lambda: prometheus(series))
+    before = job.status
+    job.exec(pods[0], "touch /tmp/die")
+    status, failure = recovered(job, before)
+    eventually(lambda: prometheus(series), lambda values: values and values[0] > failure["resumed"]["iteration"])
+    assert prometheus(f"resets({series}[10m])") == [0]
+    counted = f'max(kubetrain_job_restarts_total{{trainingjob="{job.name}", reason="WorkerKilled"}})'
+    eventually(lambda: prometheus(counted), lambda values: values == [status["restartsByReason"]["WorkerKilled"]])
+
+
+@needs_own_cluster
+def test_the_kubelet_ends_a_frozen_agent_and_only_its_pod_is_replaced(job):
+    _, pods = steady(job)
+    eventually(job.live_pods, lambda pods: pods[1]["status"]["containerStatuses"][0]["started"])
+    first_process(pods[1]).send(signal.SIGSTOP)
+    status = job.until(
+        lambda status: any(f.get("pod") == names(pods)[1] and "inPlace" not in f for f in status.get("failures", []))
+    )
+    assert (status["failures"][-1]["reason"], status["failures"][-1]["exitCode"]) == ("Stalled", 137)
+    assert uids(steady(job)[1])[0] == uids(pods)[0]
+
+
+@needs_own_cluster
+@pytest.mark.parametrize(("away", "back"), [("stop", "start"), ("cut", "mend")])
+def test_a_pod_that_comes_back_from_the_dead_neither_joins_nor_saves(start, name, tasks, away, back):
+    """A node that is only cut off keeps its pod running, with the output in reach. The operator leads from it too."""
+    doomed = leader()["spec"]["nodeName"]
+    brief = {"key": "node.kubernetes.io/unreachable", "operator": "Exists", "effect": "NoExecute"}
+    job = start({**endless(tasks, name), "tolerations": [{**brief, "tolerationSeconds": 1}]})
+    before, pods = steady(job)
+    (lost,) = [pod for pod in pods if pod["spec"]["nodeName"] == doomed]
+
+    run(HACK, away, doomed)
+    try:
+        status = job.until(lambda now: now.get("restartsByReason", {}).get("NodeLost") == 1, state="RUNNING")
+        assert bool(processes_of(lost)) == (away == "cut")
+        replaced = job.live_pods()
+    finally:
+        run(HACK, back, doomed)
+    eventually(lambda: processes_of(lost), lambda processes: not processes)  # Its kubelet has sent it SIGTERM.
+
+    failure = status["failures"][-1]
+    assert (failure["reason"], failure["node"], failure["pod"]) == ("NodeLost", doomed, *names([lost]))
+    assert failure["resumed"]["source"] == "Rescue"
+    assert failure["resumed"]["iteration"] >= before["progress"]["iteration"]
+    assert set(uids(pods)) - set(uids(replaced)) == set(uids([lost]))
+    after, now = steady(job)
+    assert (after["restarts"], uids(now), after.get("countedRestarts")) == (status["restarts"], uids(replaced), None)
+    assert list((RUNS / name).glob("checkpoints/*/manifest.json")) == []
+
+
+def test_with_no_room_for_a_replacement_the_other_saves_and_is_released_until_both_fit(start, name, tasks, gpu_node):
+    one_gpu = {"name": "holds-a-gpu", "restartPolicy": "Always", "resources": {"limits": {"nvidia.com/gpu": 1}}}
+    holder = {**one_gpu, "image": BUSYBOX, "command": ["sh", "-c", "trap exit TERM; sleep inf & wait"]}
+    set_gpus(gpu_node, 2)
+    job = start({**endless(tasks, name), "podTemplate": {"spec": {"initContainers": [holder]}}})
+    before, pods = steady(job)
+    set_gpus(gpu_node, 1)
+    job.kubectl("delete", "pod", names(pods)[1], "--wait=false")
+    job.until(phase="Restarting", reason="Unschedulable")
+    assert uids(pods)[0] in uids(job.live_pods())
+
+    job.patch(failurePolicy={"startupTimeout": "1s"})
+    job.until(lambda status: "all were released" in status["message"])
+    job.patch(failurePolicy={"startupTimeout": "5m"})
+    eventually(job.live_pods, lambda live: not set(uids(live)) & set(uids(pods)))
+    set_gpus(gpu_node, 2)
+    assert recovered(job, before)[1]["resumed"]["source"] == "Checkpoint"
+
+
+@needs_own_cluster
+def test_a_short_chaos_run_ends_with_the_weights_of_an_unbroken_one():
+    results = run_chaos(count=7, seed=0, replicas=2)
+    assert {strategy: same for strategy, (_, same) in results.items()} == {"ddp": True, "ddp_fully_sharded": True}
+    assert all(status["restarts"] >= 3 for status, _ in results.values())

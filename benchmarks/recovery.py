@@ -72,7 +72,7 @@ class Training:
         until(lambda: len(self.diary(0)) >= before + count)
 
     def kill(self, rank):
-        """Returns the seconds from that rank's last iteration to its first after the fault, and how many were redone."""
+        """Returns the seconds from that rank's last iteration to its next, and how many were redone."""
         redone_before = self.redone()
         os.kill(self.workers()[rank], signal.SIGKILL)
         time.sleep(0.01)
@@ -165,9 +165,7 @@ def steady_kills(minutes):
         ]
         made, redone = [each[-1] - each[0] for each in done], broken.redone()
         restarts = json.loads((broken.folder / "output/status.json").read_text())["restarts"]
-    print(
-        f"\n{kills} kills and {restarts} restarts in {minutes:g} minutes: {made[0]} iterations beside {made[1]} unbroken,"
-    )
+    print(f"\n{kills} kills, {restarts} restarts, {minutes:g} minutes: {made[0]} iterations beside {made[1]} unbroken,")
     print(f"{made[0] / made[1]:.1%} of the throughput, {redone} redone.")
     return made[0] / made[1] >= 0.95 and not redone and restarts == kills
 

@@ -19,7 +19,7 @@ from kubetrain.api.seat import listen
 from kubetrain.checkpoints.storage import open_storage
 from kubetrain.cli.main import main
 from kubetrain.conformance.ranks import on_ranks
-from tests.support.processes import until
+from tests.support.processes import job_file, kubetrain, until
 from tests.support.tasks import Noisy, assert_same, at, fit, sigterm_at, weights_of
 
 pytestmark = pytest.mark.slow
@@ -187,3 +187,19 @@ def test_a_second_writer_to_a_prefix_is_refused(output):
             fit(output=output)
 
     assert fit(output=output, extensions=[kt.make_extension(at(1))(second)]).state == "FINISHED"
+
+
+def test_the_log_lines_that_only_rank_0_had_are_handed_on_by_a_survivor(link, tmp_path):
+    output, here = f"s3://runs/{uuid.uuid4().hex}", "tests.support.faults"
+    job = job_file(
+        tmp_path,
+        task=f"{here}:Fragile",
+        extensions=[{"type": f"{here}:Witness"}],
+        env=[{"name": "PLAN", "value": "kill 0 forward 4,kill 0 forward 9"}],
+        checkpoint={"trigger": "5 iterations"},
+        **{"replicas": 2, "batchSize": 8, "epochs": 3, "output": output},
+    )
+    done = kubetrain("run", job, cwd=tmp_path)
+    assert (done.returncode, done.stderr.count("Rescued iteration")) == (0, 2), done.stderr
+    lines = open_storage(output).read("log.jsonl").splitlines()
+    assert [json.loads(line)["iteration"] for line in lines] == list(range(1, 13))

@@ -1,6 +1,11 @@
 """Restarts in place under `kubetrain run`. The oracle is the same job, unbroken."""
 
+import contextlib
 import json
+import os
+import random
+import signal
+import time
 from collections import Counter
 from typing import NamedTuple
 
@@ -9,7 +14,7 @@ import torch
 from safetensors.torch import load_file
 
 from tests.support.faults import notes
-from tests.support.processes import job_file, kubetrain, running, until
+from tests.support.processes import children_of, job_file, kubetrain, running, until
 from tests.support.tasks import assert_same, log_of, status_of
 
 pytestmark = pytest.mark.slow
@@ -156,6 +161,13 @@ def test_a_state_is_handed_on_only_where_a_whole_one_survives(tmp_path, changes,
     assert [each[2] for each in found.story()] == sources
 
 
+def test_early_stopping_that_is_called_again_counts_once_and_still_stops(tmp_path):
+    stopping = {"type": f"{HERE}:InjuredStopping", "options": {"monitor": "index", "patience": 3, "minDelta": 1000}}
+    extensions = [{"type": f"{HERE}:Witness"}, stopping]
+    found = run(tmp_path, "kill 0 stopping 2,kill 1 stopping 4", extensions=extensions)
+    assert (found.code, len(found.failures), len(log_of(tmp_path / "out"))) == (0, 2, 4), found.printed
+
+
 def test_a_job_with_no_output_is_rescued_too(tmp_path):
     extensions = [{"type": f"{HERE}:Witness"}]
     found = run(tmp_path, "kill 0 forward 6", output=None, checkpoint=None, extensions=extensions)
@@ -184,3 +196,25 @@ def test_a_survivor_is_rescued_from_the_gpu(tmp_path, replicas, plan):
     found = run(tmp_path / "broken", plan, {"stallTimeout": "10s"}, **on_gpus)
     assert_same_run(found, run(tmp_path / "unbroken", **on_gpus))
     assert {each[2] for each in found.story()} == {"Rescue"}
+
+
+def test_workers_killed_at_random_moments_leave_the_same_model_and_log(tmp_path):
+    """Not at planned places: in a collective, between two lines, while handing on, while starting again."""
+    chance, broken = random.Random(0), tmp_path / "broken"
+    changes = {"epochs": 10**6, "checkpoint": {"trigger": "7 iterations"}, "extensions": JOB["extensions"][1::2]}
+    broken.mkdir()
+    with running("run", write_job(broken, policy={"maxRestarts": 1000}, **changes), cwd=broken) as process:
+        for _ in range(int(os.environ.get("KILLS", 20))):
+            steps = len(notes(broken, "step"))
+            until(lambda steps=steps: len(notes(broken, "step")) > steps + 4 or process.poll())
+            for pause in [0.05, 0.3][: chance.choice([1, 1, 2])]:
+                time.sleep(chance.random() * pause)
+                agent = chance.choice(children_of(process.pid))
+                for worker in [each for parent in children_of(agent) for each in children_of(parent)]:
+                    with contextlib.suppress(ProcessLookupError):
+                        os.kill(worker, signal.SIGKILL)
+        (broken / "enough").touch()
+        found = Run(broken, process.wait(200), (broken / "printed").read_text())
+    assert found.code == 0, found.printed
+    last = status_of(broken / "out")["progress"]["iteration"]
+    assert_same_run(found, run(tmp_path / "unbroken", **changes, env=[{"name": "ENOUGH", "value": str(last)}]))

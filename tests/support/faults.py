@@ -101,8 +101,6 @@ class Fragile(Noisy):
         injure("forward" if self.training else "evaluation", Now.trainer.iteration + self.training)
         if os.environ.get("SLOW") == str(Now.trainer.rank):
             time.sleep(0.05)
-            if Path("enough").exists():
-                Now.trainer.stop()
         return loss
 
     def make_optimizer(self):
@@ -127,6 +125,8 @@ class Witness(kt.Extension):
     def __call__(self, trainer):
         injure("extension", trainer.iteration)
         note("extension", trainer.rank, trainer.iteration)
+        if Path("enough").exists() or os.environ.get("ENOUGH") == str(trainer.iteration):
+            trainer.stop()
 
     def state_dict(self):
         injure("save", Now.trainer.iteration)
@@ -137,6 +137,12 @@ class Witness(kt.Extension):
 
     def finalize(self, trainer):
         injure("end", trainer.iteration)
+
+
+class InjuredStopping(kt.EarlyStopping):
+    def __call__(self, trainer):
+        injure("stopping", trainer.iteration)
+        super().__call__(trainer)
 
 
 def shrink(trainer):

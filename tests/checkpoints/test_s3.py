@@ -191,11 +191,12 @@ def test_a_second_writer_to_a_prefix_is_refused(output):
 
 def test_the_log_lines_that_only_rank_0_had_are_handed_on_by_a_survivor(link, tmp_path):
     output, here = f"s3://runs/{uuid.uuid4().hex}", "tests.support.faults"
+    credentials = [{"name": name, "value": value} for name, value in os.environ.items() if name.startswith("AWS_")]
     job = job_file(
         tmp_path,
         task=f"{here}:Fragile",
         extensions=[{"type": f"{here}:Witness"}],
-        env=[{"name": "PLAN", "value": "kill 0 forward 4,kill 0 forward 9"}],
+        env=[{"name": "PLAN", "value": "kill 0 forward 4,kill 0 forward 9"}, *credentials],
         checkpoint={"trigger": "5 iterations"},
         **{"replicas": 2, "batchSize": 8, "epochs": 3, "output": output},
     )

@@ -127,6 +127,12 @@ def test_an_agent_that_is_killed_or_frozen_is_replaced_alone(tmp_path, unbroken)
     assert found.story() == [("WorkerKilled", None, "Rescue", 2), ("Stalled", None, "Rescue", 8)]
 
 
+def test_training_does_not_depend_on_the_warm_parent(tmp_path, unbroken):
+    found = run(tmp_path, "stop-parent 1 forward 2,kill 1 forward 3,kill-parent 0 forward 5,kill 1 forward 9")
+    assert_same_run(found, unbroken)
+    assert found.story()[:2] == [("WorkerKilled", 1, "Rescue", 2), ("WorkerKilled", 1, "Rescue", 8)]
+
+
 def test_a_poisoned_iteration_spends_the_restarts_is_named_and_what_came_before_is_saved(tmp_path, unbroken):
     found = run(tmp_path, "poison 1 forward 8", {"maxRestarts": 2})
     assert found.code == 1

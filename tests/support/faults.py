@@ -57,6 +57,8 @@ INJURIES = {
     "hang": hang_for_ever,
     "dawdle": lambda: time.sleep(5),
     "kill-agent": _kill_agent,
+    "kill-parent": lambda: os.kill(os.getppid(), signal.SIGKILL),
+    "stop-parent": lambda: os.kill(os.getppid(), signal.SIGSTOP),
     "freeze-agent": _freeze_agent,
 }
 
@@ -146,6 +148,6 @@ class InjuredStopping(kt.EarlyStopping):
 
 
 def shrink(trainer):
-    """Changes the weights, so a second call for one iteration would show."""
+    """Changes the weights, so a second call for one iteration would show, and so would another random draw."""
     with torch.no_grad():
-        trainer.task.net[0].bias.mul_(0.9)
+        trainer.task.net[0].bias.mul_(1 - torch.rand(()) / 10)

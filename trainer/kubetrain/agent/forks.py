@@ -5,14 +5,18 @@ import multiprocessing
 import multiprocessing.context
 import multiprocessing.forkserver
 import os
+import shutil
+import signal
 import socket
 import threading
+import time
 from pathlib import Path
 from typing import Any
 
 from kubetrain.agent.crew import Crew, Launcher, Round
+from kubetrain.agent.stacks import is_stopped
 from kubetrain.agent.watchdog import Watchdog
-from kubetrain.agent.workers import RESCUE_FOLDER, Workers
+from kubetrain.agent.workers import COPIES_FOLDER, RESCUE_FOLDER, Workers
 from kubetrain.api.assignment import Assignment
 from kubetrain.api.seat import usable_cpus
 
@@ -57,26 +61,37 @@ class Forks(Launcher):
         # Left on, NCCL's watchdog would end a survivor, and its state with it. Ours bounds a hang.
         os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "0")
         warm_up(assignment.spec.device_count)
-        self._first_fork = threading.Thread(target=self._wait_until_warm, name="warm", daemon=True)
-        self._first_fork.start()
+        self._is_warm = False
+        for duty in (self._wait_until_warm, _keep_parent_awake):
+            threading.Thread(target=duty, name=duty.__name__, daemon=True).start()
 
     @property
     def is_ready(self) -> bool:
-        return not self._first_fork.is_alive()
+        return self._is_warm
 
     def start(self, round: Round, store: socket.socket | None) -> Crew:
         _reap_orphans()
+        shutil.rmtree(round.folder / COPIES_FOLDER, ignore_errors=True)
+        (round.folder / COPIES_FOLDER).mkdir(exist_ok=True)
         return Workers(round, store, _fork, self._watchdog)
 
     def save(self, generation: int) -> None:
         if self._assignment.spec.output and any(self._rescue_folder.iterdir()):
             _fork("save", self._assignment, generation, self._rescue_folder).join()
 
-    @staticmethod
-    def _wait_until_warm() -> None:
-        try:
+    def _wait_until_warm(self) -> None:
+        with contextlib.suppress(OSError, EOFError):  # The first round meets the same error, and reports it.
             process = _forks.Process()
             process.start()
             process.join()
-        except (OSError, EOFError):
-            pass  # The first round meets the same error, and reports it.
+        self._is_warm = True
+
+
+def _keep_parent_awake() -> None:
+    """Forks and exit codes come through it, so the agent would wait for ever for one that a signal has stopped."""
+    server: Any = multiprocessing.forkserver._forkserver  # type: ignore[attr-defined]
+    while True:
+        time.sleep(1)
+        if (pid := server._forkserver_pid) and is_stopped(pid):
+            with contextlib.suppress(OSError):
+                os.kill(pid, signal.SIGCONT)

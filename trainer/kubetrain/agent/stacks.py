@@ -53,7 +53,15 @@ def is_compiling(stack: list[str]) -> bool:
 
 
 def is_stopped(pid: int) -> bool:
+    return _state_of(pid) == "T"
+
+
+def is_alive(pid: int) -> bool:
+    return _state_of(pid) not in (None, "Z")
+
+
+def _state_of(pid: int) -> str | None:
     try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] == "T"
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0]
     except OSError:
-        return False
+        return None

@@ -16,7 +16,7 @@ from kubetrain.agent.coordinator import restarts_left
 from kubetrain.agent.crew import Round
 from kubetrain.agent.lifeline import Lifeline, end_forks_with_this_process
 from kubetrain.agent.stacks import offer_stack
-from kubetrain.agent.workers import HEARTBEAT, METRICS, RESCUE_FOLDER, SIGNALLED
+from kubetrain.agent.workers import COPIES_FOLDER, HEARTBEAT, METRICS, RESCUE_FOLDER, SIGNALLED
 from kubetrain.api.assignment import Assignment
 from kubetrain.api.construct import load
 from kubetrain.api.enums import TrainerState
@@ -27,6 +27,7 @@ from kubetrain.api.seat import Seat
 from kubetrain.api.spec.training import CheckpointPolicy
 from kubetrain.checkpoints.claim import ClaimLost, holder_for
 from kubetrain.checkpoints.parcel import save_as_checkpoint
+from kubetrain.checkpoints.storage import Storage
 from kubetrain.extensions import outlet
 from kubetrain.extensions.pulse import pulse
 from kubetrain.strategies import meeting
@@ -47,6 +48,7 @@ def main(round: Round, seat: Seat, pulse_file: Path, stack_file: Path, line: Any
         end_forks_with_this_process()
     pulse.share(pulse_file)
     offer_stack(stack_file)
+    Storage.copies_folder = round.folder / COPIES_FOLDER
     worker = _Worker(round, seat, line)
     try:
         worker.send(Heartbeat(state=worker.train(store)))

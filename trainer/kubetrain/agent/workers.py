@@ -15,7 +15,7 @@ from typing import Any
 
 from kubetrain.agent.crew import Crew, Round
 from kubetrain.agent.messages import Stall
-from kubetrain.agent.stacks import is_stopped, stacks_of
+from kubetrain.agent.stacks import is_alive, is_stopped, stacks_of
 from kubetrain.agent.watchdog import Watchdog, Watched
 from kubetrain.api.enums import TrainerState
 from kubetrain.api.heartbeat import MISCONFIGURED, STALLED, WORKER_ERROR, WORKER_KILLED, Fault, Heartbeat
@@ -25,7 +25,9 @@ from kubetrain.extensions.pulse import Pulse, Stage
 
 HEARTBEAT, METRICS, SIGNALLED = b"H", b"M", b"S"
 """The first byte of a worker's message."""
-RESCUE_FOLDER = "rescue"
+RESCUE_FOLDER, COPIES_FOLDER = "rescue", "copies"
+_NO_EXIT_CODE = 255
+"""What multiprocessing says of all its workers once the warm parent has died, even of those that live."""
 
 _SECONDS_TO_EXPLAIN = 3.0
 """For a worker that has nothing to hand on, but may have something to say and a claim to give up."""
@@ -45,6 +47,15 @@ class _Worker:
     last_seen: tuple[int, float] = (-1, 0.0)
     """After the round was broken off: its ticks, and when they last changed."""
 
+    def exit_code(self) -> int | None:
+        code: int | None = self.process.exitcode
+        return None if code == _NO_EXIT_CODE and is_alive(self.watched.pid) else code
+
+    def send(self, number: int) -> None:
+        if self.exit_code() is None:
+            with contextlib.suppress(OSError):
+                os.kill(self.watched.pid, number)
+
 
 class Workers(Crew):
     def __init__(self, round: Round, store: socket.socket | None, fork: Callable[..., Any], watchdog: Watchdog) -> None:
@@ -63,16 +74,19 @@ class Workers(Crew):
 
     def waitables(self) -> list[Any]:
         running = self._running()
-        return [*(each.line for each in running if not each.line.closed), *(each.process.sentinel for each in running)]
+        lines = [each.line for each in running if not each.line.closed]
+        return lines + [each.process.sentinel for each in running if each.process.exitcode != _NO_EXIT_CODE]
 
     def poll(self, policy: FailurePolicy) -> Stall | None:
         for worker in self._running():
-            exit_code = worker.process.exitcode  # Read first, so that no last message is missed.
+            exit_code = worker.exit_code()  # Read first, so that no last message is missed.
             self._receive(worker)
             if exit_code is not None:
                 self._note_end(worker, exit_code)
             elif self._is_broken_off:
                 self._bound(worker, min(seconds_in(policy.stall_timeout), _SECONDS_TO_HAND_ON))
+            elif worker.beat.state is TrainerState.FINISHED and is_stopped(worker.watched.pid):
+                worker.send(signal.SIGCONT)
         if self._is_broken_off:
             return None
         at_work = [each.watched for each in self._running() if each.beat.state is not TrainerState.FINISHED]
@@ -91,7 +105,7 @@ class Workers(Crew):
 
     def stop(self) -> None:
         for worker in self._running():
-            worker.process.terminate()
+            worker.send(signal.SIGTERM)
 
     def break_off(self, cause: Fault | None) -> None:
         self._is_broken_off = True
@@ -140,7 +154,7 @@ class Workers(Crew):
     def _condemn(worker: _Worker) -> None:
         """Each leads a process group, so what it has started goes with it."""
         worker.is_condemned = True
-        worker.process.kill()
+        worker.send(signal.SIGKILL)
         with contextlib.suppress(OSError):
             os.killpg(worker.watched.pid, signal.SIGKILL)
 

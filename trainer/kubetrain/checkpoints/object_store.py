@@ -18,7 +18,7 @@ class ObjectStore(Storage):
         scheme, _, self._root = self.location.partition("://")
         # Other processes write here too, so no listing may be remembered.
         self._files = fsspec.filesystem(scheme, use_listings_cache=False, skip_instance_cache=True)
-        self._copies = tempfile.TemporaryDirectory(prefix="kubetrain-")
+        self._copies = tempfile.TemporaryDirectory(prefix="kubetrain-", dir=self.copies_folder)
 
     def read(self, name: str, start: int = 0, size: int | None = None) -> bytes:
         with self._at(name) as path:

@@ -78,9 +78,13 @@ def write(folder: Path, standing: Sequence[int], capture: Callable[[], Any], on_
             draft.rename(path)
         finally:
             draft.unlink(missing_ok=True)
-        for other in folder.glob(f"*{_SUFFIX}"):
-            if _standing_of(other) < tuple(standing):
-                other.unlink(missing_ok=True)
+        discard(folder, tuple(standing))
+
+
+def discard(folder: Path, below: tuple[int, ...]) -> None:
+    for path in folder.glob(f"*{_SUFFIX}"):
+        if _standing_of(path) < below:
+            path.unlink(missing_ok=True)
 
 
 def clear_drafts(folder: Path) -> None:

@@ -8,6 +8,7 @@ import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import ClassVar
 
 from kubetrain.api.errors import MisconfigurationException
 from kubetrain.api.location import is_in_object_store, resolve
@@ -17,6 +18,9 @@ Bytes = bytes | memoryview
 
 class Storage(ABC):
     """Names are relative, with `/`. Every failure is an OSError; a missing file is a FileNotFoundError."""
+
+    copies_folder: ClassVar[Path | None] = None
+    """Where local copies go, if someone clears that up after a process that was killed."""
 
     def __init__(self, location: str) -> None:
         self.location = location.rstrip("/") or location

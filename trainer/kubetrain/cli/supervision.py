@@ -26,7 +26,7 @@ class Supervision:
         self._last_words: dict[int, Heartbeat] = {}
         self._latest, self._pace = Heartbeat(), Pace(_LOOK_SECONDS)
         self._frozen_for = [0.0] * spec.replicas
-        self._stop_at = self._kill_at = float("inf")
+        self._stop_at = self._kill_at = self._dismiss_at = float("inf")
 
     def outcome(self) -> Heartbeat:
         """Waits for the job's end."""
@@ -43,6 +43,10 @@ class Supervision:
             if not self._has_asked and (self._signals or now > self._stop_at):
                 grace: float = self._spec.termination_grace_period_seconds
                 self._kill_at = now + (grace if self._signals or self._spec.has_agent else _SECONDS_FOR_A_COMMAND)
+                for process in processes:
+                    process.terminate()
+            if now > self._dismiss_at:
+                self._dismiss_at = float("inf")
                 for process in processes:
                     process.terminate()
             time.sleep(_POLL_SECONDS)
@@ -79,7 +83,9 @@ class Supervision:
                 self._latest, state=beat.state, fault=None if self._has_asked or self._signals else beat.fault
             )
         self._last_words[replica] = beat
-        if beat.state is not TrainerState.FINISHED:
+        if beat.state is TrainerState.FINISHED and self._spec.has_agent:
+            self._dismiss_at = now + _SECONDS_TO_EXPLAIN  # Only one that has missed the end takes notice of SIGTERM.
+        elif beat.state is not TrainerState.FINISHED:
             self._stop_at = min(
                 self._stop_at, now + (0 if self._spec.has_agent and not beat.fault else _SECONDS_TO_EXPLAIN)
             )

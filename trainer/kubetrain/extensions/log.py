@@ -41,7 +41,7 @@ class Log(Extension):
     def initialize(self, trainer: "Trainer") -> None:
         if trainer._output is None:
             return
-        self._run, storage = trainer._run, trainer._output.storage
+        self._run, self._confirm, storage = trainer._run, trainer._output.confirm, trainer._output.storage
         self._is_written_through = not is_in_object_store(storage.location)
         held_back = [(self._held_back, trainer.observation)] if self._held_back else []
         rescued, self._rescued = self._rescued, None
@@ -50,10 +50,11 @@ class Log(Extension):
             self._recent = deque([*((row, Observation()) for row in rows), *held_back], _MOST_RECENT)
         if trainer.rank == 0:
             self._path = storage.local_copy(LOG_FILE, fetch=self._size > 0 or rescued is not None)
-            is_rescue = rescued is not None
-            self._size = (
-                _mend(self._path, trainer.iteration, rescued or []) if is_rescue else _cut(self._path, self._size)
-            )
+            if rescued is None:
+                self._size = _cut(self._path, self._size)
+            else:
+                self._size = _mend(self._path, trainer.iteration, rescued)
+                storage.publish(LOG_FILE)
             self._rows = {trainer.iteration: held_back[0]} if held_back else {}
 
     def __call__(self, trainer: "Trainer") -> None:
@@ -110,6 +111,8 @@ class Log(Extension):
         lines = [_line(*self._rows.pop(iteration)) for iteration in [each for each in self._rows if each < before]]
         if not lines or self._path is None:
             return 0
+        if self._is_written_through:
+            self._confirm()  # This pod may have been given up for dead, and replaced.
         with self._path.open("ab") as file:
             return file.write("".join(lines).encode())
 
@@ -132,11 +135,14 @@ def _mend(path: Path, iteration: int, lines: list[tuple[int, str]]) -> int:
     """Make the log end just before `iteration`, with a survivor's lines where it lacks some. Returns its size."""
     size, last = _cut(path, 2**62), 0
     with path.open("a+b") as file:
-        file.seek(max(size - _TAIL_BYTES, 0))
-        for line in reversed(file.read().splitlines(keepends=True)):
-            if (last := json.loads(line)["iteration"]) < iteration:
-                break
-            size, last = size - len(line), 0
+        while size and not last:
+            start = file.seek(max(size - _TAIL_BYTES, 0))
+            block = file.read(size - start).splitlines(keepends=True)
+            for line in reversed(block[1:] if start and len(block) > 1 else block):  # The first may be a part of one.
+                if (found := json.loads(line)["iteration"]) < iteration:
+                    last = found
+                    break
+                size -= len(line)
         file.truncate(size)
         return size + file.write("".join(line for number, line in lines if number > last).encode())
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from kubetrain.api.errors import MisconfigurationException
+from kubetrain.data.seeds import derive, seed_device
 from kubetrain.extensions.evaluation import Evaluation
 from kubetrain.extensions.extension import Extension
 from kubetrain.extensions.triggers import Trigger, TriggerLike, is_built_in, make_trigger
@@ -96,7 +97,9 @@ class Schedule:
             self.cut_short, self.has_fired = entry.name, False
             if entry.name in self._need_shared_reports:
                 _share_reports(trainer)
-                self.unconfirmed = None
+            if not is_built_in(entry.trigger):
+                self._keep_step_with(entry)
+                _seed(trainer, "trigger", entry)
             # The run's last evaluation comes in its turn, so that the extensions after it see the result.
             if entry.trigger(trainer) or (is_last and isinstance(entry.extension, Evaluation)):
                 self.has_fired = True
@@ -107,6 +110,7 @@ class Schedule:
         """Finish the iteration that a stop or a fault cut short."""
         for entry in self.entries:
             if entry.name == self.unconfirmed:
+                _seed(trainer, "extension", entry)
                 entry.extension(trainer)
         for index, entry in enumerate(self.entries):
             if entry.name == self.cut_short:
@@ -140,13 +144,18 @@ class Schedule:
                 holder.load_state_dict(states[name][part])
 
     def _call(self, entry: Entry, trainer: "Trainer") -> None:
-        is_kept_in_step = entry.name in self._kept_in_step
-        if is_kept_in_step and entry.name not in self._need_shared_reports:  # Those have just waited for each other.
+        if is_built_in(entry.trigger):  # The user's own may decide otherwise on each rank, so its wait came before it.
+            self._keep_step_with(entry)
+        if not entry.is_default:
+            _seed(trainer, "extension", entry)
+        entry.extension(trainer)
+        if entry.name in self._kept_in_step:
+            self.unconfirmed = entry.name
+
+    def _keep_step_with(self, entry: Entry) -> None:
+        if entry.name in self._kept_in_step or (self._kept_in_step and isinstance(entry.extension, Evaluation)):
             self._wait_for_all()
             self.unconfirmed = None
-        entry.extension(trainer)
-        if is_kept_in_step:
-            self.unconfirmed = entry.name
 
     def _hooks(self, name: str) -> list[Any]:
         return [hook for entry in self.entries if (hook := getattr(entry.extension, name, None)) is not None]
@@ -158,6 +167,11 @@ class Schedule:
                     if not hasattr(holder, "load_state_dict"):
                         raise MisconfigurationException(f"The {part} of {entry.name} has no load_state_dict().")
                     yield entry.name, part, holder
+
+
+def _seed(trainer: "Trainer", what: str, entry: Entry) -> None:
+    """So that it draws the same when a later process makes up for it."""
+    seed_device(derive(trainer._parts.settings.seed, what, trainer.iteration, entry.name), trainer.device)
 
 
 def _share_reports(trainer: "Trainer") -> None:

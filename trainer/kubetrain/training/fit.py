@@ -131,6 +131,8 @@ class Fit:
                 return
         except CutShort:
             pulse.enter(Stage.SLOW)
+            self._vote()
+            run.stopped = run.stopped or self._stop.ends
         self._trainer.state = TrainerState.INTERRUPTED
         if self._persistence:
             self._persistence.save_for_later()
@@ -149,6 +151,8 @@ class Fit:
 
     def _save_if_due(self, *, is_first: bool) -> None:
         is_due, self._run.wants_checkpoint = self._run.wants_checkpoint, False
+        if is_first and self._rescue:
+            self._rescue.discard_older()
         if self._persistence:
             saver = self._persistence.saver
             if is_due:
@@ -163,8 +167,8 @@ class Fit:
         for evaluation in self._extensions.of_type(Evaluation):
             evaluation(self._trainer)
         self._run.observation.update(self._trainer._evaluate("test"))
-        self._run.is_torn = True  # These hooks may change the weights, and must not do so twice.
         for hook in hooks_named("post_training", self._parts.plugins):
+            self._run.is_torn = True  # It may change the weights, and must not do so twice.
             hook()
         if self._persistence:
             self._persistence.write_results()

@@ -102,6 +102,11 @@ class Rescue:
     def let_go(self) -> None:
         self._pieces = []
 
+    def discard_older(self) -> None:
+        """Once the run has moved on, they would pass for a rescue and be none."""
+        if self._world.local_rank == 0:
+            parcel.discard(self._folder, (self._trainer.iteration,))
+
 
 def abort_device_collectives() -> None:
     """NCCL does not notice that a peer has died: its kernels spin until their communicator is aborted."""

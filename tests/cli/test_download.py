@@ -40,6 +40,7 @@ def test_nothing_but_plain_files_inside_the_folder_is_written(tmp_path, capsys):
         ("hard", tarfile.LNKTYPE, "../outside/mine"),
         ("pipe", tarfile.FIFOTYPE, ""),
         ("link/f", tarfile.REGTYPE, ""),
+        ("./.claim.json", tarfile.REGTYPE, ""),
         ("./good", tarfile.REGTYPE, ""),
         ("./again", tarfile.LNKTYPE, "./good"),
     ]

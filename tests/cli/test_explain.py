@@ -1,6 +1,11 @@
 """`status` in plain words, and what `submit` shows while it follows."""
 
-import sys
+import contextlib
+import fcntl
+import os
+import pty
+import struct
+import termios
 
 import pytest
 
@@ -74,13 +79,17 @@ def test_following_says_each_thing_once(capsys):
     ]
 
 
-def test_a_terminal_gets_a_bar(capsys, monkeypatch):
-    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
-    display = Display()
-    display.show(job(**TRAINING | {"progress": {"iteration": 3}}))
-    display.show(job(**TRAINING))
-    display.close()
-    drawn = capsys.readouterr().err.split("\r")
-    assert "iteration 3/?" in map(str.strip, drawn)
-    assert drawn[-1].startswith(" 25%|")
-    assert drawn[-1].endswith("| iteration 30/120, 1m35s left\n")
+@pytest.mark.parametrize(("rows", "start"), [(24, " 25%|"), (0, "iteration 30/120")])
+def test_a_terminal_gets_a_bar_if_it_has_a_size(rows, start):
+    screen, terminal = pty.openpty()
+    fcntl.ioctl(terminal, termios.TIOCSWINSZ, struct.pack("4H", rows, 80, 0, 0))
+    with os.fdopen(screen, "rb", 0) as shown, os.fdopen(terminal, "w") as stream, contextlib.redirect_stderr(stream):
+        with contextlib.closing(Display()) as display:
+            display.show(job(**TRAINING))
+        print("END", file=stream, flush=True)
+        drawn = b""
+        while b"END" not in drawn:
+            drawn += shown.read(4096)
+    last = drawn.decode().partition("END")[0].rstrip().split("\r")[-1].removeprefix("\n")
+    assert last.startswith(start)
+    assert last.endswith("iteration 30/120, 1m35s left")

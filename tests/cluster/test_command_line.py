@@ -1,14 +1,20 @@
 """`submit`, `status`, `logs` and `download`, run as a user would."""
 
+import contextlib
 import json
 import os
 import random
+import re
 import signal
+import socket
+import threading
+import urllib.parse
 from pathlib import Path
 
 import pytest
 import yaml
 
+from kubetrain.api.seat import listen
 from tests.cluster.kube import WAITS, Job, apply, eventually, get, kubectl, needs_own_cluster, shell
 from tests.support.processes import job_file, kubetrain, running
 
@@ -61,7 +67,7 @@ def test_init_submit_and_download_give_the_model_that_run_gives(here, name):
     succeeds("download", cwd=here)
     local, fetched = (load_file(here / f"runs/{each}/model.safetensors") for each in (name, f"{name}-download"))
     assert local.keys() == fetched.keys()
-    assert all(abs(local[key] - fetched[key]).max() < 1e-2 for key in local)
+    assert all(abs(local[key] - fetched[key]).max() < 1e-5 for key in local)
 
     assert len(sources_of(name)) == 1
     kubectl("delete", "tj", name)
@@ -202,6 +208,70 @@ def test_a_user_who_may_only_view_is_told_so_and_nothing_is_left_behind(here, na
     assert not Job(name, namespace).children("configmaps")
     succeeds("submit", "-n", namespace, cwd=here)
     assert eventually(lambda: "is suspended" in succeeds("status", *as_viewer, cwd=here).stdout)
+
+
+class Link:
+    """Passes connections on to the API server, and can break them all."""
+
+    def __init__(self, server):
+        self.listener, self.server, self.ends, self.is_down = listen("127.0.0.1"), server, [], False
+        threading.Thread(target=self.accept, daemon=True).start()
+
+    def accept(self):
+        with contextlib.suppress(OSError):
+            while near := self.listener.accept()[0]:
+                if self.is_down:
+                    near.close()
+                    continue
+                far = socket.create_connection(self.server)
+                self.ends += [near, far]
+                for pair in ((near, far), (far, near)):
+                    threading.Thread(target=self.pump, args=pair, daemon=True).start()
+
+    @staticmethod
+    def pump(source, sink):
+        with contextlib.suppress(OSError):
+            while data := source.recv(2**16):
+                sink.sendall(data)
+            sink.shutdown(socket.SHUT_WR)
+
+    def cut(self):
+        self.is_down = True
+        for end in self.ends:
+            with contextlib.suppress(OSError):
+                end.shutdown(socket.SHUT_RDWR)
+
+
+@needs_own_cluster
+def test_following_outlasts_a_broken_connection_and_sees_the_end_of_a_job_deleted_at_once(here, name, tmp_path):
+    config = json.loads(kubectl("config", "view", "--minify", "--flatten", "-ojson"))
+    cluster = config["clusters"][0]["cluster"]
+    server = urllib.parse.urlsplit(cluster["server"])
+    link, job = Link((server.hostname, server.port)), Job(name)
+    cluster |= {"server": f"https://127.0.0.1:{link.listener.getsockname()[1]}", "tls-server-name": server.hostname}
+    (tmp_path / "config").write_text(json.dumps(config))
+    by_link = ("--kubeconfig", tmp_path / "config")
+    write_job(
+        here, shell(f"for n in $(seq 9999); do echo line $n; sleep 0.1; done & {WAITS}", ttlSecondsAfterFinished=0)
+    )
+
+    def numbers():
+        return [int(each) for each in re.findall(r"line (\d+)\n", (tmp_path / "printed").read_text())]
+
+    with link.listener, running("submit", "--no-source", *by_link, cwd=here) as submit:
+        eventually(lambda: "is running" in (here / "printed").read_text())
+        with running("logs", name, "-f", *by_link, cwd=tmp_path) as logs:
+            first = len(eventually(numbers))
+            eventually(lambda: len(numbers()) > first)
+            link.cut()
+            eventually(lambda: "Lost the connection" in (here / "printed").read_text())
+            so_far = len(job.log(job.pods()[0]).splitlines())
+            link.is_down = False
+            eventually(lambda: len(numbers()) > so_far + 10)
+            job.finish(job.pods()[0])
+            assert (submit.wait(120), logs.wait(120)) == (0, 0)
+    assert numbers() == list(range(1, len(numbers()) + 1))
+    assert f"{name} has finished." in (here / "printed").read_text()
 
 
 FORMS = {

@@ -12,6 +12,7 @@ from tqdm import tqdm
 from kubetrain.checkpoints.storage import Folder, chunks_of
 
 _CHUNK_BYTES = 2**20
+_WRITERS_OWN = re.compile(r"\.claim\.json|\..*\.draft")  # A running job's lock, and its half-written files.
 
 
 class Destination:
@@ -29,6 +30,8 @@ class Destination:
     def write(self, name: str, chunks: Iterable[bytes]) -> None:
         """The file appears whole or not at all, with no mode or owner from the other side."""
         path = PurePosixPath(name)
+        if _WRITERS_OWN.fullmatch(path.name):
+            return
         if path.is_absolute() or ".." in path.parts or not path.parts or re.search(r"[\x00-\x1f\x7f\\]", name):
             self.pass_over(name, "its name is not safe")
         elif ".git" in (part.lower() for part in path.parts):

@@ -26,7 +26,11 @@ _PACK = f"""
 folder=${{1:-${OUTPUT_VARIABLE}}}; shift
 cd "$folder" 2> /dev/null || {{ echo "The output's folder is not there, or cannot be read." >&2; exit 3; }}
 for path; do [ -e "$path" ] || {{ echo "The output has no ${{path#./}}. It has:" $(ls) >&2; exit 3; }}; done
-tar -cf - --exclude=.claim.json --exclude='.*.draft' --exclude=lost+found "$@" && exit
+[ $# != 0 ] || for path in ./* ./.[!.]* ./..?*; do
+  [ ! -e "$path" ] || [ "$path" = ./lost+found ] || set -- "$@" "$path"
+done
+[ $# != 0 ] || set -- .
+tar -cf - "$@" && exit
 [ $? = 1 ] && tar --version 2> /dev/null | grep -q GNU
 """
 _BLOCK_BYTES = 16 * 2**20
@@ -80,7 +84,7 @@ def _from_volume(
 
 
 def _from_pod(kubectl: Kubectl, pod: str, folder: str, paths: Sequence[str], destination: Destination) -> None:
-    command = ["sh", "-c", _PACK, "sh", folder, *(f"./{PurePosixPath(path)}" for path in paths or ["."])]
+    command = ["sh", "-c", _PACK, "sh", folder, *(f"./{PurePosixPath(path)}" for path in paths)]
     stream, problem = kubectl.open("exec", pod, f"--container={TRAINER_CONTAINER}", "--", *command), None
     with stream.reading() as data:
         try:
@@ -107,7 +111,7 @@ def _from_object_store(output: str, paths: Sequence[str], destination: Destinati
             keys = store.find(f"{root}/{path}" if path.parts else root)
             if not keys and path.parts:
                 raise FileNotFoundError(f"there is no {path}")
-            for key in (key for key in keys if not key.endswith(("/", "/.claim.json")) and key != root):
+            for key in (key for key in keys if not key.endswith("/") and key != root):
                 with store.open(key, "rb", block_size=_BLOCK_BYTES) as file:
                     destination.write(key.removeprefix(f"{root}/"), iter(lambda: file.read(_BLOCK_BYTES), b""))
     except ImportError as error:

@@ -1,6 +1,7 @@
 """Follows a job to its end, with a progress bar."""
 
 import contextlib
+import os
 import shlex
 import sys
 import time
@@ -46,6 +47,11 @@ def follow(kubectl: Kubectl, job: Job) -> Job:
     return seen
 
 
+def _can_draw() -> bool:
+    """In a terminal that has no size, as some CI systems provide, tqdm would draw nothing."""
+    return sys.stderr.isatty() and all(os.get_terminal_size(sys.stderr.fileno()))
+
+
 class Display:
     """A line for each thing that happens. Progress is a bar in a terminal, and elsewhere a line now and then."""
 
@@ -66,7 +72,7 @@ class Display:
             self._news.add(line)
             self._say(line)
         why = (status.message or "").partition("\n")[0] if status.phase is Phase.PENDING else ""
-        situation = f"{explain.headline(job)} {why}".strip()
+        situation = f"{explain.headline(job).removesuffix('.')}: {why}" if why else explain.headline(job)
         if "status" in job.body and not job.ended and situation != self._situation:
             self._say(situation)
         self._situation = situation
@@ -78,7 +84,7 @@ class Display:
         left = f", {explain.duration(progress.eta_seconds)} left" if progress.eta_seconds and not job.ended else ""
         values = explain.metrics_text(job.status, _MOST_VALUES)
         line = f"iteration {progress.iteration}/{progress.iterations or '?'}{left}" + (f": {values}" if values else "")
-        if sys.stderr.isatty():
+        if _can_draw():
             if self._bar is None:
                 self._bar = tqdm(dynamic_ncols=True, bar_format="{desc}")
             # The time left is the trainer's own: tqdm's would count the waits and the restarts.

@@ -2,6 +2,7 @@
 
 import gc
 import signal
+import weakref
 
 # A signal to the whole group must leave the parent alive, to report how its workers end. Blocked and not ignored,
 # so that a worker which gets one just after its fork does not lose it.
@@ -12,6 +13,14 @@ gc.disable()  # Imports make little garbage, and a fifth of their time would go 
 import torch._dynamo  # noqa: E402, F401  Building the first optimizer would import it.
 
 import kubetrain.agent.worker  # noqa: E402, F401
+from kubetrain.training.settings import Settings, read_settings  # noqa: E402
+
+# Reading settings compiles patterns and resolves annotations, which every round would otherwise pay for.
+read_settings(vars(Settings(output="output", epochs=1)))
+
+# At its exit a worker would otherwise unregister torch's operators one by one, while the next round waits.
+for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
+    finalizer.atexit = False
 
 gc.freeze()  # Or each worker's first full collection would copy every page that it shares with its parent.
 gc.enable()

@@ -44,11 +44,11 @@ def slice_placement(spec: Spec) -> dict[str, Any]:
     if spec.replicas > 1:
         # A slice of several hosts is a node pool. All pods need the same one, and half of it is of no use to a job.
         jobs = {"matchExpressions": [{"key": JOB_LABEL, "operator": "Exists"}]}
-        term = {"labelSelector": jobs, "topologyKey": POOL_LABEL}
+        term = {"topologyKey": POOL_LABEL}
         required = "requiredDuringSchedulingIgnoredDuringExecution"
         placement["affinity"] = {
-            "podAffinity": {required: [{**term, "matchLabelKeys": [JOB_LABEL]}]},
-            "podAntiAffinity": {required: [{**term, "mismatchLabelKeys": [JOB_LABEL]}]},
+            "podAffinity": {required: [{**term, "labelSelector": {}, "matchLabelKeys": [JOB_LABEL]}]},
+            "podAntiAffinity": {required: [{**term, "labelSelector": jobs, "mismatchLabelKeys": [JOB_LABEL]}]},
         }
     return placement
 

@@ -29,7 +29,7 @@ def _pickled_for_parent(outcome: object) -> bytes:
 
     class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         def reducer_override(self, value: Any) -> Any:
-            if isinstance(value, torch.Tensor) and value.is_xla:
+            if isinstance(value, torch.Tensor) and value.device.type == "xla":
                 return value.detach().cpu().__reduce_ex__(cloudpickle.DEFAULT_PROTOCOL)
             return super().reducer_override(value)
 

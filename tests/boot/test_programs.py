@@ -1,4 +1,4 @@
-"""Scripts and commands under their agents. They import no torch, which keeps these quick."""
+"""Scripts and commands under their agents. Most import no torch, which keeps these quick."""
 
 import json
 import os
@@ -70,6 +70,32 @@ def test_silence_is_a_stall_only_after_a_report_and_status_says_where(tmp_path):
     (failure,) = status_of(tmp_path / "out")["failures"]
     assert (failure["reason"], failure["rank"], failure["iteration"]) == ("Stalled", 0, 3)
     assert failure["message"].endswith("line 7 in read_the_data")
+
+
+@pytest.mark.slow
+def test_under_torch_the_rank_that_fails_or_hangs_is_blamed_and_not_the_one_that_waits_for_it(tmp_path):
+    code = """
+        from torch import distributed
+        attempt = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
+        distributed.init_process_group("gloo")
+        distributed.barrier()
+        if RANK == 0 and attempt == 1:
+            kubetrain.report(iteration=1)
+        try:
+            if RANK == 1 and attempt == 0:
+                raise KeyError("label")
+            if RANK == 1 and attempt == 1:
+                time.sleep(600)
+            distributed.barrier()
+        finally:
+            distributed.destroy_process_group()
+    """
+    done = kubetrain("run", script_job(tmp_path, code, replicas=2, failurePolicy={"stallTimeout": "5s"}), cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    failures = status_of(tmp_path / "out")["failures"]
+    assert [(each["reason"], each["rank"]) for each in failures] == [("WorkerError", 1), ("Stalled", 1)]
+    assert failures[0]["message"].startswith("KeyError: 'label'")
+    assert failures[1]["message"].endswith("line 14 in <module>")
 
 
 SAVES_SLOWLY = """

@@ -45,7 +45,7 @@ class Programs(Crew):
         self._policy = FailurePolicy()
         self._quiet, self._looked_at = 0.0, time.monotonic()
         self._stop_at = self._kill_at = float("inf")
-        self._is_stopping = self._has_leftovers = False
+        self._is_stopping = self._has_leftovers = self._job_has_stalled = False
         if (output := os.environ.get(OUTPUT_VARIABLE)) and "://" not in output:
             with contextlib.suppress(OSError):  # The program will say so, if it means to write there.
                 Path(output).mkdir(parents=True, exist_ok=True)
@@ -69,7 +69,7 @@ class Programs(Crew):
             worker.is_accounted_for, worker.has_finished = True, worker.program.exit_code == 0
             if code := worker.program.exit_code:
                 self._note(autopsy.fault_of(worker.name, worker.rank, code, worker.program.last_output()))
-        if self._quiet >= seconds_in(policy.stall_timeout):
+        if self._job_has_stalled or self._quiet >= seconds_in(policy.stall_timeout):
             self._examine_stall()
         if now >= self._stop_at:
             self._terminate()
@@ -89,8 +89,7 @@ class Programs(Crew):
         self._is_stopping, self._stop_at = True, 0.0
 
     def break_off(self, cause: Fault | None) -> None:
-        if cause and cause.reason == STALLED:
-            self._examine_stall()
+        self._job_has_stalled = cause is not None and cause.reason == STALLED
         pause = _SECONDS_TO_EXPLAIN if cause and cause.reason == PEER_LOST else 0.0
         self._stop_at = min(self._stop_at, time.monotonic() + pause)
         self._kill_at = time.monotonic() + pause + _SECONDS_TO_END

@@ -29,7 +29,7 @@ def bring_runtime(assignment: Assignment, agent_folder: Path, runtime: Path) -> 
     # For start.sh, which has no Python to write them with.
     excuses = {
         "no-python": _NO_PYTHON.format(user=os.getuid()),
-        "no-program": f"command: the image has no program {''.join(spec.command[:1])[:200]!r} that can be run.",
+        "no-program": f'command: cannot run "{"".join(spec.command[:1])[:200]}": executable file not found.',
     }
     for name, message in excuses.items():
         (runtime / f"{name}.txt").write_text(message)

@@ -54,6 +54,5 @@ fi
 [ "$1" = command ] || give_up no-python
 program=$(on_path "$2" | head -n 1)
 [ -x "$program" ] || give_up no-program
-case $KUBETRAIN_OUTPUT in /*) mkdir -p "$KUBETRAIN_OUTPUT" 2> /dev/null ;; esac
 shift 2
 exec "$program" "$@"

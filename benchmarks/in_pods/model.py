@@ -1,6 +1,7 @@
 """The model of the cluster's benchmarks, and the record that each rank keeps of its iterations. Plain torch."""
 
 import secrets
+import tempfile
 import time
 from pathlib import Path
 
@@ -26,7 +27,7 @@ class Diary:
     """One line for each iteration: the time, its number, and a word that tells this pod from its replacement."""
 
     def __init__(self, folder, rank):
-        name = Path("/tmp/pod")
+        name = Path(tempfile.gettempdir(), "pod")
         if not name.exists():
             name.write_text(secrets.token_hex(4))
         self.path, self.pod = Path(folder, f"rank-{rank}"), name.read_text() or "new"

@@ -57,11 +57,11 @@ def rename_half_made(scene: Scene) -> Scene | None:
 
 def handle_refusal(scene: Scene) -> Scene | None:
     """A quota often has room only once the old pod has gone, so the others stay."""
-    if scene.refusal is None or not scene.gang.waiting_since:
+    if (refusal := scene.refusal) is None or not scene.gang.waiting_since:
         return None
     retry_at = format_time(scene.now + back_off(scene, first=1, longest=10))
     scene = scene.with_gang(retry_at=retry_at, setbacks=scene.gang.setbacks + 1)
-    return scene.with_status(reason="FailedCreate", message=scene.refusal.message)
+    return scene.with_status(reason="FailedCreate", message=refusal.message)
 
 
 def to_make(scene: Scene) -> list[int]:

@@ -39,6 +39,15 @@ def test_an_older_generation_of_the_job_is_refused(tmp_path, held):
         Claim(open_storage(str(tmp_path)), Holder(name="ghost", job="uid", generation=1)).take()
 
 
+def test_an_older_generation_is_refused_even_after_the_newer_has_let_go(tmp_path, held):
+    held.release()
+    with pytest.raises(kt.MisconfigurationException, match="in a later generation"):
+        Claim(open_storage(str(tmp_path)), Holder(name="ghost", job="uid", generation=1)).take()
+    another = Claim(open_storage(str(tmp_path)), Holder(name="another", job="other uid", generation=1))
+    another.take()
+    another.release()
+
+
 def test_a_newer_generation_takes_over_even_from_a_holder_that_still_renews(tmp_path, held):
     newer = Claim(open_storage(str(tmp_path)), Holder(name="restarted", job="uid", generation=3))
     newer.take()

@@ -35,8 +35,8 @@ _POLL_SECONDS = 0.05
 _SECONDS_TO_WARN = 60.0
 _SECONDS_TO_EXIT = 600.0
 """After the run has finished: long enough for a logger's last upload, but a stray thread does not hold the pod."""
-_OPERATORS_LEAD_SECONDS = 30.0
-"""The operator releases pods that have waited too long. Only if it has not do they leave by themselves."""
+_OPERATORS_LEAD_SECONDS = 240.0
+"""Pods that wait too long are the operator's to release, whose clock starts later. Failing that, they leave."""
 
 
 def _launcher_for(assignment: api.Assignment, folder: Path) -> Launcher:
@@ -71,11 +71,12 @@ class Agent:
     def heartbeat(self) -> Heartbeat:
         beat, ledger, generation = self._record.heartbeat, self._record.ledger, self._membership.generation
         is_outdated = beat.generation != generation and beat.state is TrainerState.RUNNING
+        state = TrainerState.INTERRUPTED if is_outdated else beat.state
         return replace(
             beat,
             job=self._assignment.job,
             generation=generation,
-            state=TrainerState.INTERRUPTED if is_outdated else beat.state,
+            state=TrainerState.FINISHED if self._has_finished else state,
             ledger=ledger if ledger.restarts else None,
             warnings=[*beat.warnings, self._warning][-MAX_WARNINGS:] if self._warning else beat.warnings,
         )
@@ -111,7 +112,7 @@ class Agent:
             if member.crew:
                 member.crew.kill()
         if not (self._has_finished or self._is_orphaned()):
-            launcher.save(self._membership.generation)
+            launcher.save(self._membership)
 
     def _take_part(self, member: Member) -> Order | None:
         """Returns the order that ends the job, or None if this pod leaves by itself."""
@@ -119,6 +120,7 @@ class Agent:
         while not self._is_orphaned():
             if self._read_membership():
                 member.lose_touch()
+                member.idle_since = time.monotonic() if self._peers or member.idle_since else None
             member.poll(self._membership)
             if member.crew and not has_passed_on and (self._is_stopping or member.crew.was_signalled):
                 self._is_stopping = has_passed_on = True
@@ -164,7 +166,7 @@ class Agent:
         if fault and (fault.reason == MISCONFIGURED or (self._is_stopping and fault.reason != PEER_LOST)):
             self._fault = fault
         elif member.idle_since and time.monotonic() - member.idle_since > seconds_in(timeout) + _OPERATORS_LEAD_SECONDS:
-            message = f"the other pods have not come back within {timeout} (failurePolicy.startupTimeout)."
+            message = f"the pods have not all met within {timeout} (failurePolicy.startupTimeout)."
             self._fault = Fault(reason=PEER_LOST, message=message, time=time.time())
         return self._is_stopping or self._fault is not None
 

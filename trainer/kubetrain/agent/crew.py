@@ -86,5 +86,5 @@ class Launcher(ABC):
     def start(self, round: Round, store: socket.socket | None) -> Crew:
         """On replica 0, `store` listens on the seats' `store_port`. The agent closes it afterwards."""
 
-    def save(self, generation: int) -> None:  # noqa: B027
+    def save(self, membership: Membership) -> None:  # noqa: B027
         """The pod is about to end: put into the output whatever the crews have left behind."""

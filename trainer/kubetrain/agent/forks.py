@@ -17,8 +17,11 @@ from kubetrain.agent.crew import Crew, Launcher, Round
 from kubetrain.agent.stacks import is_stopped
 from kubetrain.agent.watchdog import Watchdog
 from kubetrain.agent.workers import COPIES_FOLDER, RESCUE_FOLDER, Workers
-from kubetrain.api.assignment import Assignment
+from kubetrain.api.assignment import Assignment, Membership
 from kubetrain.api.seat import usable_cpus
+from kubetrain.api.spec.lifecycle import seconds_in
+
+_LEAST_SECONDS_TO_SAVE = 120
 
 _forks = multiprocessing.get_context("forkserver")
 
@@ -75,9 +78,11 @@ class Forks(Launcher):
         (round.folder / COPIES_FOLDER).mkdir(exist_ok=True)
         return Workers(round, store, _fork, self._watchdog)
 
-    def save(self, generation: int) -> None:
+    def save(self, membership: Membership) -> None:
         if self._assignment.spec.output and any(self._rescue_folder.iterdir()):
-            _fork("save", self._assignment, generation, self._rescue_folder).join()
+            saver = _fork("save", self._assignment, membership.generation, self._rescue_folder)
+            saver.join(max(seconds_in(membership.failure_policy.startup_timeout), _LEAST_SECONDS_TO_SAVE))
+            saver.kill()
 
     def _wait_until_warm(self) -> None:
         with contextlib.suppress(OSError, EOFError):  # The first round meets the same error, and reports it.
@@ -89,7 +94,7 @@ class Forks(Launcher):
 
 def _keep_parent_awake() -> None:
     """Forks and exit codes come through it, so the agent would wait for ever for one that a signal has stopped."""
-    server: Any = multiprocessing.forkserver._forkserver  # type: ignore[attr-defined]
+    server: Any = multiprocessing.forkserver._forkserver
     while True:
         time.sleep(1)
         if (pid := server._forkserver_pid) and is_stopped(pid):

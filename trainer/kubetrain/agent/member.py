@@ -20,7 +20,7 @@ class Member:
         self.fault: Fault | None = None
         """The first in this pod in the latest round, until the ledger has that round."""
         self.idle_since: float | None = None
-        """Since when it has had no workers, once it has had some."""
+        """Since when it has been waiting for the pods of its generation."""
         self._round = self._generation = 0
         self._is_broken_off = self._lost_touch = False
         self._stall: Stall | None = None

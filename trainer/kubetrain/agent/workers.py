@@ -31,6 +31,7 @@ _NO_EXIT_CODE = 255
 
 _SECONDS_TO_EXPLAIN = 3.0
 """For a worker that has nothing to hand on, but may have something to say and a claim to give up."""
+_SECONDS_TO_DIE = 120.0
 _SECONDS_TO_HAND_ON = 30.0
 """How long a survivor may show no sign of life, unless `stallTimeout` is less."""
 
@@ -43,7 +44,7 @@ class _Worker:
     beat: Heartbeat = field(default_factory=Heartbeat)
     samples: list[Sample] = field(default_factory=list)
     has_ended: bool = False
-    is_condemned: bool = False
+    condemned_at: float | None = None
     last_seen: tuple[int, float] = (-1, 0.0)
     """After the round was broken off: its ticks, and when they last changed."""
 
@@ -142,9 +143,11 @@ class Workers(Crew):
         if pulse.ticks != worker.last_seen[0]:
             worker.last_seen = pulse.ticks, now
         allowed = _SECONDS_TO_EXPLAIN if pulse.stage is Stage.STARTING else patience
+        if worker.condemned_at and now - worker.condemned_at > _SECONDS_TO_DIE:
+            raise TimeoutError(f"rank {worker.watched.rank} cannot be killed. Check its node's driver and volumes.")
         if is_stopped(worker.watched.pid):
             self._condemn(worker)
-        elif now - worker.last_seen[1] > allowed and not worker.is_condemned:
+        elif now - worker.last_seen[1] > allowed and not worker.condemned_at:
             [stack] = stacks_of({worker.watched.pid: worker.watched.stack_file}).values()
             said = f"kubetrain: rank {worker.watched.rank} has not left its round in {allowed:.0f} s, and is killed in:"
             print(said, *stack[7::-1], sep="\n", file=sys.stderr)
@@ -153,7 +156,7 @@ class Workers(Crew):
     @staticmethod
     def _condemn(worker: _Worker) -> None:
         """Each leads a process group, so what it has started goes with it."""
-        worker.is_condemned = True
+        worker.condemned_at = worker.condemned_at or time.monotonic()
         worker.send(signal.SIGKILL)
         with contextlib.suppress(OSError):
             os.killpg(worker.watched.pid, signal.SIGKILL)
@@ -176,7 +179,7 @@ class Workers(Crew):
             worker.line.close()
 
     def _note_end(self, worker: _Worker, exit_code: int) -> None:
-        is_explained = worker.is_condemned or worker.beat.state in (TrainerState.FINISHED, TrainerState.INTERRUPTED)
+        is_explained = worker.condemned_at or worker.beat.state in (TrainerState.FINISHED, TrainerState.INTERRUPTED)
         self._condemn(worker)
         worker.has_ended, rank = True, worker.watched.rank
         if exit_code == -signal.SIGTERM:  # Before training there is nothing to save, so SIGTERM simply ends a worker.

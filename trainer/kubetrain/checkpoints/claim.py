@@ -15,6 +15,8 @@ from kubetrain.api.errors import FieldError, MisconfigurationException
 from kubetrain.checkpoints.storage import Storage
 
 CLAIM_FILE = ".claim.json"
+_FENCE_FILE = ".fence.json"
+"""The latest generation that has held the claim. Unlike the claim, it stays."""
 RENEWAL_SECONDS = 2.0
 EXPIRY_SECONDS = 30.0
 _CLOCK_TOLERANCE_SECONDS = 600.0
@@ -66,7 +68,13 @@ class Claim:
 
     def take(self) -> None:
         """Refuse if the holder shows life. That is judged by watching its file, as two machines' clocks may differ."""
-        first_seen, since = None, time.monotonic()
+        first_seen, since, own = None, time.monotonic(), self.holder
+        fence = _parse(self._storage.read_if_there(_FENCE_FILE)) if own.job else None
+        reached = fence.generation if fence and fence.job == own.job else 1
+        if own.job and own.generation < reached:
+            raise MisconfigurationException(
+                f"output: {self._storage.location} is in use by {fence and fence.name}, in a later generation."
+            )
         while True:
             if (data := self._storage.read_if_there(CLAIM_FILE)) is None:
                 try:
@@ -87,6 +95,8 @@ class Claim:
                 )
             first_seen = first_seen or other
             time.sleep(RENEWAL_SECONDS / 8)
+        if own.generation > reached:
+            self._storage.write(_FENCE_FILE, [json.dumps(asdict(own)).encode()])
         self._renewer.start()
 
     def confirm(self) -> None:

@@ -30,7 +30,7 @@ def held(tmp_path):
 def test_a_second_writer_is_refused_with_the_holders_name(tmp_path, held):
     with pytest.raises(kt.MisconfigurationException, match="in use by the job team/first"):
         fit(output=tmp_path)
-    assert [path.name for path in tmp_path.iterdir() if "draft" not in path.name] == [".claim.json"]
+    assert {path.name for path in tmp_path.iterdir() if "draft" not in path.name} == {".claim.json", ".fence.json"}
     held.confirm()
 
 

@@ -1,6 +1,7 @@
 """Tasks for job files."""
 
 import os
+import threading
 from pathlib import Path
 from signal import Signals
 
@@ -27,6 +28,7 @@ class SignalledOnce(kt.Plugin):
         if not self.steps_left and int(os.environ["RANK"]) == self.rank and not Path("signalled").exists():
             Path("signalled").touch()
             os.kill(os.getpid(), self.signal)
+            threading.Event().wait()  # The agent wakes a frozen worker to read its stack, and it must not go on.
 
 
 class Normalised(Noisy):

@@ -1,15 +1,21 @@
 """What `download` writes. tests/cluster/test_command_line.py has it read from pods."""
 
 import io
+import os
 import subprocess
 import tarfile
+from contextlib import closing
+from types import SimpleNamespace
 
 import pytest
 import s3fs
 
 from kubetrain.cli.cluster.destination import Destination
+from kubetrain.cli.cluster.download import _from_pod
+from kubetrain.cli.cluster.kubectl import ClusterError, Stream
 from kubetrain.cli.main import main
 from tests.checkpoints.test_s3 import KEY, SECRET, server_port  # noqa: F401 (a fixture)
+from tests.support.processes import until
 
 
 def archive_of(*entries):
@@ -44,7 +50,9 @@ def test_nothing_but_plain_files_inside_the_folder_is_written(tmp_path, capsys):
         ("./good", tarfile.REGTYPE, ""),
         ("./again", tarfile.LNKTYPE, "./good"),
     ]
-    Destination(to).unpack(archive_of(*entries))
+    destination = Destination(to)
+    destination.unpack(archive_of(*entries))
+    destination.keep()
     assert files_in(outside) == {"mine": b"mine"}
     assert files_in(to) == {"good": b"data", "again": b"data", "link/f": b"data"}
     assert (to / "good").stat().st_mode & 0o7111 == 0
@@ -61,6 +69,71 @@ def test_a_file_that_is_cut_short_does_not_replace_the_earlier_one(tmp_path):
     with pytest.raises(tarfile.ReadError):
         destination.unpack(io.BytesIO(whole[: 2 * 2**20]))
     assert files_in(tmp_path / "to") == {"model": b"earlier"}
+
+
+LARGE = 8 * 2**20  # More than the pipe and the reader's buffers hold, so tar is still at it.
+
+
+def download_during(change, source, to, name):
+    """With this machine for the pod. `change` happens while tar reads the file `name`, before it comes to `z`."""
+    source.mkdir()
+    (source / name).write_bytes(b"1" * LARGE)
+    (source / "z").write_bytes(b"z")
+    here = SimpleNamespace(
+        open=lambda *words: Stream(list(words[words.index("--") + 1 :])),
+        run=lambda *words: subprocess.check_output(words[words.index("--") + 1 :]),
+    )
+
+    class Interrupted(Destination):
+        def _counted(self, chunks):
+            if not self.size:
+                before = (source / name).stat().st_ctime_ns
+                until(lambda: (source / name).touch() or (source / name).stat().st_ctime_ns != before)
+                change(source / name)
+            return super()._counted(chunks)
+
+    with closing(Interrupted(to)) as destination:
+        _from_pod(here, "pod", str(source), [], destination)
+
+
+def write_into(mode):
+    def change(path):
+        with path.open(mode) as file:
+            file.write(b"2" * LARGE)
+
+    return change
+
+
+@pytest.mark.parametrize(
+    ("name", "change"),
+    [
+        ("model.pt", write_into("r+b")),
+        ("model.pt", write_into("ab")),
+        ("a: é 'b'.pt", write_into("r+b")),
+        ("log.jsonl", lambda path: os.truncate(path, 10)),
+    ],
+    ids=["rewritten", "still being written", "an odd name", "a log that shrank"],
+)
+def test_a_file_that_changes_while_it_is_read_is_named_and_the_earlier_copy_stays(tmp_path, name, change):
+    (to := tmp_path / "to").mkdir()
+    (to / name).write_bytes(b"earlier")
+    with pytest.raises(ClusterError, match=f"the job wrote to .{name}"):
+        download_during(change, tmp_path / "from", to, name)
+    assert files_in(to) == {name: b"earlier", "z": b"z"}
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "sizes"),
+    [
+        ("log.jsonl", write_into("ab"), {"log.jsonl": LARGE, "z": 1}),
+        ("log.jsonl", lambda path: path.with_name("z").unlink(), {"log.jsonl": LARGE}),
+        ("old.pt", os.unlink, {"z": 1}),
+    ],
+    ids=["a log grows", "removed before", "removed meanwhile"],
+)
+def test_a_log_that_grows_and_a_file_that_is_removed_do_not_fail_a_download(tmp_path, name, change, sizes):
+    download_during(change, tmp_path / "from", tmp_path / "to", name)
+    assert {name: len(data) for name, data in files_in(tmp_path / "to").items()} == sizes
 
 
 @pytest.mark.slow

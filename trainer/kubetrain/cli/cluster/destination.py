@@ -3,7 +3,8 @@
 import re
 import sys
 import tarfile
-from collections.abc import Iterable, Iterator
+import uuid
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path, PurePosixPath
 from typing import IO
 
@@ -20,6 +21,8 @@ class Destination:
         self._root = root.resolve()
         self._folder = Folder(str(root), self._root)
         self._written: set[str] = set()
+        self._drafts: dict[str, Path] = {}
+        self._originals: dict[str, str] = {}  # Of hard links.
         self.size = 0
         self._bar = tqdm(unit="B", unit_scale=True, unit_divisor=1024, disable=None, leave=False)
 
@@ -29,9 +32,14 @@ class Destination:
 
     def write(self, name: str, chunks: Iterable[bytes]) -> None:
         """The file appears whole or not at all, with no mode or owner from the other side."""
+        if self._admits(name):
+            self._folder.write(str(PurePosixPath(name)), self._counted(chunks))
+            self._written.add(str(PurePosixPath(name)))
+
+    def _admits(self, name: str) -> bool:
         path = PurePosixPath(name)
         if _WRITERS_OWN.fullmatch(path.name):
-            return
+            return False
         if path.is_absolute() or ".." in path.parts or not path.parts or re.search(r"[\x00-\x1f\x7f\\]", name):
             self.pass_over(name, "its name is not safe")
         elif ".git" in (part.lower() for part in path.parts):
@@ -39,20 +47,36 @@ class Destination:
         elif not (self._root / path).parent.resolve().is_relative_to(self._root):
             self.pass_over(name, "a link here would lead it out of the folder")
         else:
-            self._folder.write(str(path), self._counted(chunks))
-            self._written.add(str(path))
+            return True
+        return False
 
     def unpack(self, stream: IO[bytes]) -> None:
+        """Into drafts, until `keep`: only at its end does tar say which files have changed under it."""
         with tarfile.open(fileobj=stream, mode="r|", bufsize=_CHUNK_BYTES) as archive:
             for entry in archive:
                 if entry.isfile() and (file := archive.extractfile(entry)):
-                    self.write(entry.name, _chunks(file))
-                elif entry.islnk() and (first := str(PurePosixPath(entry.linkname))) in self._written:
-                    self.write(entry.name, chunks_of(self._root / first))
+                    self._draft(entry.name, _chunks(file))
+                elif entry.islnk() and (first := str(PurePosixPath(entry.linkname))) in self._drafts:
+                    self._draft(entry.name, chunks_of(self._drafts[first]))
+                    self._originals[str(PurePosixPath(entry.name))] = first
                 elif not entry.isdir():
                     self.pass_over(
                         entry.name, f"it is a link to {entry.linkname!r}" if entry.linkname else "not a file"
                     )
+
+    def _draft(self, name: str, chunks: Iterable[bytes]) -> None:
+        if self._admits(name) and (path := str(PurePosixPath(name))) not in self._drafts:
+            draft = PurePosixPath(name).with_name(f".{uuid.uuid4().hex}.draft")
+            self._folder.write(str(draft), self._counted(chunks))
+            self._drafts[path] = self._root / draft
+
+    def keep(self, *, but: Collection[str] = ()) -> list[str]:
+        """Put what was unpacked in place. Returns the files that were held back."""
+        held = [name for name in self._drafts if name in but or self._originals.get(name) in but]
+        for name in self._drafts.keys() - held:
+            self._drafts[name].replace(self._root / name)
+            self._written.add(name)
+        return held
 
     def pass_over(self, name: str, why: str) -> None:
         tqdm.write(f"Left out {name!r}: {why}.", file=sys.stderr)
@@ -64,6 +88,8 @@ class Destination:
             yield chunk
 
     def close(self) -> None:
+        for draft in self._drafts.values():
+            draft.unlink(missing_ok=True)
         self._bar.close()
 
 

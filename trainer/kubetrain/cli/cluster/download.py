@@ -20,8 +20,10 @@ from kubetrain.cli.cluster.explain import printable
 from kubetrain.cli.cluster.job import Job, fetch_job, pods_of, replica_of
 from kubetrain.cli.cluster.kubectl import ClusterError, Kubectl
 from kubetrain.cli.cluster.reader_job import mount_for, reader_for, running_reader
+from kubetrain.cli.cluster.tar_report import TarReport
 
-# Paths are arguments, and never part of the script. GNU tar exits with 1 if a file changed while it was read.
+_TAR_ENDED = "tar ended with code"
+# Paths are arguments, and never part of the scripts.
 _PACK = f"""
 folder=${{1:-${OUTPUT_VARIABLE}}}; shift
 cd "$folder" 2> /dev/null || {{ echo "The output's folder is not there, or cannot be read." >&2; exit 3; }}
@@ -30,9 +32,11 @@ for path; do [ -e "$path" ] || {{ echo "The output has no ${{path#./}}. It has:"
   [ ! -e "$path" ] || [ "$path" = ./lost+found ] || set -- "$@" "$path"
 done
 [ $# != 0 ] || set -- .
-tar -cf - "$@" && exit
-[ $? = 1 ] && tar --version 2> /dev/null | grep -q GNU
+LC_ALL=C tar -cf - "$@" && exit
+echo "{_TAR_ENDED} $?." >&2
+exit 4
 """
+_IS_GONE = f'cd "${{1:-${OUTPUT_VARIABLE}}}" && [ ! -e "$2" ] && echo gone; true'
 _BLOCK_BYTES = 16 * 2**20
 
 
@@ -84,22 +88,36 @@ def _from_volume(
 
 
 def _from_pod(kubectl: Kubectl, pod: str, folder: str, paths: Sequence[str], destination: Destination) -> None:
-    command = ["sh", "-c", _PACK, "sh", folder, *(f"./{PurePosixPath(path)}" for path in paths)]
-    stream, problem = kubectl.open("exec", pod, f"--container={TRAINER_CONTAINER}", "--", *command), None
+    shell = ["exec", pod, f"--container={TRAINER_CONTAINER}", "--", "sh", "-c"]
+    stream = kubectl.open(*shell, _PACK, "sh", folder, *(f"./{PurePosixPath(path)}" for path in paths))
+    problem, changed = None, set[str]()
     with stream.reading() as data:
         try:
             destination.unpack(data)
         except tarfile.TarError as error:
-            problem = error
+            problem = f"the download is not complete: {error}. Try again."
         while data.read(_BLOCK_BYTES):  # What follows the archive's end, so that kubectl can exit.
             pass
         try:
             stream.check()
         except ClusterError as error:
             said = re.sub(r"\ncommand terminated with exit code \d+", "", printable(str(error)))
-            raise ClusterError(f"the download is not complete. {said}") from None
+            if _TAR_ENDED.encode() not in stream.said():  # So nothing vouches for the files that have come.
+                raise ClusterError(f"the download is not complete. {said}") from None
+            report = TarReport.of(stream.said())
+            changed, problem = (
+                report.changed,
+                problem if report.is_harmless else f"the download is not complete. {said}",
+            )
+    held = destination.keep(but=changed)
     if problem:
-        raise ClusterError(f"the download is not complete: {problem}. Try again.")
+        raise ClusterError(problem)
+    # To tar, a file that is removed while it is read, as an old checkpoint is, has changed too.
+    if spoilt := [name for name in held if not kubectl.run(*shell, _IS_GONE, "sh", folder, f"./{name}")]:
+        raise ClusterError(
+            f"the download is not complete: the job wrote to {', '.join(map(repr, spoilt))} while it was read. Any "
+            "earlier copy here is untouched, and the other files have come. Try again."
+        )
 
 
 def _from_object_store(output: str, paths: Sequence[str], destination: Destination) -> None:

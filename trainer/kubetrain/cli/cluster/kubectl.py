@@ -122,5 +122,10 @@ class Stream:
             self._errors.seek(0)
             raise _error(self._errors.read(8192), code)
 
+    def said(self) -> bytes:
+        """After `check`: all of its standard error."""
+        self._errors.seek(0)
+        return self._errors.read()
+
     def stop(self) -> None:
         self._process.kill()

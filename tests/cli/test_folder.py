@@ -114,6 +114,49 @@ def test_secrets_are_withheld_by_name_or_content_and_named_until_they_are_asked_
     assert shipped() == {".env", ".env.example", "a.py"}
 
 
+@pytest.mark.parametrize(
+    ("name", "text", "is_shipped"),
+    [
+        ("all.yaml", "kind: List\nitems:\n- apiVersion: v1\n  kind: Secret\r\n", False),
+        ("all.yaml", "items:\n- kind: 'Secret'  # Ours\n", False),
+        ("one.json", '{"data":{"a":"' + "A" * 2**17 + '"},"kind":"Secret"}', False),
+        *((name, "", False) for name in (".env-prod", ".env_local", ".s3cfg", ".boto")),
+        ("sealed.yaml", "kind: SealedSecret\n---\nkind: SecretStore\n", True),
+        ("make.py", 'body = {"kind": "Secret"}', True),
+    ],
+    ids=lambda value: str(value)[:12],
+)
+def test_a_secret_is_found_in_any_of_its_forms(here, name, text, is_shipped):
+    write(name, text=text)
+    assert (name in shipped()) == is_shipped
+
+
+@pytest.mark.parametrize(
+    ("files", "left_out"),
+    [
+        (["net.py", "checkpoints/__init__.py"], []),
+        (["status.json", "plot.png"], ["models/resnet"]),
+        (["net.py", "status.json"], ["models/resnet/status.json"]),
+    ],
+)
+def test_of_the_folder_that_the_output_names_only_a_runs_files_stay_here(here, files, left_out):
+    write("a.py", *(f"models/resnet/{name}" for name in files))
+    notes = submission(script="a.py", output="pvc://models/resnet").notes
+    assert notes[: len(left_out)] == [
+        f"Left out {each}: it is the output of a run on this machine." for each in left_out
+    ]
+    assert notes[-1].startswith(f"Shipping {3 - len(left_out) - ('net.py' not in files)} file")
+
+
+def test_a_working_folder_that_leads_away_from_the_code_is_refused(here):
+    write("a.py")
+    template = {"spec": {"containers": [{"name": "trainer", "workingDir": "/app"}]}}
+    with pytest.raises(MisconfigurationException, match=r"spec\.podTemplate: .*workingDir /app.*--no-source"):
+        submission(script="a.py", podTemplate=template)
+    assert submission(script="/kubetrain/work/a.py", podTemplate=template).config_map
+    assert "workingDir /app" in submission(script="a.py", source={"configMap": "a"}, podTemplate=template).notes[-1]
+
+
 def test_links_are_followed_only_inside_the_folder(here):
     write("lib/a.py", "../outside/b.py")
     for name, target in {"same": "lib", "away": "../outside", "lost": "none", "lib/up": "..", "loop": "loop"}.items():

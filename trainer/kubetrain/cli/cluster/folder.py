@@ -15,7 +15,8 @@ _CLUTTER_NAMES = """
     .vscode/ .DS_Store /runs/ /mlruns/ /lightning_logs/ /wandb/
 """
 _SECRET_NAMES = """
-    .env .env.* *.env !.env.example .envrc .netrc .pypirc .npmrc .pgpass .git-credentials .ssh/ .aws/ .azure/ .kube/
+    .env .env[-_.]* *.env !.env[-_.]example .envrc .netrc .pypirc .npmrc .pgpass .git-credentials .ssh/ .aws/ .azure/
+    .kube/ .s3cfg .boto .passwd-s3fs rclone.conf .dockercfg .vault-token _netrc
     .docker/ .gnupg/ *.key *.p12 *.pfx kubeconfig *.kubeconfig credentials.json kaggle.json secrets.toml secrets.y*ml
     secrets.json *.tfstate
 """
@@ -23,15 +24,20 @@ _SECRET_NAMES = """
 _HOLDS_A_SECRET = re.compile(
     rb"-----BEGIN [A-Z ]*PRIVATE KEY-----(\s|\\[rn])+[\w+/:, -]{20}|^kind: Secret\s*$|^ +client-key-data: \S", re.M
 )
-_SNIFFED_BYTES = 2**16
+# The last two in a List, in flow style or in JSON. In Python, the same text is code that handles one.
+_HOLDS_A_NESTED_SECRET = re.compile(
+    rb"""\bkind["']?\s*:\s*["']?Secret(List)?["']?\s*($|[,}#])|"client-key-data"\s*:\s*"\w""", re.M
+)
+_SNIFFED_BYTES = 2**21  # kubectl writes a Secret's kind after its data, which can take 1 MiB before base64.
 
 
 class Folder:
     """Reads .gitignore files by itself, since the folder need not be a repository, nor git be installed."""
 
-    def __init__(self, root: Path, left_out: Sequence[Path] = ()) -> None:
+    def __init__(self, root: Path, left_out: Sequence[Path] = (), results: Sequence[Path] = ()) -> None:
         self._root = root.resolve()
         self._left_out = {path.resolve() for path in left_out}
+        self._results = {path.resolve() for path in results}
         self._own = [IgnoreRules.read(self._root, self._root / IGNORE_FILE)]
         self._clutter = [IgnoreRules(self._root, _CLUTTER_NAMES.split())]
         self._secrets = [IgnoreRules(self._root, _SECRET_NAMES.split())]
@@ -73,6 +79,8 @@ class Folder:
             return "its link leads nowhere"
         if is_wanted:
             return None
+        if target in self._results:
+            return "it is the output of a run on this machine"
         if path.is_symlink() and not target.is_relative_to(self._root):
             return "it is a link to outside this folder"
         names = [
@@ -107,4 +115,5 @@ def _holds_a_secret(path: Path) -> bool:
     if not path.is_file():
         return False
     with path.open("rb") as file:
-        return _HOLDS_A_SECRET.search(file.read(_SNIFFED_BYTES)) is not None
+        text = file.read(_SNIFFED_BYTES)
+    return bool(_HOLDS_A_SECRET.search(text) or (path.suffix != ".py" and _HOLDS_A_NESTED_SECRET.search(text)))

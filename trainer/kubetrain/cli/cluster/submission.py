@@ -3,11 +3,12 @@
 import secrets
 import time
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from kubetrain.api.errors import FieldError, MisconfigurationException
+from kubetrain.api.folders import WORK_FOLDER
 from kubetrain.api.location import claim_of, is_in_object_store, resolve
-from kubetrain.api.names import API_VERSION, KIND
+from kubetrain.api.names import API_VERSION, KIND, TRAINER_CONTAINER
 from kubetrain.cli.cluster.archive import pack, size_text
 from kubetrain.cli.cluster.explain import printable
 from kubetrain.cli.cluster.folder import IGNORE_FILE, Folder
@@ -16,6 +17,7 @@ from kubetrain.cli.job_file import MAX_NAME, JobFile
 from kubetrain.cli.server_rules import check_for_a_cluster
 
 _KEPT_METADATA = ("labels", "annotations", "ownerReferences", "finalizers")
+_OF_A_RUN = ("status.json", "log.jsonl", "model.safetensors", ".claim.json", "checkpoints/iteration-*")
 
 
 @dataclass(frozen=True)
@@ -47,9 +49,14 @@ def prepare(file: JobFile, *, new: bool, ships: bool, lists_files: bool) -> Subm
         name = f"{name[: MAX_NAME - len(suffix) - 1].rstrip('-.')}-{suffix}"
     if file.spec.source or not ships:
         notes = ["This folder is not shipped, as the job names a source of its own."] * bool(file.spec.source and ships)
+        if file.spec.source and (problem := _starts_elsewhere(file)):
+            notes.append(printable(f"Warning: {problem}"))
         return Submission(file, name, suffix, None, notes)
     folder = _folder(file)
     archive = pack(folder)
+    if archive.names and (problem := _starts_elsewhere(file)):
+        advice = "Remove workingDir, or pass --no-source if the code is there already."
+        raise file.located(FieldError(("spec", "podTemplate"), f"{problem} {advice}"))
     _check_entry(file, archive.names)
     notes = [f"Left out {path}: {why}." for path, why in folder.withheld.items()]
     notes += [f"To ship such a file all the same, write !NAME in {IGNORE_FILE}."] * bool(notes)
@@ -72,10 +79,30 @@ def _folder(file: JobFile) -> Folder:
             f"submit ships the current folder, and {here} is no project. Change to the job's own, or pass --no-source."
         )
     # Without the job file, a change to `replicas` is not a change to the code.
-    left_out, output = [file.document.file], file.spec.output
-    if output and not is_in_object_store(output):
-        left_out.append(Path(resolve(output, ".") if claim_of(output) else output))
-    return Folder(here, left_out)
+    return Folder(here, [file.document.file], _local_results(file.spec.output))
+
+
+def _local_results(output: str | None) -> list[Path]:
+    """What `kubetrain run` has left here. The output's name alone says nothing: a folder of code may have it too."""
+    if not output or is_in_object_store(output):
+        return []
+    folder = Path(resolve(output, ".") if claim_of(output) else output).resolve()
+    found = [folder / pattern.partition("/")[0] for pattern in _OF_A_RUN if any(folder.glob(pattern))]
+    if not found or not folder.is_relative_to(Path.cwd()):
+        return []
+    return found if folder == Path.cwd() or any(folder.rglob("*.py")) else [folder]
+
+
+def _starts_elsewhere(file: JobFile) -> str | None:
+    """The problem, if the trainer would start in a folder that the code is not in, and not name that of the code."""
+    spec, pod = file.spec, file.spec.pod_template.get("spec")
+    containers = pod.get("containers") if isinstance(pod, dict) else None
+    for each in containers if isinstance(containers, list) else []:
+        if isinstance(each, dict) and each.get("name") == TRAINER_CONTAINER and (folder := each.get("workingDir")):
+            is_named = any(WORK_FOLDER in word for word in [*spec.command, spec.script or ""])
+            if not is_named and not PurePosixPath(str(folder)).is_relative_to(WORK_FOLDER):
+                return f"the code goes to {WORK_FOLDER}, but with workingDir {folder}, what is there would run instead."
+    return None
 
 
 def _check_entry(file: JobFile, shipped: list[str]) -> None:

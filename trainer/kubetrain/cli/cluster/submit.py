@@ -2,10 +2,11 @@
 
 import contextlib
 import json
+import shlex
 import sys
 
 from kubetrain.api.errors import FieldError, MisconfigurationException
-from kubetrain.api.names import API_VERSION, KIND
+from kubetrain.api.names import API_VERSION, JOB_LABEL, KIND
 from kubetrain.api.status import Phase
 from kubetrain.cli.cluster.claims import place_output
 from kubetrain.cli.cluster.follow import exit_code, follow, next_command
@@ -14,6 +15,8 @@ from kubetrain.cli.cluster.kubectl import JOBS, ClusterError, Kubectl, Object
 from kubetrain.cli.cluster.status import print_job, print_objects
 from kubetrain.cli.cluster.submission import Submission
 from kubetrain.cli.job_file import JobFile
+
+_SECONDS_PAST_GRACE = 90
 
 
 def submit(
@@ -42,15 +45,18 @@ def submit(
         return 0
     for each in companions:
         kubectl.send("apply" if each["metadata"].get("name") else "create", each)
-    if replaces:
+    if old and replaces:
         _say(f"Deleting the earlier {submission.name}, once its pods have stopped. Its output stays.")
-        kubectl.delete(JOBS, submission.name, "--cascade=foreground")
+        _delete(kubectl, old)
     job = _apply(kubectl, body, source if replaces or old is None else None)
     if old and not replaces:
         is_same = job.body["metadata"]["generation"] == old.body["metadata"]["generation"]
         _say(f"{job.name} is there already, unchanged." if is_same else f"Updated {job.name}.")
     else:
         _say(f"Created {job.name} in {job.body['metadata']['namespace']}.")
+    if submission.suffix:
+        example = next_command(kubectl, "download", job.name)
+        _say(f"Give this name to status, logs and download, as in {example}. With none, they mean {file.name}.")
     if detach or job.spec.suspend:
         print_objects([job.body], form or "name")
         return 0
@@ -64,6 +70,24 @@ def submit(
 def _say(*lines: str) -> None:
     for line in lines:
         print(line, file=sys.stderr)
+
+
+def _delete(kubectl: Kubectl, job: Job) -> None:
+    """A pod on a node that is down stays until the node is back, and the job with it."""
+    pod = job.spec.pod_template.get("spec")
+    grace = pod.get("terminationGracePeriodSeconds") if isinstance(pod, dict) else None
+    seconds = (grace if isinstance(grace, int) else job.spec.termination_grace_period_seconds) + _SECONDS_PAST_GRACE
+    try:
+        kubectl.delete(JOBS, job.name, "--cascade=foreground", f"--timeout={seconds}s")
+    except ClusterError as error:
+        if "timed out waiting" not in str(error) and "deadline exceeded" not in str(error):
+            raise
+        pods = shlex.join(["kubectl", "get", "pods", "-owide", f"-l{JOB_LABEL}={job.name}", *kubectl.flags])
+        raise ClusterError(
+            f"the earlier {job.name} is still being deleted after {seconds} s, so the new one was not made. A node "
+            f"may be down, or a finalizer may hold it: `{pods}` shows what is left. Submit again once it has gone, "
+            "or use --new."
+        ) from None
 
 
 def _check_source(kubectl: Kubectl, file: JobFile) -> None:

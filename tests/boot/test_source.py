@@ -13,7 +13,8 @@ from kubetrain.api.errors import MisconfigurationException
 from kubetrain.api.spec.workload import Git
 from kubetrain.boot.config_map import copy_config_map
 from kubetrain.boot.git import check_out
-from kubetrain.boot.refusal import Setback
+from kubetrain.boot.pip_secrets import secrets_in
+from kubetrain.boot.refusal import Setback, without_credentials
 from kubetrain.boot.requirements import install
 from tests.support.code_server import PASSWORD, USER, serving_code
 
@@ -111,6 +112,17 @@ def test_a_checkout_that_fails_says_why_and_shows_no_password(tmp_path, server, 
     with pytest.raises(Setback, match=words) as raised:
         check_out(Git(**{"url": server.repository, **fields}), None, tmp_path, work)
     assert not any(password in str(raised.value) for password in (PASSWORD, "wrong-horse"))
+
+
+def test_pips_secrets_are_found_in_included_files_and_in_its_variables(work, monkeypatch):
+    (work / "needs").mkdir()
+    (work / "needs/a.txt").write_text("-c \\\n  b.txt\n--requirement=a.txt\n-r missing.txt\nx @ https://h/x?key=${ONE}")
+    (work / "needs/b.txt").write_text("--find-links https://h/${TWO}/", encoding="utf-16")
+    variables = {"ONE": "first", "TWO": "sec/ond", "PLAIN": "shown", "PIP_INDEX_URL": "https://me:th%40ird@h/simple"}
+    for name, value in {**variables, "PIP_EXTRA_INDEX_URL": "https://h https://fourth-token@h"}.items():
+        monkeypatch.setenv(name, value)
+    said = "first sec/ond sec%2Fond th@ird th%40ird fourth-token shown"
+    assert without_credentials(said, secrets_in(["-r needs/a.txt"])) == "**** " * 6 + "shown"
 
 
 @pytest.mark.slow

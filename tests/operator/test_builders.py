@@ -95,6 +95,11 @@ def test_a_commands_threads_follow_its_cpu_limit(limit, devices, threads):
     assert {variable["name"]: variable["value"] for variable in trainer["env"]}.get("OMP_NUM_THREADS") == threads
 
 
+def test_a_command_can_name_a_variable_of_env_from():
+    trainer = trainer_for({**COMMAND, "command": ["echo", "$(TOKEN)$x"], "envFrom": [{"secretRef": {"name": "a"}}]})
+    assert trainer["command"][-1] == "$(TOKEN)$$x"
+
+
 @pytest.mark.parametrize("context", [{"privileged": True}, {"runAsUser": 0, "capabilities": {"add": ["IPC_LOCK"]}}])
 def test_no_default_contradicts_the_rights_that_a_template_asks_for(context):
     trainer = trainer_for(template(containers=[{"name": "trainer", "securityContext": context}]))

@@ -53,6 +53,8 @@ def add_command(spec: Spec, trainer: dict[str, Any], boot: list[str]) -> None:
         # Left alone, torch starts a thread for each core of the node. (Else the agent sees to this.)
         threads = max(1, int(cores / spec.device_count))
         trainer["env"] = [{"name": "OMP_NUM_THREADS", "value": str(threads)}, *variables]
+    if trainer.get("envFrom"):  # Only the kubelet knows these names. It leaves any that it does not know as written.
+        names += [name for word in spec.command for name in re.findall(r"\$\(([-.\w]+)\)", word)]
     words = [rewrite_word(word, names, "$({})".format, _escaped) for word in spec.command]
     trainer.setdefault("command", [*boot, "command", *words])
 

@@ -32,7 +32,8 @@ def _check_torch() -> None:
     if importlib.util.find_spec("torch") is None:
         raise MisconfigurationException(
             f"The image has no torch that {sys.executable} can import as user {os.getuid()}. Use an image with torch "
-            "2.9 or newer, installed outside /root, or add torch to spec.pip."
+            "2.9 or newer, installed outside /root, or add torch to spec.pip. If it was installed with `pip install "
+            "--user`, set PYTHONUSERBASE in spec.env to that user's .local folder, as HOME is replaced."
         )
     try:
         version = importlib.metadata.version("torch")

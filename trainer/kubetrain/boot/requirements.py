@@ -9,9 +9,9 @@ import tempfile
 import venv
 from collections import deque
 from pathlib import Path
-from urllib.parse import quote
 
 from kubetrain.api.errors import MisconfigurationException
+from kubetrain.boot.pip_secrets import secrets_in
 from kubetrain.boot.refusal import Setback, without_credentials
 
 _BAD_REQUEST = re.compile(
@@ -29,9 +29,7 @@ def install(lines: list[str], runtime: Path) -> None:
 
     pip = ["-m", "pip"] if importlib.util.find_spec("pip") else [f"{next((runtime / 'pip').glob('*.whl'))}/pip"]
     options = ["--no-input", "--no-cache-dir", "--disable-pip-version-check", "--progress-bar=off"]
-    # pip puts a variable's value in place of ${NAME}. That is how a token gets into a URL.
-    hidden = [os.environ.get(name, "") for name in re.findall(r"\$\{(\w+)\}", "\n".join(lines))]
-    hidden += [quote(value, safe="") for value in hidden]
+    hidden = secrets_in(lines)
     said: deque[str] = deque(maxlen=200)
     # In the working folder, as `-r FILE` is relative to the file that says it.
     with tempfile.NamedTemporaryFile("w", dir=".", prefix=".spec.pip-", encoding="utf-8") as file:

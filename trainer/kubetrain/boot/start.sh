@@ -32,17 +32,26 @@ give_up() {
 }
 
 # The image's own working folder is read-only. A writable one with links to all that is in it takes its place.
-if ! (mkdir .kubetrain && rmdir .kubetrain) 2> /dev/null; then
+# The probe has a name of its own, as the folder may be on a volume that all pods share.
+if ! (probe=$(mktemp -d ./.kubetrain-XXXXXX) && rmdir "$probe") 2> /dev/null; then
   for entry in * .[!.]*; do
     [ ! -e "./$entry" ] || ln -sT "${PWD%/}/$entry" "$runtime/../work/$entry" 2> /dev/null
   done
   cd "$runtime/../work"
 fi
 
+# The checkout's folder is the kubelet's, and so root's, which git calls dubious ownership.
+work=${runtime%/*}/work
+if [ -d "$work/.git" ] && [ ! -L "$work/.git" ] && ! grep -qsxF "directory = $work" "$HOME/.gitconfig"; then
+  (printf '\n[safe]\ndirectory = %s\n' "$work" >> "$HOME/.gitconfig") 2> /dev/null
+fi
+
 if [ -d "$runtime/packages" ]; then
   # On PYTHONPATH too, for the image's own launchers, such as torchrun, which name the image's Python.
   export PATH="$runtime/venv/bin:$PATH" PYTHONPATH="$runtime/packages${PYTHONPATH:+:$PYTHONPATH}"
   python=$runtime/venv/bin/python
+  # For torchrun's workers: only this Python reads the .pth files that `pip install -e` leaves.
+  export PYTHON_EXEC="${PYTHON_EXEC:-$python}"
 else
   python=$(find_python)
 fi

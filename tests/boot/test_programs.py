@@ -10,8 +10,10 @@ from contextlib import contextmanager
 
 import pytest
 
-from kubetrain.agent.autopsy import fault_of
+from kubetrain.agent.autopsy import ends_in_a_traceback, fault_of
+from kubetrain.agent.programs import Programs
 from kubetrain.api.heartbeat import Heartbeat
+from kubetrain.api.spec.lifecycle import FailurePolicy
 from tests.support.processes import is_gone, job_file, kubetrain, running, until
 from tests.support.tasks import status_of
 
@@ -96,6 +98,20 @@ def test_under_torch_the_rank_that_fails_or_hangs_is_blamed_and_not_the_one_that
     assert [(each["reason"], each["rank"]) for each in failures] == [("WorkerError", 1), ("Stalled", 1)]
     assert failures[0]["message"].startswith("KeyError: 'label'")
     assert failures[1]["message"].endswith("line 14 in <module>")
+
+
+@pytest.mark.parametrize("is_agreed", [True, False], ids=["all pods agree", "a pod was cut off"])
+def test_a_scripts_stall_is_a_fault_only_once_replica_0_has_judged_it_one(is_agreed):
+    crew, policy = Programs(leads=True), FailurePolicy(stall_timeout="1s")
+    try:
+        crew.add("rank 0", 0, [sys.executable, "-c", IMPORTS + "kubetrain.report(iteration=1); time.sleep(600)"], {})
+        stall = until(lambda: crew.poll(policy))
+        assert (stall.fault.reason, crew.faults, crew.is_running) == ("Stalled", [], True)
+        crew.break_off(stall.fault if is_agreed else None)
+        until(lambda: crew.poll(policy) is None and not crew.is_running)
+    finally:
+        crew.kill()
+    assert [fault.blame_order < stall.fault.blame_order for fault in crew.faults] == [True] * is_agreed
 
 
 SAVES_SLOWLY = """
@@ -192,6 +208,10 @@ def traceback(error, prefix=""):
 
 LOST = "RuntimeError: [gloo/transport/tcp/pair.cc:547] Connection closed by peer"
 LAUNCHER = traceback("torch.distributed.elastic.multiprocessing.errors.ChildFailedError: ")
+IGNORED = "Exception ignored in: <function Loader.__del__>\n" + traceback("OSError: late")
+AT_EXIT = "Error in atexit._run_exitfuncs:\n" + traceback("OSError: late")
+IN_A_THREAD = "Exception in thread Thread-1:\n" + traceback("EOFError")
+IN_A_THREAD += "\nDuring handling of the above exception, another exception occurred:\n\n" + traceback("OSError: late")
 
 
 @pytest.mark.parametrize(
@@ -203,6 +223,10 @@ LAUNCHER = traceback("torch.distributed.elastic.multiprocessing.errors.ChildFail
         (1, traceback(LOST, "[rank2]: ") + LAUNCHER, "PeerLost", 2, LOST),
         (1, traceback("ConnectionResetError: Connection reset by peer"), "WorkerError", None, "ConnectionResetError"),
         (1, traceback("torch.OutOfMemoryError: CUDA out of memory."), "GPUOutOfMemory", None, "torch.OutOfMemory"),
+        (1, traceback("KeyError: 1") + IGNORED + AT_EXIT + IN_A_THREAD, "WorkerError", None, "KeyError: 1"),
+        (1, IN_A_THREAD + traceback("KeyError: 1") + IGNORED + LAUNCHER, "WorkerError", None, "KeyError: 1"),
+        (1, traceback(LOST, "[rank2]: ") + IGNORED + LAUNCHER, "PeerLost", 2, LOST),
+        (1, IN_A_THREAD, "WorkerError", None, "OSError: late"),
         (-9, traceback("OSError: logged"), "WorkerKilled", None, "it was killed by SIGKILL."),
         (2, "usage: train.py\nerror: no --lr\n", "WorkerError", None, "it exited with code 2: error: no --lr"),
     ],
@@ -211,3 +235,8 @@ def test_the_cause_is_picked_from_a_programs_output(code, output, reason, rank, 
     fault = fault_of("it", None, code, output)
     assert (fault.reason, fault.rank) == (reason, rank)
     assert fault.message.startswith(headline)
+
+
+def test_a_threads_traceback_alone_does_not_say_that_a_living_program_has_failed():
+    outputs = ["", IN_A_THREAD, traceback("KeyError: 1") + IGNORED]
+    assert list(map(ends_in_a_traceback, outputs)) == [False, False, True]

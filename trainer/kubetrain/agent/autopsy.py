@@ -14,6 +14,8 @@ _LOST_PEER = re.compile(
     r"|remote process exited|communicator was aborted|connectFullMesh failed|Dist(Network|Store)Error"
 )
 _OF_A_LAUNCHER = re.compile(r"ChildFailedError|CalledProcessError|SignalException|ProcessExitedException")
+_OF_AN_ASIDE = re.compile(r"Exception ignored|Error in atexit|Exception in thread")
+_OF_A_CHAIN = re.compile(r"During handling of the above exception|The above exception was the direct cause")
 _HEADLINE_LENGTH = 900
 _RECENT_LINES = 400
 _QUOTED_LINES = 12
@@ -23,6 +25,8 @@ class _Traceback(NamedTuple):
     rank: int | None
     headline: str
     frames: list[str]
+    is_aside: bool
+    """It comes from a thread, a destructor or an exit handler, and so has ended no process."""
 
 
 def fault_of(name: str, rank: int | None, exit_code: int, output: str) -> heartbeat.Fault:
@@ -31,7 +35,8 @@ def fault_of(name: str, rank: int | None, exit_code: int, output: str) -> heartb
     found = _tracebacks(lines[-_RECENT_LINES:]) if exit_code > 0 else []
     # A launcher's own traceback and a lost peer's are effects. Of the others, an early one may have been harmless.
     own = [each for each in found if not _OF_A_LAUNCHER.search(each.headline)]
-    causes = [each for each in own if not _is_lost_peer(each.headline)] if len(own) < len(found) else own
+    has_launcher, own = len(own) < len(found), [each for each in own if not each.is_aside] or own
+    causes = [each for each in own if not _is_lost_peer(each.headline)] if has_launcher else own
     if cause := next(reversed(causes or own), None):
         headline, details, rank = cause.headline, cause.frames, rank if cause.rank is None else cause.rank
     elif exit_code < 0:
@@ -50,7 +55,8 @@ def fault_of(name: str, rank: int | None, exit_code: int, output: str) -> heartb
 
 def ends_in_a_traceback(output: str) -> bool:
     lines = _lines(output)[-_RECENT_LINES:]
-    return any(line.endswith(each.headline) for each in _tracebacks(lines)[-1:] for line in lines[-1:])
+    found = _tracebacks(lines)
+    return not all(each.is_aside for each in found) and lines[-1].endswith(found[-1].headline)
 
 
 def aborted_stack(output: str) -> list[str]:
@@ -70,15 +76,20 @@ def _tracebacks(lines: list[str]) -> list[_Traceback]:
     """In the order in which they ended. Those of several ranks may be interleaved."""
     found: list[_Traceback] = []
     unfinished: dict[int | None, list[str]] = {}
+    is_aside: dict[int | None, bool] = {}
+    previous: dict[int | None, str] = {}
     for line in lines:
         prefix = _RANK_PREFIX.search(line)
         rank, text = (int(prefix[1]), line[prefix.end() :]) if prefix else (None, line)
         if text.endswith("Traceback (most recent call last):"):
-            unfinished[rank] = []
+            unfinished[rank], before = [], previous.get(rank, "")
+            if not _OF_A_CHAIN.search(before):
+                is_aside[rank] = bool(_OF_AN_ASIDE.search(before + text))
         elif rank in unfinished and text.startswith(" "):
             unfinished[rank].append(text)
         elif rank in unfinished and re.match(r"[A-Za-z_][\w.<>]*(:|$)", text):
-            found.append(_Traceback(rank, text, unfinished.pop(rank)))
+            found.append(_Traceback(rank, text, unfinished.pop(rank), is_aside.get(rank, False)))
+        previous[rank] = text
     return found
 
 

@@ -27,7 +27,7 @@ class CommandAgent:
     def __init__(self, folder: Path, assignment: api.Assignment, words: list[str]) -> None:
         self._folder, self._assignment, self._words = folder, assignment, words
         self._membership, self._membership_text = api.Membership(generation=0, replicas=0), b""
-        self._crew = Programs(leads=assignment.replica == 0)
+        self._crew = Programs(leads=assignment.replica == 0, has_judge=False)
 
     def run(self) -> int:
         """Returns the command's own exit code."""

@@ -11,6 +11,8 @@ from typing import Any
 from kubetrain.agent import autopsy
 from kubetrain.agent.crew import Crew
 from kubetrain.agent.inbox import Inbox
+from kubetrain.agent.link import LEAST_SILENCE_SECONDS
+from kubetrain.agent.messages import Stall
 from kubetrain.agent.program import Program
 from kubetrain.agent.stacks import is_waiting_in
 from kubetrain.api.assignment import OUTPUT_VARIABLE
@@ -36,16 +38,17 @@ class _Worker:
 
 
 class Programs(Crew):
-    def __init__(self, *, leads: bool, reserved: socket.socket | None = None) -> None:
-        """The pod that `leads` speaks for the job. `reserved` is closed with the crew."""
+    def __init__(self, *, leads: bool, has_judge: bool = True, reserved: socket.socket | None = None) -> None:
+        """The pod that `leads` speaks for the job. The judge is replica 0's agent. `reserved` closes with the crew."""
         super().__init__()
-        self._leads, self._reserved = leads, reserved
+        self._leads, self._has_judge, self._reserved = leads, has_judge, reserved
         self._inbox = Inbox()
         self._workers: list[_Worker] = []
         self._policy = FailurePolicy()
-        self._quiet, self._looked_at = 0.0, time.monotonic()
+        self._quiet, self._longest_gap, self._looked_at = 0.0, 0.0, time.monotonic()
+        self._stall: Stall | None = None
         self._stop_at = self._kill_at = float("inf")
-        self._is_stopping = self._has_leftovers = self._job_has_stalled = False
+        self._is_stopping = self._is_broken_off = self._has_leftovers = self._job_has_stalled = False
         if (output := os.environ.get(OUTPUT_VARIABLE)) and "://" not in output:
             with contextlib.suppress(OSError):  # The program will say so, if it means to write there.
                 Path(output).mkdir(parents=True, exist_ok=True)
@@ -59,23 +62,28 @@ class Programs(Crew):
     def waitables(self) -> list[Any]:
         return [self._inbox.socket]
 
-    def poll(self, policy: FailurePolicy) -> None:
-        """A stall is a fault at once, since other pods may never report, and so never agree that it is one."""
+    def poll(self, policy: FailurePolicy) -> Stall | None:
         now, self._policy = time.monotonic(), policy
         ended = [each for each in self._at_work() if each.program.exit_code is not None]  # First, to miss no report.
         passed, self._looked_at = min(now - self._looked_at, 1.0), now  # A pause of the agent's own is no stall.
-        self._quiet = 0.0 if self._inbox.receive() or not self._inbox.reporters else self._quiet + passed
+        if self._inbox.receive():
+            self._longest_gap, self._quiet = max(self._longest_gap, self._quiet), 0.0
+        elif self._inbox.reporters:
+            self._quiet += passed
         for worker in ended:
             worker.is_accounted_for, worker.has_finished = True, worker.program.exit_code == 0
             if code := worker.program.exit_code:
                 self._note(autopsy.fault_of(worker.name, worker.rank, code, worker.program.last_output()))
-        if self._job_has_stalled or self._quiet >= seconds_in(policy.stall_timeout):
+        if self._job_has_stalled or (not self._is_broken_off and self._quiet >= self._patience()):
             self._examine_stall()
         if now >= self._stop_at:
             self._terminate()
         if now >= self._kill_at and not self._is_stopping:
             for worker in self._workers:
                 worker.program.kill()
+        is_stalled = self._quiet >= seconds_in(policy.stall_timeout) and self._at_work() and not self._is_broken_off
+        self._stall = (self._stall or self._unexamined_stall()) if is_stalled else None
+        return self._stall
 
     @property
     def is_running(self) -> bool:
@@ -89,7 +97,7 @@ class Programs(Crew):
         self._is_stopping, self._stop_at = True, 0.0
 
     def break_off(self, cause: Fault | None) -> None:
-        self._job_has_stalled = cause is not None and cause.reason == STALLED
+        self._is_broken_off, self._job_has_stalled = True, cause is not None and cause.reason == STALLED
         pause = _SECONDS_TO_EXPLAIN if cause and cause.reason == PEER_LOST else 0.0
         self._stop_at = min(self._stop_at, time.monotonic() + pause)
         self._kill_at = time.monotonic() + pause + _SECONDS_TO_END
@@ -124,6 +132,21 @@ class Programs(Crew):
             if not self._is_stopping and autopsy.ends_in_a_traceback(output := worker.program.last_output(0)):
                 self._note(autopsy.fault_of(worker.name, worker.rank, 1, output))
         self._has_leftovers = any([worker.program.stop() for worker in self._workers])  # noqa: C419  Each is told.
+
+    def _patience(self) -> float:
+        """After this much silence a stall is a fault, unjudged: pods that never report never agree that it is one.
+
+        If a peer was cut off, that was before the next report was due, and by now the agents have given it up.
+        """
+        limit = seconds_in(self._policy.stall_timeout)
+        return self._longest_gap + max(limit, LEAST_SILENCE_SECONDS) + _SECONDS_TO_EXPLAIN if self._has_judge else limit
+
+    def _unexamined_stall(self) -> Stall:
+        """A stack costs the worker its life, so it has to wait for the verdict. This is dated to yield to it."""
+        message = f"no call of kubetrain.report for {self._policy.stall_timeout} (failurePolicy.stallTimeout)."
+        progress, later = self._inbox.progress(), time.time() + self._patience() - self._quiet + _SECONDS_TO_END
+        fault = Fault(reason=STALLED, message=message, iteration=progress.iteration if progress else None, time=later)
+        return Stall(fault=fault, is_waiting=True)
 
     def _examine_stall(self) -> None:
         """Abort the workers for their stacks. One that is not waiting for the others is dated back, as the cause."""

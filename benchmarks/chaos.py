@@ -4,13 +4,16 @@
 
 One job is `ddp` and one `ddp_fully_sharded`, and each gets every fault. They train until the last fault is over, and
 the unbroken runs then go as far. The seed fixes the faults and their victims, but not the instruction that they hit.
+SIGUSR1 skips the remaining faults.
 """
 
 import argparse
 import collections
 import functools
 import random
+import signal
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -39,6 +42,7 @@ SETTINGS = {
     "terminationGracePeriodSeconds": 10,
 }
 PAUSE, SAVE_EVERY, PATIENCE = 0.1, 5, 300
+cut_short = threading.Event()
 
 
 def schedule(count, dice):
@@ -95,6 +99,10 @@ def rampage(targets, faults, dice):
             list(pool.map(lambda target: method(target, *arguments), targets))
 
         for number, (kind, moment) in enumerate(faults):
+            if cut_short.is_set():
+                print(f"cut short after {number} of {len(faults)} faults")
+                del faults[number:]
+                break
             if moment == RECOVERY:  # A worker is back in a fraction of a second, and a pod in several.
                 time.sleep(dice.random() * (0.1 if faults[number - 1][0] == "SIGKILL a worker" else 5))
             else:
@@ -145,6 +153,7 @@ def main():
     for name, default in (("faults", 100), ("seed", 0), ("replicas", 3), ("devices", 1)):
         parser.add_argument(f"--{name}", type=int, default=default)
     options = parser.parse_args()
+    signal.signal(signal.SIGUSR1, lambda *_: cut_short.set())
     results = run_chaos(options.faults, options.seed, options.replicas, options.devices)
     for strategy, (status, same) in results.items():
         verdict = "bit-identical to" if same else "DIFFERENT FROM"

@@ -867,6 +867,9 @@ spec:
                   waitingSince:
                     description: Since when the other pods have waited for a replacement.
                     type: string
+                  wholeAt:
+                    description: When the last replacement was first seen running, with the old pod ended.
+                    type: string
                   heard:
                     description: How much of the agents' ledger is in this status.
                     type: object

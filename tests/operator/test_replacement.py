@@ -50,6 +50,19 @@ def test_the_replacement_starts_at_once_and_is_announced_when_the_old_pod_has_en
     assert [(failure.pod, failure.resumed) for failure in status.failures] == [(old["metadata"]["name"], RESCUED)]
 
 
+def test_the_pods_are_touched_again_until_they_train_in_case_a_kubelet_missed_the_news():
+    world, seen = training(), []
+    vanish(world, 1)
+    world.step()
+    world.start()
+    for _ in range(3):
+        seen.append((world.wake(), {pod["metadata"]["annotations"]["kubetrain.dev/reminder"] for pod in world.pods}))
+    assert seen == [(1, {"2.1"}), (2, {"2.2"}), (6, {"2.3"})]
+    world.heartbeat = world.beat(state=TrainerState.RUNNING)
+    world.step()
+    assert world.wake_at is None
+
+
 def test_the_others_are_broken_off_before_a_new_replica_0_has_an_address():
     world = training()
     vanish(world, 0)

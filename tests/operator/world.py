@@ -122,8 +122,9 @@ class World:
                 self.created.append(body)
                 if body["kind"] == "Pod":
                     self.all_pods[body["metadata"]["name"]] = admit(body, self.now)
-            case Announce(pod, membership):
-                self.all_pods[pod.name]["metadata"]["annotations"]["kubetrain.dev/membership"] = membership
+            case Announce(pod, membership, reminder):
+                told = {"kubetrain.dev/membership": membership, "kubetrain.dev/reminder": reminder or pod.reminder}
+                self.all_pods[pod.name]["metadata"]["annotations"].update(told)
             case Halt(pod):
                 self.all_pods[pod.name]["spec"]["activeDeadlineSeconds"] = 1
             case Delete(pod, force) if force or pod.terminal or not pod.node:

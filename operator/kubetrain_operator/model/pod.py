@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from kubetrain.api.heartbeat import Heartbeat
-from kubetrain.api.names import KIND, MEMBERSHIP_ANNOTATION, RUNTIME_CONTAINER, TRAINER_CONTAINER
+from kubetrain.api.names import GROUP, KIND, MEMBERSHIP_ANNOTATION, RUNTIME_CONTAINER, TRAINER_CONTAINER
 from kubetrain_operator.model.text import clip, parse_time
 
+REMINDER_ANNOTATION = f"{GROUP}/reminder"
 _MAX_WORDS = 1500
 _SETTING_UP = ("ContainerCreating", "PodInitializing")
 
@@ -43,6 +44,7 @@ class Pod:
     version: int
     owner: str | None  # The UID of its TrainingJob.
     membership: str | None = None
+    reminder: str | None = None
     ip: str | None = None
     node: str | None = None
     placed_at: float | None = None
@@ -99,6 +101,7 @@ class Pod:
             version=int(metadata["resourceVersion"]),
             owner=next(owners, None),
             membership=metadata.get("annotations", {}).get(MEMBERSHIP_ANNOTATION),
+            reminder=metadata.get("annotations", {}).get(REMINDER_ANNOTATION),
             ip=status.get("podIP"),
             node=spec.get("nodeName"),
             placed_at=parse_time(placed) if spec.get("nodeName") else None,

@@ -17,6 +17,7 @@ class Announce:
 
     pod: Pod
     membership: str
+    reminder: str | None = None  # Any new value makes the kubelet look at the pod again.
 
 
 @dataclass(frozen=True)

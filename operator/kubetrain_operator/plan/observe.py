@@ -29,7 +29,8 @@ def note_pods(scene: Scene) -> Scene:
     if gang.waiting_since:
         whole = started and all_retired_have_ended(scene)
         unmade = [replica for replica in gang.unmade if not members[replica]]
-        scene = scene.with_gang(unmade=unmade, waiting_since=None if whole else gang.waiting_since)
+        scene = scene.with_gang(waiting_since=None, whole_at=now) if whole else scene
+        scene = scene.with_gang(unmade=unmade)
     return scene.with_gang(
         finished_at=finished_at,
         created=gang.created or all(members),

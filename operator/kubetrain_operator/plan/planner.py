@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from itertools import islice
 
 from kubetrain.api.status import Status
-from kubetrain_operator.builders.membership import membership_text
 from kubetrain_operator.builders.network import build_network_policy, build_service
 from kubetrain_operator.builders.pod import build_pod
 from kubetrain_operator.model.text import parse_time
 from kubetrain_operator.plan import faults, lifecycle, replacement, startup
-from kubetrain_operator.plan.actions import Action, Announce, Create, DeleteJob
-from kubetrain_operator.plan.cleanup import all_retired_have_ended, free_pods, give_up_at
+from kubetrain_operator.plan.actions import Action, Create, DeleteJob
+from kubetrain_operator.plan.announcing import announcements, reminder_times
+from kubetrain_operator.plan.cleanup import free_pods, give_up_at
 from kubetrain_operator.plan.goodput import account_for_time
 from kubetrain_operator.plan.ledger import note_ledger
 from kubetrain_operator.plan.observe import note_heartbeat, note_pods
@@ -79,19 +79,7 @@ def _actions(scene: Scene) -> Iterator[Action]:
     elif not gang.finished_at:
         for replica in replacement.to_make(scene):
             yield Create(build_pod(job, gang, replica, scene.status.image or "", scene.settings))
-        yield from _announcements(scene)
-
-
-def _announcements(scene: Scene) -> Iterator[Announce]:
-    gang, members = scene.gang, scene.members
-    needs_leader = scene.job.spec.has_agent and gang.replicas > 1
-    leader = members[0].ip if members[0] and needs_leader else None
-    # A new generation is news even with no leader yet: it breaks the others out of a collective with the lost pod.
-    if (leader or not needs_leader or gang.waiting_since) and all_retired_have_ended(scene):
-        membership = membership_text(scene.job, gang, leader)
-        for pod in members:
-            if pod and pod.live and pod.membership not in (None, membership):
-                yield Announce(pod, membership)
+        yield from announcements(scene)
 
 
 def _times(scene: Scene) -> Iterator[float | None]:
@@ -106,6 +94,7 @@ def _times(scene: Scene) -> Iterator[float | None]:
     yield startup.release_at(scene)
     yield replacement.release_at(scene)
     yield lifecycle.stragglers_end_at(scene)
+    yield from reminder_times(scene)
     if gang.retry_at:
         yield parse_time(gang.retry_at)
     if gang.suspected_at and not gang.closed:

@@ -2,7 +2,7 @@
 
 from kubetrain.api.names import KIND, MEMBERSHIP_ANNOTATION
 from kubetrain_operator.model.job import Job
-from kubetrain_operator.model.pod import Pod
+from kubetrain_operator.model.pod import REMINDER_ANNOTATION, Pod
 from kubetrain_operator.model.text import clip
 from kubetrain_operator.plan.actions import Action, Announce, Create, Delete, DeleteJob, Halt
 from kubetrain_operator.plan.scene import Refusal
@@ -16,8 +16,9 @@ async def apply(client: Client, store: Store, job: Job, action: Action) -> Refus
     match action:
         case Create(body):
             return await _create(client, store, job, body)
-        case Announce(pod, membership):
-            metadata = {"uid": pod.uid, "annotations": {MEMBERSHIP_ANNOTATION: membership}}
+        case Announce(pod, membership, reminder):
+            annotations = {MEMBERSHIP_ANNOTATION: membership, **({REMINDER_ANNOTATION: reminder} if reminder else {})}
+            metadata = {"uid": pod.uid, "annotations": annotations}
             await _change(client, store, pod, "PATCH", {"metadata": metadata})
         case Halt(pod):
             await _change(

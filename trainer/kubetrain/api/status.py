@@ -89,6 +89,7 @@ class Gang:
     replaced: dict[str, int] = described("The generation of each pod that replaced another, by replica.", dict)
     unmade: list[int] = described("The replicas whose replacement has yet to be seen.", list)
     waiting_since: str | None = described("Since when the other pods have waited for a replacement.", None)
+    whole_at: str | None = described("When the last replacement was first seen running, with the old pod ended.", None)
     heard: Tally | None = described("How much of the agents' ledger is in this status.", None)
     seed: Tally | None = described("The same, as of this generation's start. The agents are told this.", None)
     iteration: int = described("The lowest iteration seen. One above it shows progress.", 0)

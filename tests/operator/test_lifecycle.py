@@ -48,6 +48,25 @@ def test_a_job_that_finishes_while_a_pod_is_being_replaced_does_not_wait_for_the
     assert (holding(world), world.status.progress.iteration) == (["Complete"], 9)
 
 
+def test_an_agent_that_is_killed_after_its_heartbeat_said_finished_cannot_fail_the_job():
+    world = World({**TASK, "replicas": 1, "failurePolicy": {"maxRestarts": 0}}).start()
+    world.heartbeat = world.beat(state=TrainerState.FINISHED)
+    world.step()
+    assert holding(world) == ["Running"]
+    world.exit(0, 137)
+    world.step()
+    assert (holding(world), world.status.failures) == (["Complete"], [])
+
+
+def test_a_pod_that_will_not_go_does_not_hold_up_the_deletion_of_its_job():
+    world = World(TASK).start()
+    world.body["metadata"]["deletionTimestamp"] = "2027-01-01T00:00:00Z"
+    for pod in world.pods:
+        request_deletion(pod, world.now)
+    world.step()
+    assert (world.names, world.wake(), world.names) == (["1-0", "1-1"], 140, [])
+
+
 def test_an_earlier_poll_does_not_replace_the_last_word_once_the_pods_are_gone():
     world = World({**TASK, "replicas": 1}).start()
     world.heartbeat = world.beat(progress=Progress(iteration=3))

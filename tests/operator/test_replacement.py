@@ -3,7 +3,7 @@
 import pytest
 
 from kubetrain.api.enums import TrainerState
-from kubetrain.api.heartbeat import Progress, Resumption
+from kubetrain.api.heartbeat import Fault, Progress, Resumption
 from kubetrain.api.status import Phase
 from tests.operator.world import COMMAND, TASK, World, end, membership, request_deletion, set_condition
 
@@ -131,7 +131,37 @@ def test_a_quota_that_has_no_room_until_the_old_pod_is_gone_does_not_cost_the_ot
     assert sum("deletionTimestamp" in pod["metadata"] for pod in world.all_pods.values()) == 1
     world.reap()
     world.wake()
-    assert world.names == ["1-0", "1-2", "2-1"]
+    assert (world.names, world.status.reason) == (["1-0", "1-2", "2-1"], "Starting")
+
+
+def test_refusals_do_not_lengthen_the_pause_after_a_release():
+    world = training(failurePolicy={"startupTimeout": "2m"})
+    world.quota = 2
+    vanish(world, 1)
+    world.step()
+    while not world.status.gang.closed:
+        assert world.wake() <= 10
+    world.reap()
+    assert world.wake_at - world.now <= 10
+
+
+def test_agents_that_give_up_waiting_for_a_replacement_spend_no_restart():
+    world = training(failurePolicy={"maxRestarts": 0})
+    vanish(world, 1)
+    world.step()
+    world.exit(0, 1, fault=Fault(reason="PeerLost"))
+    world.step()
+    status = world.status
+    assert (status.gang.closed, status.phase, status.counted_restarts) == (True, Phase.RESTARTING, None)
+
+
+def test_the_deadline_runs_on_while_only_a_replacement_is_queued():
+    world = training(activeDeadlineSeconds=100)
+    vanish(world, 1)
+    world.step()
+    world.pods[1]["spec"]["schedulingGates"] = [{"name": "kueue.x-k8s.io/admission"}]
+    world.step()
+    assert (world.status.reason, world.wake(), world.status.reason) == ("Queued", 100, "DeadlineExceeded")
 
 
 def test_the_others_are_released_after_the_startup_timeout_and_all_start_again():

@@ -34,6 +34,10 @@ def all_retired_have_ended(scene: Scene) -> bool:
     return all(pod.exit or not may_run(pod, scene.now) for pod in scene.retired)
 
 
+def is_overdue(pod: Pod, now: float) -> bool:
+    return pod.live and _given_up(pod, now) and not _forced(pod)
+
+
 def _forced(pod: Pod) -> bool:
     return pod.delete_by is not None and pod.delete_by == pod.delete_requested_at
 
@@ -46,7 +50,7 @@ def free_pods(scene: Scene) -> Iterator[Action]:
             continue
         keeps_its_log = pod.name == blamed or (scene.job.ended and pod.name in members)
         if pod.delete_by is not None:
-            if pod.live and _given_up(pod, scene.now) and not _forced(pod):
+            if is_overdue(pod, scene.now):
                 yield Delete(pod, force=True)
         elif pod.node_silent or not (keeps_its_log and (pod.started or pod.terminal)):
             yield Delete(pod)

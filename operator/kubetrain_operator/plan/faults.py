@@ -2,7 +2,7 @@
 
 from kubetrain_operator.model.text import format_time, parse_time
 from kubetrain_operator.plan.blame import Blame, Kind, find_blames, find_cause
-from kubetrain_operator.plan.replacement import others_can_wait, replace_pods
+from kubetrain_operator.plan.replacement import others_can_wait, release, replace_pods
 from kubetrain_operator.plan.scene import Scene
 from kubetrain_operator.plan.transitions import back_off, close_gang, count_restarts, fail, record, story_of
 
@@ -17,6 +17,8 @@ def handle_failure(scene: Scene) -> Scene | None:
     if not blames:
         return scene.with_gang(suspect=None, suspected_at=None) if scene.gang.suspect else None
     cause, alone = find_cause(scene, blames.values()), others_can_wait(scene, blames)
+    if cause.kind is Kind.EFFECT and scene.gang.waiting_since:  # The others have given up waiting before we did.
+        return release(scene)
     if not scene.gang.suspect:
         scene = scene.with_gang(suspect=cause.failure.pod, suspected_at=format_time(scene.now))
     # Agents that wait have nothing to add. The kubelet may, until it has done with the pod.

@@ -8,7 +8,7 @@ from kubetrain_operator.builders.pod import build_pod
 from kubetrain_operator.builders.storage import outlives_the_pod
 from kubetrain_operator.model.text import format_time, parse_time
 from kubetrain_operator.plan.cleanup import in_the_way
-from kubetrain_operator.plan.observe import final_words
+from kubetrain_operator.plan.observe import news_of_the_end
 from kubetrain_operator.plan.scene import Scene
 from kubetrain_operator.plan.startup import QUEUED
 from kubetrain_operator.plan.transitions import close_gang, fail, open_gang, succeed
@@ -33,7 +33,7 @@ def handle_success(scene: Scene) -> Scene | None:
     if (limit := stragglers_end_at(scene)) is None:
         return None if scene.unfinished else succeed(scene)
     # A replacement that came too late took no part, and would wait for ever.
-    last = max((word.generation for word in final_words(scene)), default=gang.generation)
+    last = max((word.generation for word in news_of_the_end(scene)), default=gang.generation)
     took_part = [pod for replica, pod in scene.unfinished.items() if pod and gang.generation_of(replica) <= last]
     ending = any(pod.running and not pod.node_silent for pod in took_part)
     return scene if ending and scene.now < limit else succeed(scene)
@@ -61,7 +61,8 @@ def handle_deadline(scene: Scene) -> Scene | None:
 
 def run_deadline_clock(scene: Scene) -> Scene:
     status = scene.status
-    active = not (scene.job.ended or scene.job.spec.suspend or status.reason == QUEUED)
+    holds_pods = scene.gang.waiting_since and not scene.gang.closed
+    active = not (scene.job.ended or scene.job.spec.suspend or (status.reason == QUEUED and not holds_pods))
     if active:
         return scene if status.active_since else scene.with_status(active_since=format_time(scene.now))
     if not status.active_since:

@@ -25,7 +25,7 @@ def note_pods(scene: Scene) -> Scene:
     if (source := scene.job.spec.source) and source.git and not scene.status.commit:
         scene = scene.with_status(commit=next((pod.commit for pod in members if pod and pod.commit), None))
     placed = all(replica in finished or (pod and pod.node) for replica, pod in enumerate(members))
-    finished_at = gang.finished_at or (now if final_words(scene) else None)
+    finished_at = gang.finished_at or (now if news_of_the_end(scene) else None)
     if gang.waiting_since:
         whole = started and all_retired_have_ended(scene)
         unmade = [replica for replica in gang.unmade if not members[replica]]
@@ -40,7 +40,13 @@ def note_pods(scene: Scene) -> Scene:
     )
 
 
-def final_words(scene: Scene) -> list[Heartbeat]:
+def news_of_the_end(scene: Scene) -> list[Heartbeat]:
+    """Replica 0 says so while it still flushes its loggers, and whatever happens then cannot undo the run."""
+    beat = latest_heartbeat(scene) if scene.job.spec.has_agent else None
+    return _final_words(scene) + ([beat] if beat and beat.state == TrainerState.FINISHED else [])
+
+
+def _final_words(scene: Scene) -> list[Heartbeat]:
     """An agent says FINISHED only when all workers have, so the word of one that was being deleted counts too."""
     words = (pod.exit.last_word for pod in scene.pods if pod.exit and pod.exit.code == 0)
     final = [word for word in words if word and (word.job, word.state) == (scene.job.uid, TrainerState.FINISHED)]
@@ -68,7 +74,7 @@ def _pinned(image: str | None, image_id: str | None) -> str | None:
 
 
 def latest_heartbeat(scene: Scene) -> Heartbeat | None:
-    if final := next((word for word in final_words(scene) if word.progress), None):
+    if final := next((word for word in _final_words(scene) if word.progress), None):
         return final
     leader = scene.members[0] if scene.members else None
     if leader is None:  # Status has its last word by now, and the last poll is older than that.

@@ -9,9 +9,9 @@ from kubetrain_operator.builders.network import build_network_policy, build_serv
 from kubetrain_operator.builders.pod import build_pod
 from kubetrain_operator.model.text import parse_time
 from kubetrain_operator.plan import faults, lifecycle, replacement, startup
-from kubetrain_operator.plan.actions import Action, Create, DeleteJob
+from kubetrain_operator.plan.actions import Action, Create, Delete, DeleteJob
 from kubetrain_operator.plan.announcing import announcements, reminder_times
-from kubetrain_operator.plan.cleanup import free_pods, give_up_at
+from kubetrain_operator.plan.cleanup import free_pods, give_up_at, is_overdue
 from kubetrain_operator.plan.goodput import account_for_time
 from kubetrain_operator.plan.ledger import note_ledger
 from kubetrain_operator.plan.observe import note_heartbeat, note_pods
@@ -50,15 +50,19 @@ class Plan:
 
 
 def plan(scene: Scene) -> Plan:
-    if scene.job.deleting:  # The garbage collector takes it from here.
-        return Plan(scene.status, [], None)
+    if scene.job.deleting:  # The garbage collector takes it from here, but would wait for ever on a dead node.
+        forced: list[Action] = [Delete(pod, force=True) for pod in scene.pods if is_overdue(pod, scene.now)]
+        return Plan(scene.status, forced[:MAX_ACTIONS], _next(scene, (give_up_at(p) for p in scene.pods if p.live)))
     scene = note_ledger(note_heartbeat(note_pods(scene)))
     restarts_before = scene.status.restarts
     if not scene.job.ended:
         scene = next(filter(None, (policy(scene) for policy in _POLICIES)))
     scene = account_for_time(lifecycle.run_deadline_clock(scene), restarted=scene.status.restarts > restarts_before)
-    wake_at = min((time for time in _times(scene) if time is not None and time > scene.now), default=None)
-    return Plan(summarise(scene), list(islice(_actions(scene), MAX_ACTIONS)), wake_at)
+    return Plan(summarise(scene), list(islice(_actions(scene), MAX_ACTIONS)), _next(scene, _times(scene)))
+
+
+def _next(scene: Scene, times: Iterator[float | None]) -> float | None:
+    return min((time for time in times if time is not None and time > scene.now), default=None)
 
 
 def _actions(scene: Scene) -> Iterator[Action]:

@@ -59,8 +59,8 @@ def handle_refusal(scene: Scene) -> Scene | None:
     """A quota often has room only once the old pod has gone, so the others stay."""
     if (refusal := scene.refusal) is None or not scene.gang.waiting_since:
         return None
-    retry_at = format_time(scene.now + back_off(scene, first=1, longest=10))
-    scene = scene.with_gang(retry_at=retry_at, setbacks=scene.gang.setbacks + 1)
+    waited = scene.now - parse_time(scene.gang.waiting_since)
+    scene = scene.with_gang(retry_at=format_time(scene.now + min(max(1, waited / 2), 10)))
     return scene.with_status(reason="FailedCreate", message=refusal.message)
 
 
@@ -83,11 +83,14 @@ def release_the_others(scene: Scene) -> Scene | None:
     """They save what they hold when they are told to stop."""
     if (limit := release_at(scene)) is None:
         return None
-    last = Why(scene.status.reason or "Starting", scene.status.message or "")
     if any(pod.in_kueue and pod.live and not may_run(pod, scene.now) for pod in scene.retired):
-        return close_gang(scene, last.reason, f"Kueue still counts the lost pod, so all start anew. {last.message}")
-    if scene.now < limit:
-        return None
+        message = f"Kueue still counts the lost pod, so all start anew. {scene.status.message}"
+        return close_gang(scene, scene.status.reason or "Starting", message)
+    return None if scene.now < limit else release(scene)
+
+
+def release(scene: Scene) -> Scene:
+    last = Why(scene.status.reason or "Starting", scene.status.message or "")
     why = last if scene.gang.unmade else why_waiting(scene)
     timeout = scene.job.spec.failure_policy.startup_timeout
     message = f"a lost pod was not replaced within {timeout} (failurePolicy.startupTimeout), so all were released."
@@ -98,5 +101,8 @@ def describe(scene: Scene) -> Scene | None:
     """The failure stays the reason, unless something holds the replacement up."""
     if not scene.gang.waiting_since:
         return None
-    why = why_waiting(scene)
-    return scene if why.reason == "Starting" else scene.with_status(reason=why.reason, message=why.message)
+    why, failures = why_waiting(scene), scene.status.failures
+    shows_failure = bool(failures) and scene.status.reason == failures[-1].reason
+    if why.reason == "Starting" and (shows_failure or scene.gang.unmade):
+        return scene
+    return scene.with_status(reason=why.reason, message=why.message)

@@ -80,7 +80,7 @@ async def _ask(session: aiohttp.ClientSession, store: Store, queue: Queue, job: 
         return  # The address may have passed to another job's pod.
     if job.uid in store.jobs and store.heartbeats.get(job.uid) != beat:
         store.heartbeats[job.uid] = beat
-        if job.spec.has_agent and _is_starting(job) == shows_training(beat):
+        if job.spec.has_agent and (_is_starting(job) == shows_training(beat) or beat.state == TrainerState.FINISHED):
             queue.add(job.uid)  # A change of state, which does not wait in line with progress.
         else:
             queue.add_progress(job.uid)

@@ -18,7 +18,7 @@ DRY_RUN = ("--dry-run=server",)
         ({**TASK, "command": ["true"]}, "write exactly one of task"),
         ({"task": "a:B"}, "write epochs, iterations or both"),
         ({**TASK, "task": "train.py"}, "spec.task: .*write module:Class"),
-        ({**TASK, "accelerator": "cuda"}, "spec.accelerator: .*write cpu or gpu"),
+        ({**TASK, "accelerator": "cuda"}, "spec.accelerator: .*write cpu, gpu, tpu or ipu"),
         ({**TASK, "replicas": 0}, "spec.replicas.* greater than or equal to 1"),
         ({**TASK, "output": "pvc://runs/../x"}, "spec.output: .*write pvc://CLAIM/FOLDER"),
         ({**TASK, "validation": {"trigger": "often"}}, 'spec.validation.trigger: .*"100 iterations"'),

@@ -86,8 +86,29 @@ def test_a_rank_left_with_no_samples_does_not_hang_or_touch_batchnorm_or_metrics
 
     (first, means), (second, other_means) = on_ranks(train, 2)
     assert means == other_means == [3.5, 9.0]
-    assert (first[1][-1], second[1][-1]) == (2, 1)  # Batches that BatchNorm has counted.
-    assert_same(second[1], first[0])  # As rank 0 handed them over before the last iteration.
+    assert [each[-1] for each in first] == [1, 2]  # Batches that BatchNorm has counted.
+    assert_same(second, first)  # Rank 0 hands them over before each step.
+
+
+@each_family
+def test_filler_on_rank_0_leaves_batchnorm_as_it_was(strategy):
+    class Weightless(Counting):
+        def train_data(self):
+            return points(16)
+
+        def loss_weight(self, batch):
+            return 0 if batch[2][0] == 8 else 4
+
+    def train():
+        states = []
+        trainer = kt.Trainer(Weightless(), batch_size=8, epochs=1, shuffle=False, strategy=strategy)
+        trainer.extend(lambda _: states.append([each.clone() for each in trainer.task.buffers()]))
+        trainer.fit()
+        return states
+
+    for before, after in on_ranks(train, 2):
+        assert before[-1] == 1
+        assert_same(after, before)
 
 
 @pytest.mark.parametrize("strategy", ["ddp_sharded", "fsdp", "deepspeed_stage_1", "deepspeed_stage_3"])

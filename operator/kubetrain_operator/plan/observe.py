@@ -1,7 +1,7 @@
 """Notes in status what the pods have done. It decides nothing."""
 
 from kubetrain.api.enums import TrainerState
-from kubetrain.api.heartbeat import MAX_METRIC_NAME, MAX_WARNING, Heartbeat
+from kubetrain.api.heartbeat import MAX_CHECKPOINT, MAX_METRIC_NAME, MAX_WARNING, Heartbeat
 from kubetrain_operator.model.pod import Pod
 from kubetrain_operator.model.text import clip, format_time
 from kubetrain_operator.plan.cleanup import all_retired_have_ended
@@ -109,7 +109,7 @@ def note_heartbeat(scene: Scene) -> Scene:
     return scene.with_status(
         progress=beat.progress or status.progress,
         metrics={clip(name, MAX_METRIC_NAME * 2): value for name, value in beat.metrics.items()} or status.metrics,
-        checkpoint=clip(beat.checkpoint, 1100) if beat.checkpoint else status.checkpoint,
+        checkpoint=clip(beat.checkpoint, MAX_CHECKPOINT) if beat.checkpoint else status.checkpoint,
     )
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, get_args, get_origin
 
 from kubetrain.api.codec import encode
+from kubetrain.api.fields import MAX_INT32
 from kubetrain.api.spec import Spec
 from kubetrain.api.status import Status
 from kubetrain_operator.schema.shapes import Field, choices_of, fields_of
@@ -32,15 +33,14 @@ def build_reference() -> str:
             f"| `{path}` | {_type(field.kind)} | {_default(field)} | {_description(field)} |"
             for path, field in _flattened(fields_of(Spec, only=group))
         )
-        sections.append(_table(f"Spec: {_TITLES.get(name, name).lower()}", "| Field | Type | Default | |", rows))
+        title = f"Spec: {_TITLES.get(name, name).lower()}"
+        sections.append(_table(title, "| Field | Type | Default | Meaning |", rows))
     rows = (f"| `{path}` | {_type(f.kind)} | {_description(f)} |" for path, f in _flattened(fields_of(Status)))
-    return "\n".join([*sections, _table("Status", "| Field | Type | |", rows)])
+    return "\n".join([*sections, _table("Status", "| Field | Type | Meaning |", rows)])
 
 
 def _table(title: str, head: str, rows: Iterable[str]) -> str:
-    return "\n".join(
-        [f"## {title}", "", head.replace("| |", "| Meaning |"), "|---" * (head.count("|") - 1) + "|", *rows, ""]
-    )
+    return "\n".join([f"## {title}", "", head, "|---" * (head.count("|") - 1) + "|", *rows, ""])
 
 
 def _flattened(fields: Iterable[Field], prefix: str = "") -> Iterator[tuple[str, Field]]:
@@ -71,6 +71,6 @@ def _default(field: Field) -> str:
 
 def _description(field: Field) -> str:
     limits, text = field.about, field.about.description.replace("|", "\\|")
-    if limits.maximum is not None and limits.maximum < 2**31 - 1:  # Larger bounds only keep a number in its type.
+    if limits.maximum is not None and limits.maximum < MAX_INT32:  # Larger bounds only keep a number in its type.
         return f"{text} From {limits.minimum or 0:g} to {limits.maximum:g}."
     return f"{text} At least {limits.minimum:g}." if limits.minimum else text

@@ -5,6 +5,7 @@ import time
 import traceback
 
 from kubetrain.api import heartbeat
+from kubetrain.api.assignment import EXIT_FAILED, EXIT_MISCONFIGURED
 from kubetrain.api.errors import MisconfigurationException, NonFiniteError
 
 _LOST_PEER = re.compile(
@@ -28,7 +29,7 @@ def fault_from(error: BaseException, rank: int | None) -> heartbeat.Fault:
     if len(trace) > room:
         trace = trace[-room:].partition("\n")[2]
     message = f"{headline}\n{trace}".rstrip().encode(errors="replace").decode()
-    exit_code = 2 if is_misconfiguration else 1
+    exit_code = EXIT_MISCONFIGURED if is_misconfiguration else EXIT_FAILED
     return heartbeat.Fault(reason=_reason(error), message=message, rank=rank, exit_code=exit_code, time=time.time())
 
 

@@ -7,6 +7,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+MAX_INT32 = 2**31 - 1
+MAX_EXACT = 2**53  # Beyond this, a reader that holds JSON numbers as doubles loses whole numbers.
+
 
 @dataclass(frozen=True)
 class Pattern:

@@ -3,12 +3,11 @@
 import json
 import re
 from dataclasses import dataclass, replace
-from typing import TypeGuard
 
 from kubetrain.api.codec import decode, encode
 from kubetrain.api.enums import TrainerState
 from kubetrain.api.errors import FieldError
-from kubetrain.api.fields import described
+from kubetrain.api.fields import MAX_EXACT, MAX_INT32, described
 
 MAX_BYTES = 32 * 1024
 TERMINATION_MESSAGE_BYTES = 4096  # The kubelet's limit, which shrinks in a pod with more than three containers.
@@ -17,8 +16,9 @@ MAX_METRIC_NAME = 64
 MAX_MESSAGE = 2000
 MAX_WARNINGS = 8
 MAX_WARNING = 400
+MAX_CHECKPOINT = 1100
 MAX_RESTARTS_LISTED = 10
-_LARGEST = 2**53
+_MAX_SECONDS = 2**40
 
 MISCONFIGURED = "Misconfigured"
 """A setting is wrong, so another try would fail in the same way."""
@@ -40,10 +40,10 @@ RESCUE, CHECKPOINT, BEGINNING = "Rescue", "Checkpoint", "Beginning"
 
 @dataclass(frozen=True, kw_only=True)
 class Progress:
-    iteration: int = described("Iterations completed.", 0, minimum=0, maximum=_LARGEST)
-    iterations: int | None = described("Iterations in the whole run, if known.", None, minimum=0, maximum=_LARGEST)
-    epoch: int = described("Epochs completed.", 0, minimum=0, maximum=_LARGEST)
-    eta_seconds: int | None = described("An estimate of the time left.", None, minimum=0, maximum=_LARGEST)
+    iteration: int = described("Iterations completed.", 0, minimum=0, maximum=MAX_EXACT)
+    iterations: int | None = described("Iterations in the whole run, if known.", None, minimum=0, maximum=MAX_EXACT)
+    epoch: int = described("Epochs completed.", 0, minimum=0, maximum=MAX_EXACT)
+    eta_seconds: int | None = described("An estimate of the time left.", None, minimum=0, maximum=MAX_EXACT)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,19 +51,19 @@ class Resumption:
     source: str = described(
         "`Rescue` (a surviving worker's state), `Checkpoint`, or `Beginning` if there was neither.", max_length=16
     )
-    iteration: int = described("The iterations that were kept.", 0, minimum=0, maximum=_LARGEST)
+    iteration: int = described("The iterations that were kept.", 0, minimum=0, maximum=MAX_EXACT)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Fault:
     reason: str = described("One word for the kind of fault.", max_length=64)
     message: str = described("The cause in one line, then the end of the traceback.", "", max_length=MAX_MESSAGE)
-    rank: int | None = described("The worker's rank.", None, minimum=0, maximum=2**31 - 1)
+    rank: int | None = described("The worker's rank.", None, minimum=0, maximum=MAX_INT32)
     exit_code: int | None = described("The worker's exit code; 128 + N for signal N.", None, minimum=0, maximum=255)
     time: float = described(
-        "When it happened by the pod's clock, in seconds since 1970.", 0.0, minimum=0, maximum=2**40
+        "When it happened by the pod's clock, in seconds since 1970.", 0.0, minimum=0, maximum=_MAX_SECONDS
     )
-    iteration: int | None = described("The iteration that the worker was in.", None, minimum=0, maximum=_LARGEST)
+    iteration: int | None = described("The iteration that the worker was in.", None, minimum=0, maximum=MAX_EXACT)
     resumed: Resumption | None = described("In a ledger: where the run went on from, once it has.", None)
 
     @property
@@ -79,8 +79,8 @@ class Ledger:
     Every agent has a copy, so it outlives any of them. Of two copies, the one with more restarts is the later.
     """
 
-    restarts: int = described("How many there have been.", 0, minimum=0, maximum=2**31 - 1)
-    counted: int = described("Those that count against `maxRestarts`.", 0, minimum=0, maximum=2**31 - 1)
+    restarts: int = described("How many there have been.", 0, minimum=0, maximum=MAX_INT32)
+    counted: int = described("Those that count against `maxRestarts`.", 0, minimum=0, maximum=MAX_INT32)
     faults: list[Fault] = described("The causes of the last few, oldest first.", list, max_items=MAX_RESTARTS_LISTED)
 
 
@@ -92,7 +92,7 @@ class Heartbeat:
     """
 
     job: str = described("The job's UID.", "", max_length=64)
-    generation: int = described("The generation that the pod belongs to.", 0, minimum=0, maximum=_LARGEST)
+    generation: int = described("The generation that the pod belongs to.", 0, minimum=0, maximum=MAX_EXACT)
     state: TrainerState = described("The trainer's state.", TrainerState.INITIALIZING)
     progress: Progress | None = described("How far the run is.", None)
     metrics: dict[str, str] = described("The latest values.", dict, max_items=MAX_METRICS, max_length=MAX_METRIC_NAME)
@@ -100,20 +100,20 @@ class Heartbeat:
         "Time spent on the iterations that still stand, across resumes, without pauses for saving.",
         0.0,
         minimum=0,
-        maximum=2**40,
+        maximum=_MAX_SECONDS,
     )
     saving_seconds: float = described(
-        "Time that this pod's training has paused for saves.", 0.0, minimum=0, maximum=2**40
+        "Time that this pod's training has paused for saves.", 0.0, minimum=0, maximum=_MAX_SECONDS
     )
     recovering_seconds: float = described(
         "Time from a fault to training again, over the restarts that this pod has seen through with no pod replaced.",
         0.0,
         minimum=0,
-        maximum=2**40,
+        maximum=_MAX_SECONDS,
     )
     resumed: Resumption | None = described("Where the workers that train now went on from.", None)
     ledger: Ledger | None = described("The restarts in place, if there have been any.", None)
-    checkpoint: str | None = described("The last good checkpoint.", None, max_length=1100)
+    checkpoint: str | None = described("The last good checkpoint.", None, max_length=MAX_CHECKPOINT)
     warnings: list[str] = described("What the user should know.", list, max_items=MAX_WARNINGS, max_length=MAX_WARNING)
     fault: Fault | None = described("In a last word: why the agent gave up.", None)
 
@@ -155,5 +155,5 @@ class Heartbeat:
         return replace(beat, metrics={name: value for name, value in beat.metrics.items() if _is_number(value)})
 
 
-def _is_number(text: object) -> TypeGuard[str]:
-    return isinstance(text, str) and re.fullmatch(r"-?([0-9]+\.?[0-9]*(e[-+]?[0-9]+)?|inf|nan)", text) is not None
+def _is_number(text: str) -> bool:
+    return re.fullmatch(r"-?([0-9]+\.?[0-9]*(e[-+]?[0-9]+)?|inf|nan)", text) is not None

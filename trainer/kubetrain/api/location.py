@@ -5,18 +5,18 @@ import re
 from pathlib import Path
 
 from kubetrain.api.fields import Pattern
+from kubetrain.api.names import OBJECT_NAME
 
 CLAIMS_VARIABLE = "KUBETRAIN_CLAIMS"
 """Names the folder under which each claim is mounted by its name. Unset, it is the current folder."""
 
 _CLAIM_SCHEME = "pvc://"
-_CLAIM_NAME = r"[a-z0-9]([-.a-z0-9]*[a-z0-9])?"
 _FOLDER_OTHER_THAN_PARENT = r"([^/.][^/]*|\.[^/.][^/]*|\.\.[^/]+|\.)?"
 _OBJECT_STORE = r"(s3|gs|az|abfs)://[^/]+(/.*)?"
 _PATH = r"/.*|[^:/]+(:[0-9][^:/]*)*(/.*)?"  # A colon in the first folder is a mistyped scheme, or a time of day.
 
 LOCATION = Pattern(
-    rf"{_CLAIM_SCHEME}{_CLAIM_NAME}(/{_FOLDER_OTHER_THAN_PARENT})*|{_OBJECT_STORE}|{_PATH}",
+    rf"{_CLAIM_SCHEME}{OBJECT_NAME}(/{_FOLDER_OTHER_THAN_PARENT})*|{_OBJECT_STORE}|{_PATH}",
     "write pvc://CLAIM/FOLDER (the claim's name in lower case, and no .. in the folder), s3://BUCKET/PREFIX or a path",
 )
 

@@ -6,6 +6,9 @@ API_VERSION = f"{GROUP}/{VERSION}"
 KIND = "TrainingJob"
 PLURAL = "trainingjobs"
 
+OBJECT_NAME = r"[a-z0-9]([-.a-z0-9]*[a-z0-9])?"
+"""What the name of a job, a claim, a Secret or a ConfigMap looks like."""
+
 JOB_LABEL = f"{GROUP}/job"
 REPLICA_LABEL = f"{GROUP}/replica"
 ASSIGNMENT_ANNOTATION = f"{GROUP}/assignment"

@@ -3,10 +3,9 @@
 import re
 from dataclasses import dataclass
 
-from kubetrain.api.fields import Pattern, described
+from kubetrain.api.fields import MAX_INT32, Pattern, described
 
 DURATION = Pattern(r"([1-9][0-9]{0,5}[hms]){1,3}", 'write whole numbers with units, such as "90s", "15m" or "1h30m"')
-_LARGEST = 2**31 - 1
 
 
 def seconds_in(duration: str) -> int:
@@ -20,7 +19,7 @@ class FailurePolicy:
         "Restarts after a failure of the program. Evictions, preemptions and lost pods do not count.",
         3,
         minimum=0,
-        maximum=_LARGEST,
+        maximum=MAX_INT32,
     )
     startup_timeout: str = described(
         "How long pods that have their nodes may take to start, and how long the others wait for a lost pod's "
@@ -47,8 +46,8 @@ class LifecycleFields:
         "Fail the job after this long. Time spent suspended or in a queue does not count.",
         None,
         minimum=1,
-        maximum=_LARGEST,
+        maximum=MAX_INT32,
     )
     ttl_seconds_after_finished: int | None = described(
-        "Delete the job this long after it has ended. Its output stays.", None, minimum=0, maximum=_LARGEST
+        "Delete the job this long after it has ended. Its output stays.", None, minimum=0, maximum=MAX_INT32
     )

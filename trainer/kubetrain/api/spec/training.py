@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from kubetrain.api.fields import Pattern, Rule, described
+from kubetrain.api.fields import MAX_EXACT, MAX_INT32, Pattern, Rule, described
 from kubetrain.api.location import LOCATION
 from kubetrain.api.spec.workload import IMPORT_PATH
 
@@ -13,7 +13,6 @@ TRIGGER = Pattern(
     'write a trigger such as "100 iterations", "1 epoch", "5 minutes", "at 10, 50 epochs", "once" or "min val_loss"',
 )
 _TYPE = Pattern(rf"[A-Za-z_][A-Za-z0-9_]*|{IMPORT_PATH}", "write a built-in's class name, or module:Name")
-_LARGEST = 2**31 - 1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,14 +56,14 @@ class ExtensionEntry:
 class TrainingFields:
     strategy: str = described("A name from the strategy registry, in any letter case.", "auto", max_length=128)
     strategy_options: dict[str, Any] = described("Arguments of the strategy.", dict)
-    batch_size: int = described("Samples in an iteration, over all ranks.", 32, minimum=1, maximum=_LARGEST)
+    batch_size: int = described("Samples in an iteration, over all ranks.", 32, minimum=1, maximum=MAX_INT32)
     micro_batch_size: int | None = described(
-        "Samples in a forward pass. Default: the batch divided among the ranks.", None, minimum=1, maximum=_LARGEST
+        "Samples in a forward pass. Default: the batch divided among the ranks.", None, minimum=1, maximum=MAX_INT32
     )
-    epochs: int | None = described("Stop after this many passes over the data.", None, minimum=1, maximum=_LARGEST)
-    iterations: int | None = described("Stop after this many iterations.", None, minimum=1, maximum=_LARGEST)
+    epochs: int | None = described("Stop after this many passes over the data.", None, minimum=1, maximum=MAX_INT32)
+    iterations: int | None = described("Stop after this many iterations.", None, minimum=1, maximum=MAX_INT32)
     seed: int = described(
-        "Decides the first weights, the data order and every random draw.", 0, minimum=0, maximum=2**53
+        "Decides the first weights, the data order and every random draw.", 0, minimum=0, maximum=MAX_EXACT
     )
     shuffle: bool = described("Whether each epoch has a new random order.", True)
     loader_workers: int = described("Processes that load data, for each rank.", 0, minimum=0, maximum=256)
@@ -92,7 +91,7 @@ class CheckpointPolicy:
     trigger: str = described(
         "When to save, besides the end of the run and a stop.", "5 minutes", max_length=256, pattern=TRIGGER
     )
-    keep: int = described("How many checkpoints to keep.", 3, minimum=1, maximum=_LARGEST)
+    keep: int = described("How many checkpoints to keep.", 3, minimum=1, maximum=MAX_INT32)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -103,7 +102,6 @@ class SavingFields:
         max_length=1024,
         pattern=LOCATION,
     )
-
     checkpoint: CheckpointPolicy | None = described("When checkpoints are taken, and how many stay.", None)
     init_from: str | None = described(
         "First weights of a new run: another output, or a safetensors file.", None, max_length=1024, pattern=LOCATION

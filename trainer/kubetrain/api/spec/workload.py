@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from kubetrain.api.fields import Pattern, Rule, described
+from kubetrain.api.names import OBJECT_NAME
 
 IMPORT_PATH = r"[A-Za-z_][A-Za-z0-9_.]*:[A-Za-z_][A-Za-z0-9_.]*"
-_OBJECT_NAME = r"[a-z0-9]([-.a-z0-9]*[a-z0-9])?"
 _SSH_USER = r"[A-Za-z0-9_][-.A-Za-z0-9_]*@"
 _HOST = r"[A-Za-z0-9\[][-.:A-Za-z0-9_\]]*"
 
@@ -31,7 +31,7 @@ class Git:
         "A Secret with `password` (or a token) and `username`, or with `ssh-privatekey` and `known_hosts`.",
         None,
         max_length=253,
-        pattern=Pattern(_OBJECT_NAME, "write the name of a Secret in the job's namespace"),
+        pattern=Pattern(OBJECT_NAME, "write the name of a Secret in the job's namespace"),
     )
 
 
@@ -41,7 +41,7 @@ class Source:
         "A ConfigMap whose keys are file names. The files can be imported, and are in the working folder.",
         None,
         max_length=253,
-        pattern=Pattern(_OBJECT_NAME, "write the name of a ConfigMap in the job's namespace"),
+        pattern=Pattern(OBJECT_NAME, "write the name of a ConfigMap in the job's namespace"),
     )
     git: Git | None = described("A repository to check out there. Its commit is pinned at the first start.", None)
 

@@ -7,14 +7,21 @@ from kubetrain.api.assignment import Assignment, for_agent
 from kubetrain.api.codec import encode
 from kubetrain.api.errors import FieldError
 from kubetrain.api.heartbeat import TERMINATION_MESSAGE_BYTES
-from kubetrain.api.names import ASSIGNMENT_ANNOTATION, JOB_LABEL, MEMBERSHIP_ANNOTATION, REPLICA_LABEL
+from kubetrain.api.names import (
+    ASSIGNMENT_ANNOTATION,
+    JOB_LABEL,
+    MEMBERSHIP_ANNOTATION,
+    REPLICA_LABEL,
+    TRAINER_CONTAINER,
+)
 from kubetrain.api.status import Gang
 from kubetrain_operator.builders import kueue
 from kubetrain_operator.builders.accelerators import device_placement
 from kubetrain_operator.builders.container import add_command, build_trainer
-from kubetrain_operator.builders.membership import membership_text, watch_agent
+from kubetrain_operator.builders.membership import membership_text
 from kubetrain_operator.builders.merge import merge
 from kubetrain_operator.builders.names import child_metadata, group_name, host_name, pod_names, service_name
+from kubetrain_operator.builders.probes import add_probes
 from kubetrain_operator.builders.runtime import add_code
 from kubetrain_operator.builders.security import restrict
 from kubetrain_operator.builders.storage import add_storage
@@ -40,7 +47,7 @@ def build_pod(job: Job, gang: Gang, replica: int, image: str, settings: Settings
     add_command(job.spec, trainer, add_code(job, pod, trainer, image, settings))
     for container in pod.get("initContainers", []):  # So that status can quote its log.
         container.setdefault("terminationMessagePolicy", "FallbackToLogsOnError")
-    watch_agent(job, trainer)
+    add_probes(job.spec, trainer)
     restrict(pod, trainer)
     _tolerate_briefly_a_node_that_is_down(pod)
     if pod.get("hostNetwork"):
@@ -115,7 +122,7 @@ def _metadata(job: Job, gang: Gang, assignment: Assignment, written: dict[str, A
     """Of the template's metadata only labels and annotations count, and never in place of ours."""
     replica = assignment.replica
     labels = {**written.get("labels", {}), JOB_LABEL: job.name, REPLICA_LABEL: str(replica)}
-    annotations = {"kubectl.kubernetes.io/default-container": "trainer", **written.get("annotations", {})}
+    annotations = {"kubectl.kubernetes.io/default-container": TRAINER_CONTAINER, **written.get("annotations", {})}
     annotations[ASSIGNMENT_ANNOTATION] = json.dumps(encode(assignment))
     annotations[MEMBERSHIP_ANNOTATION] = membership_text(job, gang, None)
     # Also with no queue label: Kueue may add its default queue, and would then admit the pods one by one.

@@ -39,7 +39,7 @@ async def run(settings: Settings) -> None:
 
     async def work() -> None:
         await watcher.synced.wait()
-        await queue.run(Reconciler(client, store, settings, events.announce).reconcile)
+        await queue.run(Reconciler(client, store, settings, events.post_changes).reconcile)
 
     try:
         await _until_one_ends(stop.wait(), lease.acquire())

@@ -9,7 +9,7 @@ from kubetrain.api.names import GROUP, KIND, MEMBERSHIP_ANNOTATION, RUNTIME_CONT
 from kubetrain_operator.model.text import clip, parse_time
 
 REMINDER_ANNOTATION = f"{GROUP}/reminder"
-_MAX_WORDS = 1500
+_MAX_MESSAGE = 1500
 _SETTING_UP = ("ContainerCreating", "PodInitializing")
 
 
@@ -22,7 +22,7 @@ class Why:
 
     @staticmethod
     def parse(source: dict[str, Any], fallback: str = "Unknown") -> "Why":
-        return Why(clip(source.get("reason") or fallback, 64), clip(source.get("message") or "", _MAX_WORDS))
+        return Why(clip(source.get("reason") or fallback, 64), clip(source.get("message") or "", _MAX_MESSAGE))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +34,15 @@ class Exit:
     why: Why  # The message is the termination message, or the end of the log, unless it was a heartbeat.
     time: float
     last_word: Heartbeat | None = None
+
+    @property
+    def could_not_start(self) -> bool:
+        return self.why.reason in ("StartError", "ContainerCannotRun")
+
+    @property
+    def vanished(self) -> bool:
+        """The kubelet found the container gone, and made up this exit."""
+        return self.why.reason == "ContainerStatusUnknown"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -146,7 +155,7 @@ def _commit(ended: dict[str, Any]) -> str | None:
 
 
 def _ran(ended: Exit | None) -> bool:
-    return ended is not None and ended.why.reason not in ("StartError", "ContainerCannotRun", "ContainerStatusUnknown")
+    return ended is not None and not (ended.could_not_start or ended.vanished)
 
 
 def _waiting(conditions: dict[str, Any], containers: list[dict[str, Any]]) -> Why | None:

@@ -19,18 +19,16 @@ def announcements(scene: Scene) -> Iterator[Announce]:
     gang, members = scene.gang, scene.members
     leader = members[0].ip if members[0] and _needs_leader(scene) else None
     # A new generation is news even with no leader yet: it breaks the others out of a collective with the lost pod.
-    if not (leader or gang.waiting_since or not _needs_leader(scene)) or not all_retired_have_ended(scene):
+    has_news = leader or gang.waiting_since or not _needs_leader(scene)
+    if not has_news or not all_retired_have_ended(scene):
         return
     membership = membership_text(scene.job, gang, leader)
     due = sum(time <= scene.now for time in reminder_times(scene))
     reminder = f"{gang.generation}.{due}" if due else None
     for pod in members:
-        if (
-            pod
-            and pod.live
-            and pod.membership
-            and (pod.membership != membership or reminder not in (None, pod.reminder))
-        ):
+        if not (pod and pod.live and pod.membership):
+            continue
+        if pod.membership != membership or reminder not in (None, pod.reminder):
             yield Announce(pod, membership, reminder)
 
 

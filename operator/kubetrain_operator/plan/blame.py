@@ -9,17 +9,18 @@ from kubetrain.api.assignment import EXIT_INTERRUPTED
 from kubetrain.api.status import Failure
 from kubetrain_operator.builders.names import pod_names
 from kubetrain_operator.builders.security import USER_ID
+from kubetrain_operator.model import reasons
 from kubetrain_operator.model.pod import Exit, Pod, Why
 from kubetrain_operator.model.text import clip
 from kubetrain_operator.plan.observe import is_interrupted
 from kubetrain_operator.plan.scene import Scene
 
-MAX_MESSAGE = 2400
-UNKNOWN = "Unknown"  # A restart in place that had left the agents' ledger before the operator looked.
+_MAX_MESSAGE = 2400
 # Every reason for which a job restarts. They become label values, so a pod cannot add its own.
 RESTART_REASONS = (
     *(heartbeat.WORKER_ERROR, heartbeat.WORKER_KILLED, heartbeat.GPU_OUT_OF_MEMORY, heartbeat.NON_FINITE),
-    *(heartbeat.PEER_LOST, heartbeat.STALLED, "OOMKilled", "Evicted", "Preempted", "NodeLost", "PodDeleted", UNKNOWN),
+    *(heartbeat.PEER_LOST, heartbeat.STALLED, reasons.OOM_KILLED, reasons.EVICTED, reasons.PREEMPTED),
+    *(reasons.NODE_LOST, reasons.POD_DELETED, reasons.UNKNOWN),
 )
 
 
@@ -42,15 +43,17 @@ class Blame:
 
 
 _DISRUPTIONS = {
-    "DeletionByTaintManager": "NodeLost",
-    "DeletionByPodGC": "NodeLost",
-    "NodeLost": "NodeLost",
-    "PreemptionByScheduler": "Preempted",
-    "Preempting": "Preempted",
-    "WorkloadEvictedDueToPreempted": "Preempted",
+    "DeletionByTaintManager": reasons.NODE_LOST,
+    "DeletionByPodGC": reasons.NODE_LOST,
+    "NodeLost": reasons.NODE_LOST,
+    "PreemptionByScheduler": reasons.PREEMPTED,
+    "Preempting": reasons.PREEMPTED,
+    "WorkloadEvictedDueToPreempted": reasons.PREEMPTED,
 }
 _HINTS = {
-    "OOMKilled": "Raise resources.limits.memory (/dev/shm counts too), or lower loaderWorkers or microBatchSize.",
+    reasons.OOM_KILLED: (
+        "Raise resources.limits.memory (/dev/shm counts too), or lower loaderWorkers or microBatchSize."
+    ),
     heartbeat.GPU_OUT_OF_MEMORY: "Lower microBatchSize, which keeps the batch as it is, or use a sharded strategy.",
 }
 _PERMISSION_HINT = (
@@ -67,7 +70,7 @@ def find_blames(scene: Scene) -> dict[int, Blame]:
     # Silence alone is no failure, as a pod can train on while its kubelet restarts. With a failure, it is the cause.
     for replica, pod in scene.unfinished.items():
         if pod and pod.node_silent and (blames or is_interrupted(scene)):
-            lost = Failure(reason="NodeLost", pod=pod.name, node=pod.node, message="the node stopped reporting")
+            lost = Failure(reason=reasons.NODE_LOST, pod=pod.name, node=pod.node, message="the node stopped reporting")
             blames[replica] = Blame(Kind.INFRASTRUCTURE, lost, scene.now)
     return blames
 
@@ -82,14 +85,14 @@ def known_reason(reason: str) -> str:
 
 
 def _examine(scene: Scene, replica: int, name: str, pod: Pod | None) -> Blame | None:
-    deleted = Failure(reason="PodDeleted", pod=name, message="the pod was deleted")
+    deleted = Failure(reason=reasons.POD_DELETED, pod=name, message="the pod was deleted")
     if pod is None:
         existed = scene.gang.created and replica not in scene.gang.unmade
         return Blame(Kind.INFRASTRUCTURE, deleted, scene.now) if existed else None
     ended = pod.init_exit or pod.exit
     if pod.disruption:
         blame = _disrupted(pod.disruption, scene.now)
-    elif pod.delete_by or pod.gone or (ended and ended.why.reason == "ContainerStatusUnknown"):
+    elif pod.delete_by or pod.gone or (ended and ended.vanished):
         blame = Blame(Kind.INFRASTRUCTURE, deleted, scene.now)
     elif ended and not pod.started:
         blame = _did_not_start(ended)
@@ -109,46 +112,45 @@ def _disrupted(why: Why, now: float) -> Blame:
     message = f"{why.reason}: {why.message}" if why.message else why.reason
     # A pod that outgrew its own limits, or a deadline in its template, would do so again on any node.
     own_doing = why.reason == "DeadlineExceeded" or (why.reason == "Evicted" and " limit" in why.message)
-    failure = Failure(reason=_DISRUPTIONS.get(why.reason, "Evicted"), message=message)
+    failure = Failure(reason=_DISRUPTIONS.get(why.reason, reasons.EVICTED), message=message)
     return Blame(Kind.PROGRAM if own_doing else Kind.INFRASTRUCTURE, failure, 0.0 if own_doing else now - 1)
 
 
 def _did_not_start(ended: Exit) -> Blame:
-    if ended.why.reason in ("StartError", "ContainerCannotRun"):
+    if ended.could_not_start:
         no_program = "exec: " in ended.why.message  # As opposed to a fault of the node, such as its GPU driver's.
         message = f"container {ended.container} could not start: {ended.why.message}"
-        failure = Failure(reason=heartbeat.MISCONFIGURED if no_program else "StartError", message=message)
+        failure = Failure(reason=heartbeat.MISCONFIGURED if no_program else reasons.START_ERROR, message=message)
         return Blame(Kind.CONFIGURATION if no_program else Kind.START, failure, ended.time)
     if fault := ended.last_word.fault if ended.last_word else None:
         final = fault.reason == heartbeat.MISCONFIGURED
         failure = Failure(
-            reason=fault.reason if final else "InitContainerFailed", exit_code=ended.code, message=fault.message
+            reason=fault.reason if final else reasons.INIT_CONTAINER_FAILED, exit_code=ended.code, message=fault.message
         )
         return Blame(Kind.CONFIGURATION if final else Kind.START, failure, ended.time)
     message = _with_log(f"init container {ended.container} exited with code {ended.code}", ended)
-    return Blame(Kind.START, Failure(reason="InitContainerFailed", exit_code=ended.code, message=message), ended.time)
+    failure = Failure(reason=reasons.INIT_CONTAINER_FAILED, exit_code=ended.code, message=message)
+    return Blame(Kind.START, failure, ended.time)
 
 
 def _froze(scene: Scene, replica: int, ended: Exit) -> Blame:
     message = "the pod stopped answering its probe, so the kubelet ended it"
-    rank = replica if scene.job.spec.device_count == 1 else None
-    failure = Failure(reason=heartbeat.STALLED, rank=rank, exit_code=ended.code, message=message)
+    failure = Failure(reason=heartbeat.STALLED, rank=_only_rank(scene, replica), exit_code=ended.code, message=message)
     return Blame(Kind.PROGRAM, failure, ended.time)
 
 
 def _exited(scene: Scene, replica: int, ended: Exit) -> Blame:
     fault = ended.last_word.fault if ended.last_word and scene.is_from(replica, ended.last_word) else None
-    only_rank = replica if scene.job.spec.device_count == 1 else None
     failure = Failure(
         reason=heartbeat.WORKER_KILLED if ended.code > 128 else heartbeat.WORKER_ERROR,
-        rank=only_rank if not fault or fault.rank is None else fault.rank,
+        rank=_only_rank(scene, replica) if not fault or fault.rank is None else fault.rank,
         exit_code=ended.code if not fault or fault.exit_code is None else fault.exit_code,
         message=_with_log(f"the container exited with code {ended.code}", ended),
         iteration=fault.iteration if fault else None,
     )
     time = fault.time if fault and fault.time else ended.time
     if ended.why.reason == "OOMKilled":
-        failure = replace(failure, reason="OOMKilled", message="the pod ran out of memory")
+        failure = replace(failure, reason=reasons.OOM_KILLED, message="the pod ran out of memory")
         return Blame(Kind.PROGRAM, failure, time, gave_up=bool(fault))
     if fault:
         reason = fault.reason if fault.reason == heartbeat.MISCONFIGURED else known_reason(fault.reason)
@@ -162,6 +164,10 @@ def _exited(scene: Scene, replica: int, ended: Exit) -> Blame:
     return Blame(Kind.PROGRAM, failure, time)
 
 
+def _only_rank(scene: Scene, replica: int) -> int | None:
+    return replica if scene.job.spec.device_count == 1 else None
+
+
 def _with_log(sentence: str, ended: Exit) -> str:
     log = ended.why.message.strip()
     last_line = clip(log.rpartition("\n")[2], 200)
@@ -172,4 +178,4 @@ def with_hint(failure: Failure) -> str:
     denied = "Permission denied" in failure.message and failure.reason != heartbeat.MISCONFIGURED  # That has its own.
     hint = _HINTS.get(failure.reason) or (_PERMISSION_HINT if denied else None)
     cause, newline, details = failure.message.partition("\n")
-    return clip(f"{clip(cause, 600).rstrip('.')}. {hint}{newline}{details}" if hint else failure.message, MAX_MESSAGE)
+    return clip(f"{clip(cause, 600).rstrip('.')}. {hint}{newline}{details}" if hint else failure.message, _MAX_MESSAGE)

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from kubetrain.api.enums import TrainerState
 from kubetrain.api.status import Goodput, Phase, Stopwatch
+from kubetrain_operator.model import reasons
 from kubetrain_operator.model.job import Job
 from kubetrain_operator.model.text import format_time, parse_time
 from kubetrain_operator.plan.observe import latest_heartbeat, shows_training
@@ -23,7 +24,7 @@ def account_for_time(scene: Scene, *, restarted: bool) -> Scene:
     if (activity, reported, saved, recovered) == (watch.activity, watch.reported_seconds, 0.0, 0.0):
         return scene
 
-    if restarted and watch.activity == "running" and scene.job.spec.task and scene.status.reason == "NodeLost":
+    if restarted and watch.activity == "running" and scene.job.spec.task and scene.status.reason == reasons.NODE_LOST:
         watch = replace(watch, activity="recovering")  # The node went with the last news, long before it was missed.
     seconds = _with_open_interval(scene.with_status(stopwatch=watch).job, scene.now)
     clocked = watch.interrupted_seconds + (_open_seconds(watch, scene.now) if watch.activity == _INTERRUPTED else 0.0)

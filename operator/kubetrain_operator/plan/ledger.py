@@ -4,7 +4,8 @@ from dataclasses import replace
 
 from kubetrain.api.heartbeat import Fault, Ledger
 from kubetrain.api.status import Failure, Tally
-from kubetrain_operator.plan.blame import UNKNOWN, known_reason, with_hint
+from kubetrain_operator.model import reasons
+from kubetrain_operator.plan.blame import known_reason, with_hint
 from kubetrain_operator.plan.observe import is_interrupted, latest_heartbeat, trains_again
 from kubetrain_operator.plan.scene import Scene
 from kubetrain_operator.plan.transitions import count_restarts, record, story_of
@@ -19,7 +20,7 @@ def note_ledger(scene: Scene) -> Scene:
     if (missed := ledger.restarts - heard.restarts) > 0:
         new = {number: _failure(scene, number, listed[number]) for number in sorted(listed) if number > heard.restarts}
         if missed > len(new):
-            scene = count_restarts(scene, UNKNOWN, missed - len(new))
+            scene = count_restarts(scene, reasons.UNKNOWN, missed - len(new))
         for failure in new.values():
             scene = count_restarts(record(scene, failure), failure.reason)
         if counted := max(0, ledger.counted - heard.counted):

@@ -6,15 +6,14 @@ from kubetrain.api.heartbeat import MISCONFIGURED
 from kubetrain.api.status import Phase
 from kubetrain_operator.builders.pod import build_pod
 from kubetrain_operator.builders.storage import outlives_the_pod
+from kubetrain_operator.model import reasons
 from kubetrain_operator.model.text import format_time, parse_time
 from kubetrain_operator.plan.cleanup import in_the_way
 from kubetrain_operator.plan.observe import news_of_the_end
 from kubetrain_operator.plan.scene import Scene
-from kubetrain_operator.plan.startup import QUEUED
 from kubetrain_operator.plan.transitions import close_gang, fail, open_gang, succeed
 
 NO_DURABLE_OUTPUT = "Nothing that this job saves outlives its pods"
-_SUSPENDING = "Suspending"
 _FLUSHING_SECONDS = 600
 
 
@@ -56,13 +55,13 @@ def handle_deadline(scene: Scene) -> Scene | None:
     if (limit := deadline_at(scene)) is None or scene.now < limit:
         return None
     seconds = scene.job.spec.active_deadline_seconds
-    return fail(scene, "DeadlineExceeded", f"the job was still active after {seconds} s (activeDeadlineSeconds)")
+    return fail(scene, reasons.DEADLINE_EXCEEDED, f"the job was still active after {seconds} s (activeDeadlineSeconds)")
 
 
 def run_deadline_clock(scene: Scene) -> Scene:
     status = scene.status
     holds_pods = scene.gang.waiting_since and not scene.gang.closed
-    active = not (scene.job.ended or scene.job.spec.suspend or (status.reason == QUEUED and not holds_pods))
+    active = not (scene.job.ended or scene.job.spec.suspend or (status.reason == reasons.QUEUED and not holds_pods))
     if active:
         return scene if status.active_since else scene.with_status(active_since=format_time(scene.now))
     if not status.active_since:
@@ -83,7 +82,7 @@ def handle_suspend(scene: Scene) -> Scene | None:
     if scene.status.gang:
         scene = scene.with_gang(closed=True, retry_at=None, setbacks=0, placed_at=None)
     if in_the_way(scene):
-        return scene.with_status(reason=_SUSPENDING, message="waiting for the pods to stop")
+        return scene.with_status(reason=reasons.SUSPENDING, message="waiting for the pods to stop")
     state = TrainerState.INTERRUPTED if scene.status.start_time else TrainerState.INITIALIZING
     return scene.with_status(
         phase=Phase.SUSPENDED, state=state, reason=None, message="set spec.suspend to false to go on"
@@ -95,15 +94,15 @@ def handle_change(scene: Scene) -> Scene | None:
     if gang.closed or gang.fingerprint == scene.job.fingerprint:
         return None
     if gang.replicas != replicas:
-        return close_gang(scene, "Resizing", f"stopping {gang.replicas} pods, to go on with {replicas}")
-    return close_gang(scene, "Starting", "replacing the pods, as the pod fields have changed")
+        return close_gang(scene, reasons.RESIZING, f"stopping {gang.replicas} pods, to go on with {replicas}")
+    return close_gang(scene, reasons.STARTING, "replacing the pods, as the pod fields have changed")
 
 
 def handle_moved_branch(scene: Scene) -> Scene | None:
     """Pods that were made before the commit was pinned have each looked up the ref for themselves."""
     commit = scene.status.commit
     if commit and any(pod and pod.commit not in (None, commit) for pod in scene.members):
-        return close_gang(scene, "Starting", "replacing the pods, as the branch moved while they started")
+        return close_gang(scene, reasons.STARTING, "replacing the pods, as the branch moved while they started")
     return None
 
 
@@ -112,8 +111,8 @@ def start_next_generation(scene: Scene) -> Scene | None:
     gang = scene.gang
     if not gang.closed:
         return None
-    if scene.status.reason == _SUSPENDING:
-        scene = close_gang(scene, "Starting", "resumed before the pods had stopped")
+    if scene.status.reason == reasons.SUSPENDING:
+        scene = close_gang(scene, reasons.STARTING, "resumed before the pods had stopped")
     backing_off = gang.retry_at and scene.now < parse_time(gang.retry_at) and gang.fingerprint == scene.job.fingerprint
     if backing_off or in_the_way(scene):
         return scene

@@ -73,16 +73,17 @@ def _actions(scene: Scene) -> Iterator[Action]:
     yield from free_pods(scene)
     if gang.closed:
         return
+    image = scene.status.image or ""
     if not gang.created:
         if not any(members):
             yield Create(build_service(job))
             if scene.settings.network_policy_peers is not None:
                 yield Create(build_network_policy(job, scene.settings.network_policy_peers))
         for replica in (replica for replica, pod in enumerate(members) if pod is None):
-            yield Create(build_pod(job, gang, replica, scene.status.image or "", scene.settings))
+            yield Create(build_pod(job, gang, replica, image, scene.settings))
     elif not gang.finished_at:
         for replica in replacement.to_make(scene):
-            yield Create(build_pod(job, gang, replica, scene.status.image or "", scene.settings))
+            yield Create(build_pod(job, gang, replica, image, scene.settings))
         yield from announcements(scene)
 
 

@@ -3,6 +3,7 @@
 from kubetrain.api.enums import TrainerState
 from kubetrain.api.spec.lifecycle import seconds_in
 from kubetrain.api.status import Phase
+from kubetrain_operator.model import reasons
 from kubetrain_operator.model.pod import Why
 from kubetrain_operator.model.text import format_time, parse_time
 from kubetrain_operator.plan.blame import Blame
@@ -61,7 +62,7 @@ def handle_refusal(scene: Scene) -> Scene | None:
         return None
     waited = scene.now - parse_time(scene.gang.waiting_since)
     scene = scene.with_gang(retry_at=format_time(scene.now + min(max(1, waited / 2), 10)))
-    return scene.with_status(reason="FailedCreate", message=refusal.message)
+    return scene.with_status(reason=reasons.FAILED_CREATE, message=refusal.message)
 
 
 def to_make(scene: Scene) -> list[int]:
@@ -85,12 +86,12 @@ def release_the_others(scene: Scene) -> Scene | None:
         return None
     if any(pod.in_kueue and pod.live and not may_run(pod, scene.now) for pod in scene.retired):
         message = f"Kueue still counts the lost pod, so all start anew. {scene.status.message}"
-        return close_gang(scene, scene.status.reason or "Starting", message)
+        return close_gang(scene, scene.status.reason or reasons.STARTING, message)
     return None if scene.now < limit else release(scene)
 
 
 def release(scene: Scene) -> Scene:
-    last = Why(scene.status.reason or "Starting", scene.status.message or "")
+    last = Why(scene.status.reason or reasons.STARTING, scene.status.message or "")
     why = last if scene.gang.unmade else why_waiting(scene)
     timeout = scene.job.spec.failure_policy.startup_timeout
     message = f"a lost pod was not replaced within {timeout} (failurePolicy.startupTimeout), so all were released."
@@ -103,6 +104,6 @@ def describe(scene: Scene) -> Scene | None:
         return None
     why, failures = why_waiting(scene), scene.status.failures
     shows_failure = bool(failures) and scene.status.reason == failures[-1].reason
-    if why.reason == "Starting" and (shows_failure or scene.gang.unmade):
+    if why.reason == reasons.STARTING and (shows_failure or scene.gang.unmade):
         return scene
     return scene.with_status(reason=why.reason, message=why.message)

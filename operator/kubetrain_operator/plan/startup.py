@@ -4,13 +4,13 @@ from kubetrain.api.enums import TrainerState
 from kubetrain.api.heartbeat import MISCONFIGURED
 from kubetrain.api.spec.lifecycle import seconds_in
 from kubetrain.api.status import Phase
+from kubetrain_operator.model import reasons
 from kubetrain_operator.model.pod import Why
 from kubetrain_operator.model.text import format_duration, parse_time
 from kubetrain_operator.plan.observe import is_interrupted, trains_again
 from kubetrain_operator.plan.scene import Scene
 from kubetrain_operator.plan.transitions import back_off, close_gang, fail
 
-QUEUED = "Queued"
 HALF_GANG_SECONDS = 180  # Long enough for the victims of a preemption to use a grace period of two minutes.
 
 
@@ -20,13 +20,13 @@ def handle_refusal(scene: Scene) -> Scene | None:
         return None
     if scene.refusal.final:
         return fail(scene, MISCONFIGURED, scene.refusal.message)
-    return close_gang(scene, "FailedCreate", scene.refusal.message, back_off(scene, first=2, longest=30))
+    return close_gang(scene, reasons.FAILED_CREATE, scene.refusal.message, back_off(scene, first=2, longest=30))
 
 
 def abandon_half_made(scene: Scene) -> Scene | None:
     """Nobody knows whether a missing pod was never made or was lost, and making it again could reuse a name."""
     if scene.in_doubt and not scene.gang.created:
-        return close_gang(scene, "Starting", "creating the pods anew, as their creation was cut short")
+        return close_gang(scene, reasons.STARTING, "creating the pods anew, as their creation was cut short")
     return None
 
 
@@ -45,7 +45,7 @@ def handle_timeout(scene: Scene) -> Scene | None:
     why = Why(status.reason or "", status.message or "") if scene.gang.closed else why_waiting(scene)
     timeout = scene.job.spec.failure_policy.startup_timeout
     message = f"the pods did not start within {timeout} (failurePolicy.startupTimeout). {why.reason}: {why.message}"
-    return fail(scene, "StartupTimeout", message)
+    return fail(scene, reasons.STARTUP_TIMEOUT, message)
 
 
 def release_at(scene: Scene) -> float | None:
@@ -71,29 +71,31 @@ def describe(scene: Scene) -> Scene:
         return scene
     if not scene.gang.started_at:
         why = why_waiting(scene)
-        if why.reason == "Starting" and scene.gang.placed_at and scene.status.reason == "InitContainerFailed":
+        init_failed = scene.gang.placed_at and scene.status.reason == reasons.INIT_CONTAINER_FAILED
+        if why.reason == reasons.STARTING and init_failed:
             return scene  # It will most likely fail again, and that is the better answer to "why is it waiting?".
         return scene.with_status(reason=why.reason, message=why.message)
     if not scene.job.spec.has_agent or trains_again(scene):
         scene = scene.with_status(state=TrainerState.RUNNING)
     elif is_interrupted(scene) or scene.status.state == TrainerState.INTERRUPTED:
         if not scene.status.reason:
-            scene = scene.with_status(reason="Interrupted", message="the workers have stopped, to start again")
+            scene = scene.with_status(reason=reasons.INTERRUPTED, message="the workers have stopped, to start again")
         return scene.with_status(phase=Phase.RESTARTING, state=TrainerState.INTERRUPTED)
     silent = next((pod for pod in scene.unfinished.values() if pod and pod.node_silent), None)
     if silent:
         message = f"{silent.node} has stopped reporting. Unless it comes back soon, pod {silent.name} is given up"
-        return scene.with_status(phase=Phase.RUNNING, reason="NodeNotReady", message=message)
+        return scene.with_status(phase=Phase.RUNNING, reason=reasons.NODE_NOT_READY, message=message)
     return scene.with_status(phase=Phase.RUNNING, reason=None, message=None)
 
 
 def why_waiting(scene: Scene) -> Why:
     pods = [pod for pod in scene.unfinished.values() if pod and not pod.started]
     if gated := next((pod for pod in pods if pod.gates), None):
-        return Why(QUEUED, f"waiting to be admitted: the pods have the scheduling gate {', '.join(gated.gates)}")
+        gates = ", ".join(gated.gates)
+        return Why(reasons.QUEUED, f"waiting to be admitted: the pods have the scheduling gate {gates}")
     for pod in sorted(pods, key=lambda pod: bool(pod.node)):
         if why := (scene.complaints.get(pod.uid) if pod.being_set_up else pod.waiting):
             return Why(why.reason, f"pod {pod.name}: {why.message}")
     if all(pod.node for pod in pods):
-        return Why("Starting", "the pods have nodes, and are starting")
-    return Why("Starting", "waiting for the scheduler")
+        return Why(reasons.STARTING, "the pods have nodes, and are starting")
+    return Why(reasons.STARTING, "waiting for the scheduler")

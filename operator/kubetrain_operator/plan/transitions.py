@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from kubetrain.api.enums import TrainerState
 from kubetrain.api.status import Failure, Gang, Phase
+from kubetrain_operator.model import reasons
 from kubetrain_operator.model.text import clip, format_time
 from kubetrain_operator.plan.scene import Scene
 
@@ -33,7 +34,7 @@ def open_gang(scene: Scene) -> Scene:
             runtime_image=scene.settings.runtime_image if needs_runtime else None,
         )
     if status.phase is Phase.SUSPENDED or not status.reason:
-        scene = scene.with_status(phase=Phase.PENDING, reason="Starting", message="creating the pods")
+        scene = scene.with_status(phase=Phase.PENDING, reason=reasons.STARTING, message="creating the pods")
     return scene.with_status(gang=gang, state=TrainerState.INITIALIZING)
 
 

@@ -7,13 +7,14 @@ import time
 
 from kubetrain.api.names import API_VERSION, KIND
 from kubetrain.api.status import Phase, Status
+from kubetrain_operator.model import reasons
 from kubetrain_operator.model.job import Job
 from kubetrain_operator.model.text import clip, format_time
 from kubetrain_operator.plan.transitions import story_of
 from kubetrain_operator.runtime.client import ApiError, Body, Client, path_of
 
 log = logging.getLogger(__name__)
-_ORDINARY = (None, "Starting", "Queued", "Resizing", "Suspending")
+_ORDINARY = (None, reasons.STARTING, reasons.QUEUED, reasons.RESIZING, reasons.SUSPENDING)
 _SENTENCES = {Phase.RUNNING: "all pods are running", Phase.SUCCEEDED: "every replica has finished"}
 
 
@@ -22,7 +23,7 @@ class Events:
         self._client = client
         self._line: asyncio.Queue[Body] = asyncio.Queue(maxsize=4096)
 
-    def announce(self, job: Job, after: Status) -> None:
+    def post_changes(self, job: Job, after: Status) -> None:
         before = job.status
         known = {(failure.time, failure.pod, failure.in_place) for failure in before.failures}
         new = [failure for failure in after.failures if (failure.time, failure.pod, failure.in_place) not in known]

@@ -17,7 +17,7 @@ from kubetrain_operator.runtime.store import Store
 
 _TICK = 0.5
 _INTERVAL = 1.0
-_STARTING_PER_TICK = 50
+_WAITING_PER_TICK = 50
 _MOST_BRACKETS = 1000  # Thousands of nested ones would take half a second to refuse.
 _TIMEOUT = aiohttp.ClientTimeout(total=3)
 
@@ -54,15 +54,16 @@ async def poll_heartbeats(store: Store, queue: Queue) -> None:
             asked_at = {job.uid: asked_at.get(job.uid, float("-inf")) for job, _ in leaders}
             in_flight = {uid: task for uid, task in in_flight.items() if not task.done()}
             idle = sorted((pair for pair in leaders if pair[0].uid not in in_flight), key=lambda p: asked_at[p[0].uid])
-            starting = [(job, ip) for job, ip in idle if _is_starting(job)]
-            training = [(job, ip) for job, ip in idle if not _is_starting(job) and now - asked_at[job.uid] >= _INTERVAL]
+            waiting = [(job, ip) for job, ip in idle if _awaits_training(job)]
+            due = [(job, ip) for job, ip in idle if now - asked_at[job.uid] >= _INTERVAL]
+            training = [(job, ip) for job, ip in due if not _awaits_training(job)]
             # Asking more often than we may write is no use, so jobs that train take turns.
-            for job, ip in starting[:_STARTING_PER_TICK] + training[: int(PROGRESS_PER_SECOND * _TICK)]:
+            for job, ip in waiting[:_WAITING_PER_TICK] + training[: int(PROGRESS_PER_SECOND * _TICK)]:
                 asked_at[job.uid] = now
                 in_flight[job.uid] = asyncio.create_task(_ask(session, store, queue, job, ip))
 
 
-def _is_starting(job: Job) -> bool:
+def _awaits_training(job: Job) -> bool:
     return job.status.state != TrainerState.RUNNING
 
 
@@ -80,7 +81,8 @@ async def _ask(session: aiohttp.ClientSession, store: Store, queue: Queue, job: 
         return  # The address may have passed to another job's pod.
     if job.uid in store.jobs and store.heartbeats.get(job.uid) != beat:
         store.heartbeats[job.uid] = beat
-        if job.spec.has_agent and (_is_starting(job) == shows_training(beat) or beat.state == TrainerState.FINISHED):
-            queue.add(job.uid)  # A change of state, which does not wait in line with progress.
+        changes_state = _awaits_training(job) == shows_training(beat) or beat.state == TrainerState.FINISHED
+        if job.spec.has_agent and changes_state:
+            queue.add(job.uid)  # It does not wait in line with progress.
         else:
             queue.add_progress(job.uid)

@@ -24,7 +24,7 @@ class Reconciler:
     client: Client
     store: Store
     settings: Settings
-    announce: Callable[[Job, Status], None]  # Gets the job as it was, and its new status.
+    post_changes: Callable[[Job, Status], None]  # Gets the job as it was, and its new status.
     clock: Callable[[], float] = time.time
 
     async def reconcile(self, uid: str, refusal: Refusal | None = None) -> float | None:
@@ -90,7 +90,7 @@ class Reconciler:
         body = {"apiVersion": API_VERSION, "kind": KIND, "metadata": metadata, "status": encode(status)}
         written = await self.client.request("PUT", path_of(KIND, job.namespace, job.name, "status"), body)
         self.store.put(KIND, written, notify=False)
-        self.announce(job, status)
+        self.post_changes(job, status)
         if _moved_on(job.status, status):
             self.store.changed(job.uid)
         return replace(job, status=status, version=int(written["metadata"]["resourceVersion"]))

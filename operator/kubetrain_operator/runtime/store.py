@@ -90,7 +90,10 @@ class Store:
         known: list[Job | Pod] = [*self.jobs.values()] if kind == KIND else [*pods]
         for item in known:
             if namespace in (None, item.namespace) and item.version <= version and item.uid not in uids:
-                self.forget_job(item.uid) if isinstance(item, Job) else self.forget_pod(item)
+                if isinstance(item, Job):
+                    self.forget_job(item.uid)
+                else:
+                    self.forget_pod(item)
 
     def prune(self) -> None:
         old = time.monotonic() - _REMEMBER_SECONDS

@@ -120,7 +120,7 @@ CASES = [
             f"{precision} {amp}",
             _like(Classifier, precision=precision, amp=amp, gradient_clip=_BY_NORM),
             tolerance,
-            True,
+            may_refuse=True,
         )
         for precision, tolerance in (("bf16", BF16), ("fp16", FP16))
         for amp in ("native", "apex")

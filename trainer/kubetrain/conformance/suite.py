@@ -33,22 +33,26 @@ def run_suite(
     modules: Sequence[str] = (),
 ) -> list[Result]:
     """`modules` are imported first, in each process, to register strategies."""
-    for module in modules:
-        importlib.import_module(module)
+    _import_all(modules)
     kind = StrategyRegistry[registered_name(strategy)]["strategy"]
-    arguments = {"strategy": strategy, "strategy_options": options, "accelerator": accelerator}
+    arguments: dict[str, Any] = {"strategy": strategy, "strategy_options": options, "accelerator": accelerator}
     if getattr(kind, "drives_all_devices", False):
-        arguments["devices"], devices = devices, 1  # type: ignore[assignment]
+        arguments["devices"], devices = devices, 1
     # The replicas share this machine, so they must not each count its accelerators from 0.
     shape = (1, replicas * devices) if accelerator.lower() != "cpu" else (replicas, devices)
     with tempfile.TemporaryDirectory(prefix="kubetrain-") as folder:
         by_rank = on_ranks(partial(_run_cases, Subject(arguments, Path(folder)), modules), *shape, timeout=900)
+    # FAILED sorts first, so a case that fails on any rank has failed.
     return [min(results, key=lambda result: result.verdict) for results in zip(*by_rank, strict=True)]
 
 
-def _run_cases(subject: Subject, modules: Sequence[str]) -> list[Result]:
+def _import_all(modules: Sequence[str]) -> None:
     for module in modules:
         importlib.import_module(module)
+
+
+def _run_cases(subject: Subject, modules: Sequence[str]) -> list[Result]:
+    _import_all(modules)
     results = []
     for case in CASES:
         try:

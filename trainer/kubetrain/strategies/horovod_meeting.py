@@ -1,4 +1,4 @@
-"""Where Horovod's ranks exchange their addresses, in place of horovodrun: a table over HTTP, held by rank 0."""
+"""Horovod's rendezvous, in place of horovodrun's: a table of the ranks' addresses, served over HTTP by rank 0."""
 
 import contextlib
 import os
@@ -50,10 +50,10 @@ class _Request(BaseHTTPRequestHandler):
 @contextlib.contextmanager
 def rendezvous(world: World) -> Iterator[dict[str, str]]:
     """The variables that `hvd.init()` reads. The table is served only until every rank has left this."""
-    first = os.environ.get("MASTER_ADDR", "127.0.0.1") if world.size > 1 else "127.0.0.1"
-    if ":" in first:
-        raise FieldError(("strategy",), f"horovod meets over IPv4 only, and rank 0 is at {first}. Write ddp.")
-    is_local = first in ("127.0.0.1", "localhost")
+    address = os.environ.get("MASTER_ADDR", "127.0.0.1") if world.size > 1 else "127.0.0.1"
+    if ":" in address:
+        raise FieldError(("strategy",), f"horovod meets over IPv4 only, and rank 0 is at {address}. Write ddp.")
+    is_local = address in ("127.0.0.1", "localhost")
     with contextlib.ExitStack() as stack:
         port = stack.enter_context(_served("127.0.0.1" if is_local else "0.0.0.0")) if world.rank == 0 else None
         places = world.gather((port, world.local_rank))
@@ -62,7 +62,7 @@ def rendezvous(world: World) -> Iterator[dict[str, str]]:
         variables = {
             "CONTROLLER": "gloo",
             "CPU_OPERATIONS": "gloo",
-            "GLOO_RENDEZVOUS_ADDR": first,
+            "GLOO_RENDEZVOUS_ADDR": address,
             "GLOO_RENDEZVOUS_PORT": places[0][0],
             "HOSTNAME": f"from-rank-{world.rank - world.local_rank}",  # Only groups the ranks of a pod.
             "RANK": world.rank,

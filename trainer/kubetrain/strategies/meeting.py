@@ -15,4 +15,4 @@ def hosting(listener: int | None) -> Iterator[None]:
         address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
         store = dist.TCPStore(address, port, is_master=True, wait_for_workers=False, master_listen_fd=listener)
     yield
-    del store
+    del store  # It serves for as long as something refers to it.

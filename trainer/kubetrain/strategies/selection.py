@@ -55,10 +55,8 @@ def missing_modules(kind: type) -> list[str]:
 def select(settings: TrainingFields, accelerator: DeviceType, devices: int | None, given: Strategy | None) -> Strategy:
     """`given` is an instance to use instead of the name in `settings`."""
     name = type(given).__name__ if given else registered_name(settings.strategy)
-    if name == "auto" and accelerator == DeviceType.TPU:
-        name = "tpu_spawn"
-    if name == "auto" and not settings.strategy_options and not World.is_launched():
-        name = "ddp_spawn" if (devices or 1) > 1 else "single_device"
+    if name == "auto":
+        name = _in_place_of_auto(settings, accelerator, devices or 1)
     _check_accelerator(name, type(given) if given else StrategyRegistry[name]["strategy"], accelerator)
     strategy = given or _build(name, settings.strategy_options)
     strategy.accelerator = accelerator
@@ -67,9 +65,7 @@ def select(settings: TrainingFields, accelerator: DeviceType, devices: int | Non
     device_type = strategy.device_type or ("cuda" if accelerator == DeviceType.GPU else "cpu")
     if settings.compile and device_type == "xla":
         raise FieldError(("compile",), f"{name} compiles every step by itself. Remove this.")
-    world = World.of_this_process(device_type, (devices or 1) if strategy.drives_all_devices else 1)
-    if not World.is_launched() and not strategy.drives_all_devices:
-        world = replace(world, size=devices or 1, local_size=devices or 1)
+    world = _world_for(strategy, device_type, devices or 1)
     precision = precision_for(settings.precision, settings.amp, device_type)
     strategy.configure(name, world, precision, settings.gradient_clip)
     strategy.check()
@@ -80,6 +76,23 @@ def select(settings: TrainingFields, accelerator: DeviceType, devices: int | Non
         if precision.dtype is torch.bfloat16 and not torch.cuda.is_bf16_supported(including_emulation=False):
             raise FieldError(("precision",), "this GPU has no bf16. Write fp16 or fp32.")
     return strategy
+
+
+def _in_place_of_auto(settings: TrainingFields, accelerator: DeviceType, devices: int) -> str:
+    """`auto` is also an entry of the registry, which serves launched processes and takes options."""
+    if accelerator == DeviceType.TPU:
+        return "tpu_spawn"
+    if settings.strategy_options or World.is_launched():
+        return "auto"
+    return "ddp_spawn" if devices > 1 else "single_device"
+
+
+def _world_for(strategy: Strategy, device_type: str, devices: int) -> World:
+    """Where the processes have yet to be started, it has the size that they will make."""
+    if strategy.drives_all_devices:
+        return World.of_this_process(device_type, devices)
+    world = World.of_this_process(device_type, 1)
+    return world if World.is_launched() else replace(world, size=devices, local_size=devices)
 
 
 def _build(name: str, options: Mapping[str, Any]) -> Strategy:

@@ -130,7 +130,9 @@ def test_pip_sees_the_images_packages_and_leaves_them_alone(tmp_path, server, wo
     monkeypatch.setenv("TOKEN", PASSWORD)
     monkeypatch.delenv("PIP_FIND_LINKS", raising=False)
     server.add_wheel("tqdm", "__version__ = 'asked for'", version="99.0", needs="torch")
+    hooks = [dict(getattr(finder, "__dict__", {})) for finder in sys.meta_path]
     install([*server.pip_options(), "tqdm==99.0"], tmp_path / "runtime")
+    assert [dict(getattr(finder, "__dict__", {})) for finder in sys.meta_path] == hooks  # torch.compile needs them.
 
     def version(**variables):
         command = [sys.executable, "-c", "import tqdm; print(tqdm.__version__)"]

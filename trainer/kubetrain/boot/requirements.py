@@ -1,6 +1,5 @@
 """Installs `spec.pip` into a virtual environment on top of the image's packages, which stay as they are."""
 
-import importlib.util
 import os
 import re
 import subprocess
@@ -8,6 +7,7 @@ import sys
 import tempfile
 import venv
 from collections import deque
+from importlib.machinery import PathFinder
 from pathlib import Path
 
 from kubetrain.api.errors import MisconfigurationException
@@ -27,7 +27,8 @@ def install(lines: list[str], runtime: Path) -> None:
     images = [entry for entry in sys.path if entry and not Path(entry).is_relative_to(runtime)]
     (packages / "~image.pth").write_text("".join(f"import site; site.addsitedir({entry!r})\n" for entry in images))
 
-    pip = ["-m", "pip"] if importlib.util.find_spec("pip") else [f"{next((runtime / 'pip').glob('*.whl'))}/pip"]
+    # On the path only: setuptools' import hook takes a search for pip as a sign to switch itself off.
+    pip = ["-m", "pip"] if PathFinder.find_spec("pip") else [f"{next((runtime / 'pip').glob('*.whl'))}/pip"]
     options = ["--no-input", "--no-cache-dir", "--disable-pip-version-check", "--progress-bar=off"]
     hidden = secrets_in(lines)
     said: deque[str] = deque(maxlen=200)

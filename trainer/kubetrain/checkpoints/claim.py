@@ -12,6 +12,7 @@ from pathlib import Path
 
 from kubetrain.api.codec import decode
 from kubetrain.api.errors import FieldError, MisconfigurationException
+from kubetrain.api.processes import is_alive
 from kubetrain.checkpoints.storage import Storage
 
 CLAIM_FILE = ".claim.json"
@@ -38,12 +39,7 @@ class Holder:
     renewed: float = 0.0
 
     def is_known_dead(self) -> bool:
-        if not self.machine or self.machine != _this_machine():
-            return False
-        try:
-            return Path(f"/proc/{self.pid}/stat").read_text().rpartition(")")[2].split()[0] == "Z"
-        except OSError:
-            return True
+        return bool(self.machine) and self.machine == _this_machine() and not is_alive(self.pid)
 
 
 def holder_for(namespace: str, name: str, job: str, generation: int) -> Holder:
@@ -101,7 +97,7 @@ class Claim:
 
     def confirm(self) -> None:
         """Call this before anything that would harm another writer."""
-        other = _parse(self._storage.read_if_there(CLAIM_FILE))
+        other = _holder_in(self._storage)
         if other and other.job == self.holder.job and other.generation < self.holder.generation:
             self._write()  # Its renewal crossed with our taking over. It will find out at its next.
         elif other is None or other.token != self.holder.token:
@@ -133,8 +129,17 @@ class Claim:
 
 
 def token_in(storage: Storage) -> str | None:
-    holder = _parse(storage.read_if_there(CLAIM_FILE))
+    holder = _holder_in(storage)
     return holder.token if holder else None
+
+
+def has_live_holder(storage: Storage) -> bool:
+    holder = _holder_in(storage)
+    return holder is not None and not holder.is_known_dead()
+
+
+def _holder_in(storage: Storage) -> Holder | None:
+    return _parse(storage.read_if_there(CLAIM_FILE))
 
 
 def _parse(data: bytes | None) -> Holder | None:
@@ -142,8 +147,3 @@ def _parse(data: bytes | None) -> Holder | None:
         return decode(Holder, json.loads(data or b""), lenient=True)
     except (ValueError, FieldError):
         return None
-
-
-def has_live_holder(storage: Storage) -> bool:
-    holder = _parse(storage.read_if_there(CLAIM_FILE))
-    return holder is not None and not holder.is_known_dead()

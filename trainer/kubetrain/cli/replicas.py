@@ -11,13 +11,13 @@ import time
 import uuid
 from pathlib import Path
 
-from kubetrain.agent.stacks import is_stopped
 from kubetrain.api import assignment as api
 from kubetrain.api.codec import encode
 from kubetrain.api.enums import TrainerState
 from kubetrain.api.errors import FieldError
 from kubetrain.api.heartbeat import MAX_BYTES, WORKER_ERROR, WORKER_KILLED, Fault, Heartbeat, Ledger
 from kubetrain.api.location import is_in_object_store, resolve
+from kubetrain.api.processes import as_in_a_shell, is_stopped
 from kubetrain.api.seat import ON_LOOPBACK, listen, usable_cpus
 from kubetrain.cli.job_file import JobFile
 
@@ -72,8 +72,7 @@ class Replicas:
         reason, how = (
             (WORKER_KILLED, f"was killed by signal {-code}") if code < 0 else (WORKER_ERROR, f"exited with code {code}")
         )
-        exit_code = 128 - code if code < 0 else code
-        fault = Fault(reason=reason, message=f"replica {replica} {how}.", exit_code=exit_code, time=ended_at)
+        fault = Fault(reason=reason, message=f"replica {replica} {how}.", exit_code=as_in_a_shell(code), time=ended_at)
         return Heartbeat(state=TrainerState.INTERRUPTED, fault=fault)
 
     def _variables(self, ours: dict[str, str]) -> dict[str, str]:

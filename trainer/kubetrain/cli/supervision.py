@@ -5,10 +5,10 @@ import sys
 import time
 from dataclasses import replace
 
-from kubetrain.agent.stacks import is_stopped
 from kubetrain.api.enums import TrainerState
 from kubetrain.api.faults import in_a_line
 from kubetrain.api.heartbeat import MAX_RESTARTS_LISTED, PEER_LOST, STALLED, Fault, Heartbeat, Ledger
+from kubetrain.api.processes import SECONDS_TO_EXPLAIN, is_stopped
 from kubetrain.api.spec import Spec
 from kubetrain.api.spec.lifecycle import seconds_in
 from kubetrain.cli.replicas import Replicas
@@ -16,7 +16,6 @@ from kubetrain.extensions.pace import Pace
 
 _POLL_SECONDS = 0.02
 _LOOK_SECONDS = 0.25
-_SECONDS_TO_EXPLAIN = 3.0
 _SECONDS_FOR_A_COMMAND = 12.0
 
 
@@ -84,15 +83,15 @@ class Supervision:
             )
         self._last_words[replica] = beat
         if beat.state is TrainerState.FINISHED and self._spec.has_agent:
-            self._dismiss_at = now + _SECONDS_TO_EXPLAIN  # Only one that has missed the end takes notice of SIGTERM.
+            self._dismiss_at = now + SECONDS_TO_EXPLAIN  # Only one that has missed the end takes notice of SIGTERM.
         elif beat.state is not TrainerState.FINISHED:
             self._stop_at = min(
-                self._stop_at, now + (0 if self._spec.has_agent and not beat.fault else _SECONDS_TO_EXPLAIN)
+                self._stop_at, now + (0 if self._spec.has_agent and not beat.fault else SECONDS_TO_EXPLAIN)
             )
 
     def _replace(self, replica: int, fault: Fault) -> bool:
         heard = [self._replicas.heartbeat(each) for each in range(self._spec.replicas) if not self._frozen_for[each]]
-        ledger = _latest_ledger([self._latest, *filter(None, heard), Heartbeat(ledger=self._replicas.ledger)])
+        ledger = self._latest_ledger([self._latest, *filter(None, heard)])
         if ledger.counted >= self._spec.failure_policy.max_restarts:
             return False
         print(f"kubetrain: replacing replica {replica} after {in_a_line(fault)}", file=sys.stderr)
@@ -109,9 +108,9 @@ class Supervision:
             beats[0],
             state=TrainerState.FINISHED if has_finished else TrainerState.INTERRUPTED,
             fault=None if has_finished else min(faults, key=lambda fault: fault.blame_order, default=None),
-            ledger=_latest_ledger([*beats, Heartbeat(ledger=self._replicas.ledger)]),
+            ledger=self._latest_ledger(beats),
         )
 
-
-def _latest_ledger(beats: list[Heartbeat]) -> Ledger:
-    return max((beat.ledger or Ledger() for beat in beats), key=lambda ledger: ledger.restarts)
+    def _latest_ledger(self, beats: list[Heartbeat]) -> Ledger:
+        ledgers = [*(beat.ledger or Ledger() for beat in beats), self._replicas.ledger]
+        return max(ledgers, key=lambda ledger: ledger.restarts)

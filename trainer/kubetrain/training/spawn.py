@@ -6,7 +6,6 @@ second time, and it does not matter whether the caller has used threads or CUDA.
 
 import contextlib
 import os
-import signal
 import subprocess
 import sys
 import tempfile
@@ -18,13 +17,12 @@ import cloudpickle
 
 from kubetrain.api.errors import MisconfigurationException
 from kubetrain.api.heartbeat import PEER_LOST
+from kubetrain.api.processes import SECONDS_TO_EXPLAIN, signal_name
 from kubetrain.api.seat import ON_LOOPBACK, Seat, listen, usable_cpus
 from kubetrain.strategies.world import World
 
 if TYPE_CHECKING:
     from kubetrain.training.trainer import Trainer
-
-_SECONDS_TO_EXPLAIN = 3.0
 
 
 def is_needed(trainer: "Trainer") -> bool:
@@ -96,7 +94,7 @@ def _watch(ranks: list[subprocess.Popen[bytes]], trainer: "Trainer") -> None:
             for process in ranks:
                 process.terminate()
         if any(codes):
-            deadline = min(deadline, time.monotonic() + _SECONDS_TO_EXPLAIN)
+            deadline = min(deadline, time.monotonic() + SECONDS_TO_EXPLAIN)
         time.sleep(0.02)
 
 
@@ -117,5 +115,5 @@ def _raise_first_failure(folder: Path, codes: list[int]) -> None:
             error = cloudpickle.loads(pickled)
         raise error from (None if error is where else where)
     rank, code = silent[0]
-    how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
+    how = f"was killed by {signal_name(-code)}" if code < 0 else f"exited with code {code}"
     raise RuntimeError(f"rank {rank} {how}.")

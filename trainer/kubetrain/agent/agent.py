@@ -16,6 +16,7 @@ from prometheus_client import generate_latest
 from kubetrain.agent.crew import Launcher
 from kubetrain.agent.forks import Forks
 from kubetrain.agent.member import Member
+from kubetrain.agent.membership import MembershipFile
 from kubetrain.agent.messages import Action, Order
 from kubetrain.agent.peers import Follower, Leader
 from kubetrain.agent.record import Record
@@ -24,7 +25,6 @@ from kubetrain.agent.server import Server
 from kubetrain.api import assignment as api
 from kubetrain.api.codec import decode
 from kubetrain.api.enums import TrainerState
-from kubetrain.api.errors import FieldError
 from kubetrain.api.faults import fault_from, in_a_line
 from kubetrain.api.heartbeat import MAX_WARNINGS, MISCONFIGURED, PEER_LOST, Fault, Heartbeat
 from kubetrain.api.seat import listen
@@ -32,7 +32,6 @@ from kubetrain.api.spec.lifecycle import seconds_in
 from kubetrain.extensions.exposition import registry_of
 
 _POLL_SECONDS = 0.05
-_SECONDS_TO_WARN = 60.0
 _SECONDS_TO_EXIT = 600.0
 """After the run has finished: long enough for a logger's last upload, but a stray thread does not hold the pod."""
 _OPERATORS_LEAD_SECONDS = 240.0
@@ -47,12 +46,10 @@ class Agent:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._assignment = decode(api.Assignment, json.loads((folder / api.ASSIGNMENT_FILE).read_bytes()), lenient=True)
-        self._membership, self._membership_text = api.Membership(generation=0, replicas=0), b""
+        self._membership, self._membership_file = api.Membership(generation=0, replicas=0), MembershipFile(folder)
         self._peers: Leader | Follower | None = None
         self._record = Record()
         self._fault: Fault | None = None
-        self._warning: str | None = None
-        self._warned_at = 0.0
         self._is_stopping = self._has_finished = False
         self._parent = os.getppid()
 
@@ -70,6 +67,7 @@ class Agent:
 
     def heartbeat(self) -> Heartbeat:
         beat, ledger, generation = self._record.heartbeat, self._record.ledger, self._membership.generation
+        warning = self._record.warning
         is_outdated = beat.generation != generation and beat.state is TrainerState.RUNNING
         state = TrainerState.INTERRUPTED if is_outdated else beat.state
         return replace(
@@ -78,12 +76,12 @@ class Agent:
             generation=generation,
             state=TrainerState.FINISHED if self._has_finished else state,
             ledger=ledger if ledger.restarts else None,
-            warnings=[*beat.warnings, self._warning][-MAX_WARNINGS:] if self._warning else beat.warnings,
+            warnings=[*beat.warnings, warning][-MAX_WARNINGS:] if warning else beat.warnings,
         )
 
     def _serve(self) -> None:
         listener = listen(self._assignment.host, self._assignment.port)
-        self._read_membership()
+        self._follow_membership()
         if not self._assignment.port:
             draft = self._folder / f"{api.PORT_FILE}.draft"
             draft.write_text(str(listener.getsockname()[1]))
@@ -118,7 +116,7 @@ class Agent:
         """Returns the order that ends the job, or None if this pod leaves by itself."""
         has_passed_on = False
         while not self._is_orphaned():
-            if self._read_membership():
+            if self._follow_membership():
                 member.lose_touch()
                 member.idle_since = time.monotonic() if self._peers or member.idle_since else None
             member.poll(self._membership)
@@ -149,17 +147,8 @@ class Agent:
                 print(f"kubetrain: restarting after {in_a_line(order.ledger.faults[-1])}", file=sys.stderr)
             member.obey(order, self._membership, self._peers.store)
         if member.crew and member.crew.heartbeat().state is TrainerState.RUNNING:
-            self._note_warning(self._peers.warning())
+            self._record.note_warning(self._peers.warning())
         return None
-
-    def _note_warning(self, warning: str | None) -> None:
-        """It stays for a while, as a new round has no evidence yet, and weak evidence comes and goes."""
-        if warning:
-            if warning != self._warning:
-                print(f"kubetrain: {warning}", file=sys.stderr)
-            self._warning, self._warned_at = warning, time.monotonic()
-        elif time.monotonic() - self._warned_at > _SECONDS_TO_WARN:
-            self._warning = None
 
     def _must_leave(self, member: Member) -> bool:
         fault, timeout = member.fault, self._membership.failure_policy.startup_timeout
@@ -176,15 +165,11 @@ class Agent:
             multiprocessing.connection.wait(member.crew.waitables(), _POLL_SECONDS)
             member.poll(self._membership)
 
-    def _read_membership(self) -> bool:
-        """Returns whether the agent has other peers now. How long a job may take to start is the operator's call."""
-        try:
-            if (text := (self._folder / api.MEMBERSHIP_FILE).read_bytes()) == self._membership_text:
-                return False
-            now = decode(api.Membership, json.loads(text), lenient=True)
-        except (OSError, ValueError, FieldError):
+    def _follow_membership(self) -> bool:
+        """Returns whether the agent has other peers now."""
+        if (now := self._membership_file.read_if_changed()) is None:
             return False
-        before, self._membership, self._membership_text = self._membership, now, text
+        before, self._membership = self._membership, now
         leads = self._assignment.replica == 0
         # Replica 0 needs its own address only for its workers, so with peers it waits for that too.
         is_usable = now.leader is not None or now.replicas == 1

@@ -1,11 +1,11 @@
 """Why a user's program ended, from its exit code and the end of its output."""
 
 import re
-import signal
 import time
 from typing import NamedTuple
 
 from kubetrain.api import heartbeat
+from kubetrain.api.processes import as_in_a_shell, signal_name
 
 _RANK_PREFIX = re.compile(r"\[rank([0-9]{1,9})\]: ?")  # torch puts it before each line of a traceback.
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
@@ -40,7 +40,7 @@ def fault_of(name: str, rank: int | None, exit_code: int, output: str) -> heartb
     if cause := next(reversed(causes or own), None):
         headline, details, rank = cause.headline, cause.frames, rank if cause.rank is None else cause.rank
     elif exit_code < 0:
-        headline, details = f"{name} was killed by {_signal_name(-exit_code)}.", lines[-_QUOTED_LINES:]
+        headline, details = f"{name} was killed by {signal_name(-exit_code)}.", lines[-_QUOTED_LINES:]
     else:
         headline, details = ": ".join([f"{name} exited with code {exit_code}", *lines[-1:]]), lines[-_QUOTED_LINES:]
         details = details if len(details) > 1 else []
@@ -48,7 +48,7 @@ def fault_of(name: str, rank: int | None, exit_code: int, output: str) -> heartb
         reason=heartbeat.WORKER_KILLED if exit_code < 0 else _reason(headline),
         message=message_of(headline, details),
         rank=rank,
-        exit_code=128 - exit_code if exit_code < 0 else exit_code,
+        exit_code=as_in_a_shell(exit_code),
         time=time.time(),
     )
 
@@ -103,10 +103,6 @@ def _reason(headline: str) -> str:
     if "CUDA out of memory" in headline:
         return heartbeat.GPU_OUT_OF_MEMORY
     return heartbeat.PEER_LOST if _is_lost_peer(headline) else heartbeat.WORKER_ERROR
-
-
-def _signal_name(number: int) -> str:
-    return next((each.name for each in signal.Signals if each == number), f"signal {number}")
 
 
 def message_of(headline: str, details: list[str]) -> str:

@@ -1,7 +1,6 @@
 """The agent of a `command`. It meets no other, as the command's own launcher does that, and it runs only one round."""
 
 import contextlib
-import json
 import multiprocessing.connection
 import signal
 import sys
@@ -10,13 +9,14 @@ from pathlib import Path
 
 from prometheus_client import generate_latest
 
+from kubetrain.agent.membership import MembershipFile
 from kubetrain.agent.programs import Programs
 from kubetrain.agent.server import Server
 from kubetrain.api import assignment as api
-from kubetrain.api.codec import decode
 from kubetrain.api.enums import TrainerState
 from kubetrain.api.errors import FieldError
 from kubetrain.api.heartbeat import Heartbeat
+from kubetrain.api.processes import as_in_a_shell
 from kubetrain.api.seat import listen
 from kubetrain.extensions.exposition import registry_of
 
@@ -25,8 +25,8 @@ _POLL_SECONDS = 0.1
 
 class CommandAgent:
     def __init__(self, folder: Path, assignment: api.Assignment, words: list[str]) -> None:
-        self._folder, self._assignment, self._words = folder, assignment, words
-        self._membership, self._membership_text = api.Membership(generation=0, replicas=0), b""
+        self._assignment, self._words = assignment, words
+        self._membership, self._membership_file = api.Membership(generation=0, replicas=0), MembershipFile(folder)
         self._crew = Programs(leads=assignment.replica == 0, has_judge=False)
 
     def run(self) -> int:
@@ -48,8 +48,7 @@ class CommandAgent:
         finally:
             crew.kill()
         self._leave_last_word()
-        code = program.exit_code or 0
-        return 128 - code if code < 0 else code or (api.EXIT_FAILED if crew.faults else api.EXIT_FINISHED)
+        return as_in_a_shell(program.exit_code or 0) or (api.EXIT_FAILED if crew.faults else api.EXIT_FINISHED)
 
     def heartbeat(self) -> Heartbeat:
         return replace(self._crew.heartbeat(), job=self._assignment.job, generation=self._membership.generation)
@@ -65,9 +64,7 @@ class CommandAgent:
         Server(listener, self.heartbeat, lambda: generate_latest(registry), lambda: None).start()
 
     def _read_membership(self) -> None:
-        with contextlib.suppress(OSError, ValueError, FieldError):
-            if (text := (self._folder / api.MEMBERSHIP_FILE).read_bytes()) != self._membership_text:
-                self._membership, self._membership_text = decode(api.Membership, json.loads(text), lenient=True), text
+        self._membership = self._membership_file.read_if_changed() or self._membership
 
     def _leave_last_word(self) -> None:
         beat = self.heartbeat()

@@ -13,6 +13,9 @@ from kubetrain.api.seat import Seat
 from kubetrain.api.spec.lifecycle import FailurePolicy
 from kubetrain.extensions.exposition import Sample
 
+RESCUE_FOLDER, COPIES_FOLDER = "rescue", "copies"
+"""In `Round.folder`."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class Round:

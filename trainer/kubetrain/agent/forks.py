@@ -13,11 +13,11 @@ import time
 from pathlib import Path
 from typing import Any
 
-from kubetrain.agent.crew import Crew, Launcher, Round
-from kubetrain.agent.stacks import is_stopped
+from kubetrain.agent.crew import COPIES_FOLDER, RESCUE_FOLDER, Crew, Launcher, Round
 from kubetrain.agent.watchdog import Watchdog
-from kubetrain.agent.workers import COPIES_FOLDER, RESCUE_FOLDER, Workers
+from kubetrain.agent.workers import Workers
 from kubetrain.api.assignment import Assignment, Membership
+from kubetrain.api.processes import is_stopped
 from kubetrain.api.seat import usable_cpus
 from kubetrain.api.spec.lifecycle import seconds_in
 

@@ -13,6 +13,8 @@ import uuid
 from collections.abc import Mapping
 from pathlib import Path
 
+from kubetrain.api.processes import stat_of
+
 _FAMILY_VARIABLE = "KUBETRAIN_PROCESS"
 _KEPT_BYTES = 256 * 1024  # A launcher prints one traceback for each of its workers, and then its own.
 _PR_SET_PDEATHSIG = 1
@@ -85,13 +87,11 @@ class Program:
         """Each that lives, with its parent. Those that left the session, as torchrun's do, still have our variable."""
         found = {self._process.pid: 0} if self.exit_code is None else {}
         for folder in Path("/proc").glob("[0-9]*"):
-            with contextlib.suppress(OSError):
-                state, parent, _, session = (folder / "stat").read_bytes().rpartition(b")")[2].split()[:4]
-                is_ours = (
-                    int(session) == self._process.pid or self._family.encode() in (folder / "environ").read_bytes()
-                )
-                if is_ours and state != b"Z":
-                    found[int(folder.name)] = int(parent)
+            pid = int(folder.name)
+            if (stat := stat_of(pid)) and not stat.is_zombie:
+                with contextlib.suppress(OSError):
+                    if stat.session == self._process.pid or self._family.encode() in (folder / "environ").read_bytes():
+                        found[pid] = stat.parent
         return found
 
     def _copy_output(self) -> None:

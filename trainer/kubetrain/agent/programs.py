@@ -18,12 +18,11 @@ from kubetrain.agent.stacks import is_waiting_in
 from kubetrain.api.assignment import OUTPUT_VARIABLE
 from kubetrain.api.enums import TrainerState
 from kubetrain.api.heartbeat import PEER_LOST, STALLED, Fault, Heartbeat
+from kubetrain.api.processes import SECONDS_TO_EXPLAIN
 from kubetrain.api.reports import REPORTS_VARIABLE
 from kubetrain.api.spec.lifecycle import FailurePolicy, seconds_in
 from kubetrain.extensions.exposition import Sample
 
-_SECONDS_TO_EXPLAIN = 3.0
-"""While only lost peers have been heard of, the cause may still be on its way out."""
 _SECONDS_TO_END = 30.0
 """From SIGTERM to SIGKILL after a fault, as under torchrun. A pod that is stopped has its whole grace period."""
 
@@ -98,7 +97,8 @@ class Programs(Crew):
 
     def break_off(self, cause: Fault | None) -> None:
         self._is_broken_off, self._job_has_stalled = True, cause is not None and cause.reason == STALLED
-        pause = _SECONDS_TO_EXPLAIN if cause and cause.reason == PEER_LOST else 0.0
+        # While only lost peers have been heard of, the cause may still be on its way out.
+        pause = SECONDS_TO_EXPLAIN if cause and cause.reason == PEER_LOST else 0.0
         self._stop_at = min(self._stop_at, time.monotonic() + pause)
         self._kill_at = time.monotonic() + pause + _SECONDS_TO_END
 
@@ -139,7 +139,7 @@ class Programs(Crew):
         If a peer was cut off, that was before the next report was due, and by now the agents have given it up.
         """
         limit = seconds_in(self._policy.stall_timeout)
-        return self._longest_gap + max(limit, LEAST_SILENCE_SECONDS) + _SECONDS_TO_EXPLAIN if self._has_judge else limit
+        return self._longest_gap + max(limit, LEAST_SILENCE_SECONDS) + SECONDS_TO_EXPLAIN if self._has_judge else limit
 
     def _unexamined_stall(self) -> Stall:
         """A stack costs the worker its life, so it has to wait for the verdict. This is dated to yield to it."""
@@ -160,6 +160,6 @@ class Programs(Crew):
             who = worker.name if rank is None else f"rank {rank}"
             state = "is stuck" if is_stuck else "waits for the others" if stack else "gives no stack"
             headline = f"no call of kubetrain.report for {limit} (failurePolicy.stallTimeout): {who} {state}."
-            since = time.time() - (seconds_in(limit) + _SECONDS_TO_EXPLAIN if is_stuck else 0)
+            since = time.time() - (seconds_in(limit) + SECONDS_TO_EXPLAIN if is_stuck else 0)
             self._note(Fault(reason=STALLED, message=autopsy.message_of(headline, stack), rank=rank, time=since))
             worker.program.kill()

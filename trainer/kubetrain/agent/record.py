@@ -1,5 +1,6 @@
 """What a pod has to show, carried from round to round so that a restart blanks nothing and resets no counter."""
 
+import sys
 import time
 from dataclasses import replace
 
@@ -14,14 +15,17 @@ _COUNTED_BY_WORKER = {each.name for each in metrics.TRAINER_METRICS if each.kind
     metrics.ITERATIONS.name,
     metrics.SKIPPED.name,
 }
+_SECONDS_TO_WARN = 60.0
 _Series = tuple[str, tuple[str, ...]]
 
 
 class Record:
-    """The main thread updates it, and the server's threads read `heartbeat` and `samples`."""
+    """The main thread updates it, and the server's threads read `heartbeat`, `warning` and `samples`."""
 
     def __init__(self) -> None:
         self.heartbeat, self.ledger = Heartbeat(), Ledger()
+        self.warning: str | None = None
+        self._warned_at = 0.0
         self._earlier: dict[_Series, float] = {}
         self._samples: tuple[dict[_Series, float], list[Sample]] = {}, []
         self._saved_before = 0.0
@@ -53,6 +57,15 @@ class Record:
             resumed=beat.resumed,
             recovering_seconds=round(recovering, 3),
         )
+
+    def note_warning(self, warning: str | None) -> None:
+        """It stays for a while, as a new round has no evidence yet, and weak evidence comes and goes."""
+        if warning:
+            if warning != self.warning:
+                print(f"kubetrain: {warning}", file=sys.stderr)
+            self.warning, self._warned_at = warning, time.monotonic()
+        elif time.monotonic() - self._warned_at > _SECONDS_TO_WARN:
+            self.warning = None
 
     def begin_round(self) -> None:
         self._earlier = {(name, tuple(labels)): value for name, labels, value in self.samples()}

@@ -50,18 +50,3 @@ def is_waiting_in(frame: str) -> bool:
 
 def is_compiling(stack: list[str]) -> bool:
     return any(_COMPILING.search(frame) for frame in stack)
-
-
-def is_stopped(pid: int) -> bool:
-    return _state_of(pid) == "T"
-
-
-def is_alive(pid: int) -> bool:
-    return _state_of(pid) not in (None, "Z")
-
-
-def _state_of(pid: int) -> str | None:
-    try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0]
-    except OSError:
-        return None

@@ -13,10 +13,10 @@ from pathlib import Path
 from typing import Any
 
 from kubetrain.agent.coordinator import restarts_left
-from kubetrain.agent.crew import Round
+from kubetrain.agent.crew import COPIES_FOLDER, RESCUE_FOLDER, Round
 from kubetrain.agent.lifeline import Lifeline, end_forks_with_this_process
+from kubetrain.agent.line import HEARTBEAT, METRICS, SIGNALLED
 from kubetrain.agent.stacks import offer_stack
-from kubetrain.agent.workers import COPIES_FOLDER, HEARTBEAT, METRICS, RESCUE_FOLDER, SIGNALLED
 from kubetrain.api.assignment import Assignment
 from kubetrain.api.construct import load
 from kubetrain.api.enums import TrainerState

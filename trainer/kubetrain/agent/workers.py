@@ -6,7 +6,6 @@ import multiprocessing
 import os
 import signal
 import socket
-import struct
 import sys
 import time
 from collections.abc import Callable
@@ -14,23 +13,20 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from kubetrain.agent.crew import Crew, Round
+from kubetrain.agent.line import METRICS, SIGNALLED, never_wait_long_on
 from kubetrain.agent.messages import Stall
-from kubetrain.agent.stacks import is_alive, is_stopped, stacks_of
+from kubetrain.agent.stacks import stacks_of
 from kubetrain.agent.watchdog import Watchdog, Watched
 from kubetrain.api.enums import TrainerState
 from kubetrain.api.heartbeat import MISCONFIGURED, STALLED, WORKER_ERROR, WORKER_KILLED, Fault, Heartbeat
+from kubetrain.api.processes import SECONDS_TO_EXPLAIN, as_in_a_shell, is_alive, is_stopped, signal_name
 from kubetrain.api.spec.lifecycle import FailurePolicy, seconds_in
 from kubetrain.extensions.exposition import Sample
 from kubetrain.extensions.pulse import Pulse, Stage
 
-HEARTBEAT, METRICS, SIGNALLED = b"H", b"M", b"S"
-"""The first byte of a worker's message."""
-RESCUE_FOLDER, COPIES_FOLDER = "rescue", "copies"
 _NO_EXIT_CODE = 255
 """What multiprocessing says of all its workers once the warm parent has died, even of those that live."""
 
-_SECONDS_TO_EXPLAIN = 3.0
-"""For a worker that has nothing to hand on, but may have something to say and a claim to give up."""
 _SECONDS_TO_DIE = 120.0
 _SECONDS_TO_HAND_ON = 30.0
 """How long a survivor may show no sign of life, unless `stallTimeout` is less."""
@@ -57,6 +53,13 @@ class _Worker:
             with contextlib.suppress(OSError):
                 os.kill(self.watched.pid, number)
 
+    def condemn(self) -> None:
+        """It leads a process group, so what it has started goes with it."""
+        self.condemned_at = self.condemned_at or time.monotonic()
+        self.send(signal.SIGKILL)
+        with contextlib.suppress(OSError):
+            os.killpg(self.watched.pid, signal.SIGKILL)
+
 
 class Workers(Crew):
     def __init__(self, round: Round, store: socket.socket | None, fork: Callable[..., Any], watchdog: Watchdog) -> None:
@@ -70,7 +73,7 @@ class Workers(Crew):
             pulse, (ours, theirs) = Pulse().share(pulse_file), multiprocessing.Pipe()
             with theirs:
                 process = fork("main", round, seat, pulse_file, stack_file, theirs, None if seat.rank else store)
-            _never_wait_long_on(ours)
+            never_wait_long_on(ours)
             self._workers.append(_Worker(Watched(seat.rank, process.pid, pulse, stack_file), process, ours))
 
     def waitables(self) -> list[Any]:
@@ -114,15 +117,15 @@ class Workers(Crew):
             is_stuck = cause and cause.reason == STALLED and cause.rank == worker.watched.rank
             has_more_to_say = worker.beat.fault or (cause and cause.reason == MISCONFIGURED)
             if is_stuck or (worker.watched.pulse.stage is Stage.STARTING and not has_more_to_say):
-                self._condemn(worker)
+                worker.condemn()
             else:
                 with contextlib.suppress(OSError):
                     worker.line.send_bytes(b"")
 
     def kill(self) -> None:
         for worker in self._running():
-            self._condemn(worker)
-            worker.process.join(_SECONDS_TO_EXPLAIN)
+            worker.condemn()
+            worker.process.join(SECONDS_TO_EXPLAIN)
         for worker in self._workers:
             worker.line.close()
 
@@ -142,24 +145,17 @@ class Workers(Crew):
         pulse, now = worker.watched.pulse, time.monotonic()
         if pulse.ticks != worker.last_seen[0]:
             worker.last_seen = pulse.ticks, now
-        allowed = _SECONDS_TO_EXPLAIN if pulse.stage is Stage.STARTING else patience
+        # One that is starting has nothing to hand on, but may have something to say and a claim to give up.
+        allowed = SECONDS_TO_EXPLAIN if pulse.stage is Stage.STARTING else patience
         if worker.condemned_at and now - worker.condemned_at > _SECONDS_TO_DIE:
             raise TimeoutError(f"rank {worker.watched.rank} cannot be killed. Check its node's driver and volumes.")
         if is_stopped(worker.watched.pid):
-            self._condemn(worker)
+            worker.condemn()
         elif now - worker.last_seen[1] > allowed and not worker.condemned_at:
             [stack] = stacks_of({worker.watched.pid: worker.watched.stack_file}).values()
             said = f"kubetrain: rank {worker.watched.rank} has not left its round in {allowed:.0f} s, and is killed in:"
             print(said, *stack[7::-1], sep="\n", file=sys.stderr)
-            self._condemn(worker)
-
-    @staticmethod
-    def _condemn(worker: _Worker) -> None:
-        """Each leads a process group, so what it has started goes with it."""
-        worker.condemned_at = worker.condemned_at or time.monotonic()
-        worker.send(signal.SIGKILL)
-        with contextlib.suppress(OSError):
-            os.killpg(worker.watched.pid, signal.SIGKILL)
+            worker.condemn()
 
     def _receive(self, worker: _Worker) -> None:
         try:
@@ -180,26 +176,24 @@ class Workers(Crew):
 
     def _note_end(self, worker: _Worker, exit_code: int) -> None:
         is_explained = worker.condemned_at or worker.beat.state in (TrainerState.FINISHED, TrainerState.INTERRUPTED)
-        self._condemn(worker)
-        worker.has_ended, rank = True, worker.watched.rank
+        worker.condemn()
+        worker.has_ended = True
         if exit_code == -signal.SIGTERM:  # Before training there is nothing to save, so SIGTERM simply ends a worker.
             self.was_signalled = True
             self.break_off(None)
         elif not is_explained:
-            reason, how = WORKER_ERROR, f"exited with code {exit_code} before it had finished"
-            if exit_code < 0:
-                reason, how, exit_code = (
-                    WORKER_KILLED,
-                    f"was killed by {signal.Signals(-exit_code).name}",
-                    128 - exit_code,
-                )
-            fault = Fault(
-                reason=reason, message=f"rank {rank} {how}.", rank=rank, exit_code=exit_code, time=time.time()
-            )
-            self.faults.append(replace(fault, iteration=worker.watched.pulse.iteration))
+            self.faults.append(_unexplained_end(worker.watched, exit_code))
 
 
-def _never_wait_long_on(line: Any) -> None:
-    """A worker can freeze in the middle of a message."""
-    with socket.socket(fileno=os.dup(line.fileno())) as same:
-        same.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", int(_SECONDS_TO_EXPLAIN), 0))
+def _unexplained_end(worker: Watched, exit_code: int) -> Fault:
+    reason, how = WORKER_ERROR, f"exited with code {exit_code} before it had finished"
+    if exit_code < 0:
+        reason, how = WORKER_KILLED, f"was killed by {signal_name(-exit_code)}"
+    return Fault(
+        reason=reason,
+        message=f"rank {worker.rank} {how}.",
+        rank=worker.rank,
+        exit_code=as_in_a_shell(exit_code),
+        time=time.time(),
+        iteration=worker.pulse.iteration,
+    )

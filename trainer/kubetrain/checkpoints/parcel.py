@@ -69,7 +69,7 @@ def write(folder: Path, standing: Sequence[int], capture: Callable[[], Any], on_
             state, tensors = tree.split(capture())
             for tensor in tensors.values():
                 plain = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach())
-                file.write(plain.view(-1).view(torch.uint8).numpy().data)
+                file.write(bytes_of(plain).numpy().data)
                 on_progress()
             kinds = {key: [str(each.dtype).removeprefix("torch."), each.shape] for key, each in tensors.items()}
             length = file.write(json.dumps([state, kinds]).encode())

@@ -50,8 +50,8 @@ def export_checkpoint(output: str, iteration: int | None, file: str) -> int:
             if manifest := shelf.manifest(each):
                 keys = {name: key for name, node in manifest.state["weights"].items() if (key := tree.key_of(node))}
                 tensors = read_tensors(shelf.storage, shelf.folder(each), manifest, dict.fromkeys(keys.values()))
-                folder, name = folder_and_name(file)
-                write_model(open_storage(folder), {name: tensors[key] for name, key in keys.items()}, name)
+                folder, file_name = folder_and_name(file)
+                write_model(open_storage(folder), {name: tensors[key] for name, key in keys.items()}, file_name)
                 print(f"Wrote the weights of iteration {each} to {file}.")
                 return 0
         except Damaged as damage:

@@ -9,7 +9,7 @@ from kubetrain.api.errors import FieldError, MisconfigurationException, did_you_
 from kubetrain.api.fields import Pattern
 from kubetrain.api.names import API_VERSION, KIND
 from kubetrain.api.spec import Spec
-from kubetrain.cli.yaml_file import Document, read_documents
+from kubetrain.cli.yaml_file import Document, read_objects
 
 _TOP_FIELDS = ("apiVersion", "kind", "metadata", "spec", "status")
 # The CRD leaves the parts of a pod open, so a slip in them would show only when the pod is made.
@@ -73,7 +73,7 @@ def _only(written: Any, whole: Any) -> Any:
 
 
 def read_job(file: Path) -> JobFile:
-    documents = [each for whole in read_documents(file) for each in whole.objects()]
+    documents = read_objects(file)
     jobs = [each for each in documents if each.value.get("kind") == KIND]
     if len(jobs) != 1:
         raise _not_one_job(file, documents, len(jobs))

@@ -92,6 +92,11 @@ class Document:
         return f"{self.file}:{line + 1}"
 
 
+def read_objects(file: Path) -> list[Document]:
+    """The file's Kubernetes objects."""
+    return [each for whole in read_documents(file) for each in whole.objects()]
+
+
 def read_documents(file: Path) -> list[Document]:
     text = _read_text(file)
     try:

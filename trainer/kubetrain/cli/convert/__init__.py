@@ -12,7 +12,7 @@ from kubetrain.api.spec import Spec
 from kubetrain.cli.convert.fields import Fields, without_blanks, without_nulls
 from kubetrain.cli.convert.pytorch_job import convert_pytorch_job
 from kubetrain.cli.convert.train_job import convert_train_job
-from kubetrain.cli.yaml_file import Document, read_documents, write_documents
+from kubetrain.cli.yaml_file import Document, read_objects, write_documents
 
 _CONVERTERS = {"PyTorchJob": convert_pytorch_job, "TrainJob": convert_train_job}
 _SET_BY_THE_CLUSTER = ("uid", "resourceVersion", "generation", "creationTimestamp", "managedFields")
@@ -22,7 +22,7 @@ _RESTRICTED = (
 
 
 def convert(file: Path) -> int:
-    documents = [each for whole in read_documents(file) for each in whole.objects()]
+    documents = read_objects(file)
     jobs = [each for each in documents if str(each.value.get("kind")) in _CONVERTERS]
     if not jobs:
         raise _no_job(file, documents)

@@ -1,0 +1,46 @@
+"""What each library adds to an iteration of a plain loop."""
+
+import statistics
+import time
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+from torch.utils.data import TensorDataset
+
+from benchmarks.speed import peers
+from benchmarks.speed.finding import Finding
+from benchmarks.speed.mlp import BATCH_SIZE, MLP, Classify, fit, images
+from benchmarks.speed.turns import Turn, Weights, require_same, take_turns
+
+TURN, BATCHES = 100, 500
+MEASURE = "Cost of an iteration over a plain loop"
+
+
+def _under(peer: Any, data: TensorDataset, epochs: int, device: str, turn: Turn) -> Weights:
+    batches = zip(*(tensor.to(device).split(BATCH_SIZE) for tensor in data.tensors), strict=True)
+    peer(mlp := MLP(turn).to(device), [list(batch) for batch in batches], epochs, device)
+    return mlp.state_dict()
+
+
+def _ours(data: TensorDataset, epochs: int, device: str, turn: Turn) -> Weights:
+    data = TensorDataset(*(tensor.to(device) for tensor in data.tensors))
+    fit(Classify(mlp := MLP(turn), data), device, epochs=epochs, shuffle=False)
+    return mlp.state_dict()
+
+
+def measure(device: str, effort: float) -> Iterator[Finding]:
+    data, epochs = TensorDataset(*images()[: BATCHES * BATCH_SIZE]), max(round(12 * effort), 1)
+    loops = {name: partial(_under, peer, data, epochs, device) for name, peer in peers.PEERS.items()}
+    loops = {"plain": partial(_under, peers.plain, data, epochs, device), **loops}
+    loops = {"kubetrain": partial(_ours, data, epochs, device), **loops}
+    # CPU time has our threads' work in it, and none of the machine's other work.
+    records = take_turns(loops, TURN, clock=time.process_time if device == "cpu" else time.perf_counter)
+    plain = records.pop("plain")
+    for name, record in records.items():
+        require_same(record.weights, plain.weights, name)
+    costs = {name: 1e6 * record.over(plain) for name, record in records.items()}
+    ours, whole = costs.pop("kubetrain"), 1e6 * statistics.median(plain.seconds)
+    yield Finding("An iteration of the small MLP", whole + ours, whole, "µs", "A plain loop")
+    for name, cost in costs.items():
+        yield Finding(MEASURE, ours, cost, "µs", name, 1 / 25 if name == peers.LIGHTNING else 1)

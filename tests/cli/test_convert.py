@@ -112,8 +112,11 @@ def test_the_list_that_kubectl_get_prints_is_converted_item_by_item(convert):
     assert (code, jobs) == (0, [("TrainingJob", "old"), ("TrainingJob", "new")])
 
 
-def test_fewer_processes_than_gpus_stay_so(convert, tmp_path):
-    convert(changed(PYTORCH_JOB, "spec.nprocPerNode", "1"))
+@pytest.mark.parametrize("vendor", ["nvidia.com", "amd.com"])
+def test_fewer_processes_than_gpus_stay_so(convert, tmp_path, vendor):
+    convert(
+        yaml.safe_load(yaml.safe_dump(changed(PYTORCH_JOB, "spec.nprocPerNode", "1")).replace("nvidia.com", vendor))
+    )
     spec = read_job(tmp_path / "job.yaml").spec
     assert (spec.device_count, {"name": "PET_NPROC_PER_NODE", "value": "1"} in spec.env) == (2, True)
 

@@ -12,7 +12,9 @@ import s3fs
 
 from kubetrain.cli.cluster.destination import Destination
 from kubetrain.cli.cluster.download import _from_pod
+from kubetrain.cli.cluster.job import Job
 from kubetrain.cli.cluster.kubectl import ClusterError, Stream
+from kubetrain.cli.cluster.reader_job import reader_for
 from kubetrain.cli.main import main
 from tests.checkpoints.test_s3 import KEY, SECRET, server_port  # noqa: F401 (a fixture)
 from tests.support.processes import until
@@ -156,3 +158,11 @@ def test_an_output_in_s3_needs_no_cluster(server_port, tmp_path, monkeypatch, ca
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "wrong")
     assert main(["download", "s3://runs/a"]) == 1
     assert "credentials of this shell" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("resource", ["nvidia.com/gpu", "amd.com/gpu", "google.com/tpu"])
+def test_the_reader_may_go_to_the_tainted_node_that_the_job_ran_on(resource):
+    job = Job.of(
+        {"metadata": {"name": "job"}, "spec": {"task": "a:B", "epochs": 1, "resources": {"limits": {resource: 1}}}}
+    )
+    assert [each["key"] for each in reader_for({}, {}, job)["spec"]["tolerations"]] == [resource]

@@ -121,12 +121,13 @@ def test_each_example_is_a_valid_job(example, monkeypatch):
             "spec.env[0].value: expected text, got 1. Put it in quotes.",
         ),
         ("0.001", ".inf", 2, "job.yaml:8: spec.params.lr: Kubernetes cannot store inf"),
+        ("batchSize: 64", "resources: {limits: {amd.com/gpu: 1, nvidia.com/gpu: 1}}", 2, "it asks for both"),
         ("batchSize: 64", "strategy: DDP", 0, ""),
         ("batchSize: 64", "strategyOptions: {n: 1}", 0, "job.yaml:9: warning: kubectl reads a bare n as false"),
         ("kubetrain.examples.digits", "in_the_image", 0, 'not checked: there is no module "in_the_image"'),
         ("kubetrain.examples.digits", "needs_more", 0, "not checked: cannot import"),
     ],
-    ids=range(15),
+    ids=range(16),
 )
 def test_validate_checks_all_that_can_be_known_here(tmp_path, monkeypatch, capsys, old, new, code, message):
     monkeypatch.chdir(tmp_path)

@@ -1,9 +1,10 @@
-"""What only a cluster would refuse in a job file: its name, and text that is not text in the fields of its pods."""
+"""What only a cluster would refuse in a job file: its name, its devices, and values of the wrong type in its pods."""
 
 import json
 from typing import Any
 
 from kubetrain.api.codec import decode
+from kubetrain.api.devices import request_of
 from kubetrain.api.errors import FieldError, FieldPath, MisconfigurationException, did_you_mean
 from kubetrain.cli.job_file import MAX_NAME, NAME, JobFile
 
@@ -20,6 +21,7 @@ def check_for_a_cluster(job: JobFile) -> None:
             if variable.get("value") is not None:
                 decode(str, variable["value"], ("spec", "env", index, "value"))
         _check_json(job.written_spec(), ("spec",))
+        request_of(job.spec)
     except FieldError as error:
         raise job.located(error) from None
     for other in job.others:

@@ -11,6 +11,8 @@ import time
 from collections.abc import Iterator
 from pathlib import PurePosixPath
 
+from kubetrain.api.devices import request_of
+from kubetrain.api.errors import FieldError
 from kubetrain.api.location import claim_of, resolve
 from kubetrain.api.names import API_VERSION, KIND, TRAINER_CONTAINER
 from kubetrain.api.status import Phase
@@ -62,8 +64,9 @@ def reader_for(volume: Object, mount: Object, job: Job | None) -> Object:
         # The same user can read the files, and the same image can be pulled. The volume may be on a tainted node.
         inherited = ("image", "imagePullSecrets", "serviceAccountName", "tolerations")
         spec |= {key: job.body["spec"][key] for key in inherited if key in job.body["spec"]}
-        if job.spec.device_type == "gpu":
-            spec["tolerations"] = [*spec.get("tolerations", ()), {"key": "nvidia.com/gpu", "operator": "Exists"}]
+        with contextlib.suppress(FieldError):  # A job that was refused may still name an earlier one's output.
+            if request := request_of(job.spec):
+                spec["tolerations"] = [*spec.get("tolerations", ()), *request.tolerations]
         pod, trainer = _template(job)
         user = {key: value for key, value in trainer.get("securityContext", {}).items() if key.startswith("runAs")}
         spec["podTemplate"] = {

@@ -3,6 +3,7 @@
 import re
 from typing import Any
 
+from kubetrain.api.devices import device_requests
 from kubetrain.api.names import TRAINER_CONTAINER
 from kubetrain.cli.convert.fields import Fields
 
@@ -63,11 +64,8 @@ def pod_fields(template: Fields, main_name: str) -> tuple[dict[str, Any], Fields
 
 def fit_devices(spec: dict[str, Any], holder: Fields, key: str) -> None:
     devices = _devices_from(holder, key)
-    sections = (spec.get("resources") or {}).values()
-    gpus = {str(each["nvidia.com/gpu"]) for each in sections if isinstance(each, dict) and "nvidia.com/gpu" in each} - {
-        "0"
-    }
-    if devices and gpus - {str(devices)}:
+    asked = {request.devices for request in device_requests(spec.get("resources") or {})}
+    if devices and asked - {devices}:
         # `devices` would also change the GPUs that are asked for.
         spec["env"] = [{"name": "PET_NPROC_PER_NODE", "value": str(devices)}, *spec.get("env", [])]
     else:

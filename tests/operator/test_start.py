@@ -19,6 +19,11 @@ def test_a_new_job_gets_a_service_and_its_pods():
     assert (world.status.phase, world.status.state, world.wake_at) == (Phase.PENDING, "INITIALIZING", None)
 
 
+def test_the_runtime_image_is_pinned_for_an_image_that_only_the_template_names():
+    world = World(TASK | {"podTemplate": {"spec": {"containers": [{"name": "trainer", "image": "mine"}]}}})
+    assert world.status.runtime_image == world.pods[0]["spec"]["initContainers"][0]["image"] == SETTINGS.runtime_image
+
+
 def test_the_pods_learn_where_replica_0_is_once_it_has_an_address():
     world = World(TASK)
     run(world.pods[1], world.now)

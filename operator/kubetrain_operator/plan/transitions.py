@@ -28,10 +28,10 @@ def open_gang(scene: Scene) -> Scene:
         seed=last.heard,
     )
     if not status.start_time:
-        needs_runtime = spec.image or spec.pip or (spec.source and spec.source.git)
+        may_need_runtime = spec.image or spec.pip or spec.pod_template or (spec.source and spec.source.git)
         scene = scene.with_status(
             image=spec.image or scene.settings.trainer_image,
-            runtime_image=scene.settings.runtime_image if needs_runtime else None,
+            runtime_image=scene.settings.runtime_image if may_need_runtime else None,
         )
     if status.phase is Phase.SUSPENDED or not status.reason:
         scene = scene.with_status(phase=Phase.PENDING, reason=reasons.STARTING, message="creating the pods")

@@ -51,10 +51,10 @@ def test_whichever_limit_comes_first_ends_the_run(epochs, iterations, expected):
 @given(st.integers(1, 40), st.none() | st.integers(1, 9), st.integers(1, 5), st.integers(1, 3))
 def test_the_ranks_share_out_every_sample_exactly_once(samples, micro_batch_size, ranks, lanes):
     layouts = [Layout(40, micro_batch_size, rank, ranks, lanes) for rank in range(ranks)]
-    spans = [layout.spans(samples)[number] for layout in layouts for number in flat(layout.passes(samples))]
+    spans = [layout.cut(samples).spans[number] for layout in layouts for number in layout.cut(samples).own]
     assert sorted(flat(range(samples)[span] for span in spans)) == list(range(samples))
     assert all(span.stop > span.start for span in spans)
-    assert len({len(layout.passes(samples)) for layout in layouts}) == 1
+    assert len({len(layout.cut(samples).passes) for layout in layouts}) == 1
 
 
 def test_augmentation_and_dropout_do_not_depend_on_loader_workers_or_on_what_else_draws():

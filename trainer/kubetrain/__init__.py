@@ -1,4 +1,4 @@
-"""PyTorch training on Kubernetes. The names here are the whole public interface of the library.
+"""PyTorch training on Kubernetes. These names and the two callbacks' modules are the library's public interface.
 
 They load on first use, so that the operator and the agent can import `kubetrain.api` without torch.
 """

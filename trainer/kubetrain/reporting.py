@@ -39,7 +39,7 @@ def as_number(name: object, value: Any) -> float:
     if not isinstance(name, str):
         raise TypeError(f"report: the name {name!r} is not text.")
     try:
-        if not isinstance(value, str | bytes):
+        if not isinstance(value, (str, bytes)):  # A union would be built anew in each call.
             return float(value.item() if hasattr(value, "item") else value)
     except (TypeError, ValueError, RuntimeError):
         pass

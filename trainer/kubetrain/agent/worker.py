@@ -88,7 +88,7 @@ class _Worker:
             send_heartbeat=lambda data: line.send_bytes(HEARTBEAT + data),
             send_metrics=lambda data: line.send_bytes(METRICS + data),
             on_meeting=self._lifeline.after_meeting,
-            on_error=self._on_error,
+            on_error=self.report,
             ledger=round.ledger,
             may_restart=restarts_left(membership, round.ledger) > 0,
             rescue_folder=round.folder / RESCUE_FOLDER if membership.failure_policy.rescue else None,
@@ -105,9 +105,6 @@ class _Worker:
             self._fault = replace(fault, reason=PEER_LOST) if is_effect else fault
             self.send(Heartbeat(state=TrainerState.INTERRUPTED, fault=self._fault))
         return self._fault
-
-    def _on_error(self, error: BaseException) -> None:
-        self.report(error)
 
     def train(self, store: socket.socket | None) -> TrainerState:
         spec, seat = self._spec, self._seat

@@ -1,22 +1,17 @@
 """A dataset as a sequence of global batches, of which each rank loads its own part."""
 
-import os
-from collections import deque
-from collections.abc import Callable, Generator, Iterator, Sized
+from collections.abc import Callable, Iterator, Sized
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from kubetrain.api.enums import AutoRestartBatchKeys
 from kubetrain.api.errors import MisconfigurationException
-from kubetrain.data.fetch import Collate, Fetch
+from kubetrain.data.fetch import POSITION, Collate, Fetch
 from kubetrain.data.layout import Layout
+from kubetrain.data.loader_workers import LoaderWorkers
 from kubetrain.data.order import Draw, IndexOrder, Order, Position, UserOrder
 from kubetrain.data.streams import StreamOrder
-
-_POSITION = AutoRestartBatchKeys.PL_SAMPLERS.value
 
 
 @dataclass(slots=True)
@@ -42,15 +37,26 @@ class Batches:
         pin_memory: bool = False,
     ) -> None:
         self.name, self.layout, self.seed = name, layout, seed
-        self._workers, self._pin_memory = workers, pin_memory
+        self._worker_count, self._pin_memory = workers, pin_memory
+        self._workers: LoaderWorkers | None = None
         self.order = _order_of(name, dataset, seed, shuffle, user_order)
         self.fetch = Fetch(dataset, collate, layout, seed)
 
-    def starting_at(self, position: Position, is_end: Callable[[Position], bool]) -> Generator[Batch, None, None]:
-        """Batches until `is_end`. Workers prefetch across epochs, and end when the generator is closed."""
+    def starting_at(self, position: Position, is_end: Callable[[Position], bool]) -> Iterator[Batch]:
+        """Batches until `is_end`. Workers prefetch across epochs, and stay for the next call until `close`."""
         draws = self._draws(position, is_end)
-        for draw, loaded in self._in_workers(draws) if self._workers else ((draw, self.fetch[draw]) for draw in draws):
-            yield Batch(draw, loaded[_POSITION], loaded["micro_batches"])
+        if self._worker_count:
+            self._workers = self._workers or LoaderWorkers(self.fetch, self._worker_count, pin_memory=self._pin_memory)
+            for draw, loaded in self._workers.load(draws):
+                yield Batch(draw, loaded[POSITION], loaded["micro_batches"])
+        else:
+            for draw in draws:
+                yield Batch(draw, draw.end, self.fetch.micro_batches(draw))
+
+    def close(self) -> None:
+        workers, self._workers = self._workers, None
+        if workers:
+            workers.close()
 
     def _draws(self, position: Position, is_end: Callable[[Position], bool]) -> Iterator[Draw]:
         while not is_end(position):
@@ -63,27 +69,6 @@ class Batches:
                 raise MisconfigurationException(
                     f"{self.name} has no samples left for epoch {epoch}. A stream must start over when iterated again."
                 )
-
-    def _in_workers(self, draws: Iterator[Draw]) -> Iterator[tuple[Draw, dict[str, Any]]]:
-        under_way: deque[Draw] = deque()
-
-        def requests() -> Iterator[Draw]:
-            for draw in draws:
-                under_way.append(draw)
-                # A slice of a tensor would take the whole epoch's order with it, through shared memory.
-                yield draw._replace(items=draw.items.tolist()) if isinstance(draw.items, torch.Tensor) else draw
-
-        loader: DataLoader[Any] = DataLoader(
-            self.fetch,  # type: ignore[arg-type]
-            batch_size=None,
-            sampler=requests(),
-            collate_fn=_unchanged,
-            num_workers=self._workers,
-            pin_memory=self._pin_memory,
-            worker_init_fn=_leave_process_group,
-        )
-        for loaded in loader:
-            yield under_way.popleft(), loaded
 
 
 def _order_of(name: str, dataset: Any, seed: int, shuffle: bool, user_order: UserOrder | None) -> Order:
@@ -102,13 +87,3 @@ def _order_of(name: str, dataset: Any, seed: int, shuffle: bool, user_order: Use
     if len(dataset) == 0:
         raise MisconfigurationException(f"{name} returned a dataset with no samples.")
     return IndexOrder(len(dataset), seed, shuffle, user_order)
-
-
-def _unchanged(loaded: Any) -> Any:
-    return loaded
-
-
-def _leave_process_group(worker: int) -> None:
-    """A SIGTERM to the whole group must leave the loaders alive until the iteration is done."""
-    if hasattr(os, "setpgid"):
-        os.setpgid(0, 0)

@@ -3,39 +3,41 @@
 from collections.abc import Callable
 from typing import Any
 
-from torch.utils.data import IterableDataset, TensorDataset, default_collate
+import torch
+from torch.utils.data import IterableDataset, default_collate
 
 from kubetrain.api.enums import AutoRestartBatchKeys
+from kubetrain.data.gather import can_gather, gather
 from kubetrain.data.layout import Layout
 from kubetrain.data.order import Draw
 from kubetrain.data.seeds import derive, seed_host
+
+POSITION = AutoRestartBatchKeys.PL_SAMPLERS.value
 
 Collate = Callable[[list[Any]], Any]
 
 
 class Fetch:
-    """Indexed by a draw, so that a DataLoader can run it in its workers."""
-
     def __init__(self, dataset: Any, collate: Collate | None, layout: Layout, seed: int) -> None:
         self._dataset, self._collate, self._layout, self._seed = dataset, collate or default_collate, layout, seed
-        # Not for subclasses, which may augment in __getitem__.
-        self._tensors = dataset.tensors if type(dataset) is TensorDataset and collate is None else None
+        self._gathers = collate is None and can_gather(dataset)
 
     def __getitem__(self, draw: Draw) -> dict[str, Any]:
-        """This rank's micro-batches by number. The position travels with them, so it never counts a prefetch."""
-        numbers = (number for own in self._layout.passes(len(draw.items)) for number in own)
-        return {
-            "micro_batches": {number: self.micro_batch(draw, number) for number in numbers},
-            AutoRestartBatchKeys.PL_SAMPLERS.value: draw.end,
-        }
+        """For a DataLoader's workers. The position travels with the data, so it never counts a prefetch."""
+        return {"micro_batches": self.micro_batches(draw), POSITION: draw.end}
+
+    def micro_batches(self, draw: Draw) -> dict[int, Any]:
+        """This rank's, by number."""
+        return {number: self.micro_batch(draw, number) for number in self._layout.cut(draw.size).own}
 
     def micro_batch(self, draw: Draw, number: int) -> Any:
-        items = draw.items[self._layout.spans(len(draw.items))[number]]
-        if self._tensors is not None and not isinstance(items, list):
-            return [tensor.index_select(0, items.to(tensor.device)) for tensor in self._tensors]
+        spans = self._layout.cut(draw.size).spans
+        items = draw.items if len(spans) == 1 else draw.items[spans[number]]
+        if self._gathers:
+            return gather(self._dataset, torch.tensor(items, device="cpu") if type(items) is list else items)
         seed_host(derive(self._seed, "load", draw.end.iteration, number))
         if isinstance(self._dataset, IterableDataset):
-            return self._collate(items)
-        indices = items if isinstance(items, list) else items.tolist()
+            return self._collate(list(items))
+        indices = list(items) if isinstance(items, list) else items.tolist()
         get_many = getattr(self._dataset, "__getitems__", None)
         return self._collate(get_many(indices) if get_many else [self._dataset[index] for index in indices])

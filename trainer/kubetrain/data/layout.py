@@ -1,5 +1,17 @@
 """How a global batch is cut into micro-batches, and who runs each."""
 
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class Cut:
+    spans: list[slice]
+    """The micro-batches, in the order of their numbers."""
+    passes: list[list[int]]
+    """For each pass, the numbers of this rank's micro-batches. All ranks have equally many passes."""
+    own: list[int]
+    """The same numbers in one list."""
+
 
 class Layout:
     """Micro-batches are dealt to all devices in turn. A *pass* runs one on each device; a *lane* is a rank's device."""
@@ -8,17 +20,9 @@ class Layout:
         self.batch_size, self.lanes, self.devices = batch_size, lanes, ranks * lanes
         self._micro_batch_size = micro_batch_size
         self._own_devices = range(rank * lanes, (rank + 1) * lanes)
-        self._cuts: dict[int, tuple[list[slice], list[list[int]]]] = {}
+        self._cuts: dict[int, Cut] = {}
 
-    def spans(self, samples: int) -> list[slice]:
-        """The micro-batches of a batch of so many samples, in the order of their numbers."""
-        return self._cut(samples)[0]
-
-    def passes(self, samples: int) -> list[list[int]]:
-        """For each pass, the numbers of this rank's micro-batches. All ranks have equally many passes."""
-        return self._cut(samples)[1]
-
-    def _cut(self, samples: int) -> tuple[list[slice], list[list[int]]]:
+    def cut(self, samples: int) -> Cut:
         if samples not in self._cuts:
             if self._micro_batch_size:
                 starts = list(range(0, samples, self._micro_batch_size))
@@ -30,5 +34,5 @@ class Layout:
                 [first + device for device in self._own_devices if first + device < len(spans)]
                 for first in range(0, len(spans), self.devices)
             ]
-            self._cuts[samples] = spans, passes
+            self._cuts[samples] = Cut(spans, passes, [number for numbers in passes for number in numbers])
         return self._cuts[samples]

@@ -6,7 +6,10 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from kubetrain.api.errors import MisconfigurationException
+from kubetrain.data.permutation import Permutation
 from kubetrain.data.seeds import derive, seed_host
+
+_SAMPLES_AT_ONCE = 2**13
 
 UserOrder = Callable[[int, torch.Generator], Sequence[int] | torch.Tensor | None]
 
@@ -31,6 +34,7 @@ class Draw(NamedTuple):
     """One global batch before it is loaded: indices into a dataset, or the samples of a stream."""
 
     items: Any
+    size: int
     end: Position
 
 
@@ -49,31 +53,34 @@ class IndexOrder:
         self.epoch_size = size if first is None else len(first)
 
     def epoch_from(self, position: Position, batch_size: int) -> Iterator[Draw]:
-        indices = self._indices(position.epoch)
-        for start in range(position.offset, self.epoch_size, batch_size):
-            items = indices[start : start + batch_size]
-            position = position.after(batch_size, ends_epoch=start + batch_size >= self.epoch_size)
-            yield Draw(items, position)
+        between, step = self._indices(position.epoch), batch_size * min(max(_SAMPLES_AT_ONCE // batch_size, 1), 128)
+        # Many at a time: between two iterations, the same work would find the processor's caches cold.
+        for start in range(position.offset, self.epoch_size, step):
+            draws = []
+            for items in between(start, min(start + step, self.epoch_size)).split(batch_size):
+                position = position.after(batch_size, ends_epoch=position.offset + batch_size >= self.epoch_size)
+                draws.append(Draw(items, items.shape[0], position))
+            yield from draws
 
-    def _indices(self, epoch: int) -> torch.Tensor:
+    def _indices(self, epoch: int) -> Callable[[int, int], torch.Tensor]:
+        """Gives the epoch's indices from one place to another."""
         chosen = self._chosen_by_user(epoch)
         if chosen is None:
-            shuffled = self._shuffle
             return (
-                torch.randperm(self._size, generator=self._generator(epoch)) if shuffled else torch.arange(self._size)
+                Permutation(self._size, derive(self._seed, "order", epoch)).between if self._shuffle else torch.arange
             )
         if len(chosen) != self.epoch_size:
             raise MisconfigurationException(
                 f"order_samples() gave {self.epoch_size} indices for epoch 0 but {len(chosen)} for epoch {epoch}. "
                 "Every epoch must have the same length."
             )
-        return chosen
+        return lambda start, stop: chosen[start:stop]
 
     def _chosen_by_user(self, epoch: int) -> torch.Tensor | None:
         if self._user_order is None:
             return None
         seed_host(derive(self._seed, "user order", epoch))
-        order = self._user_order(epoch, self._generator(epoch))
+        order = self._user_order(epoch, torch.Generator().manual_seed(derive(self._seed, "order", epoch)))
         if order is None:
             return None
         indices = order if isinstance(order, torch.Tensor) else torch.tensor(list(order))
@@ -83,6 +90,3 @@ class IndexOrder:
                 f"order_samples() must return a list of indices from 0 to {self._size - 1}."
             )
         return indices.long().cpu()
-
-    def _generator(self, epoch: int) -> torch.Generator:
-        return torch.Generator().manual_seed(derive(self._seed, "order", epoch))

@@ -8,11 +8,14 @@ from collections.abc import Iterator
 import numpy
 import torch
 
+_HASHER = hashlib.blake2b(digest_size=8)
+
 
 def derive(seed: int, *place: int | str) -> int:
     """A 63-bit seed for one place in the run. Changing this would change the model of every resumed job."""
-    digest = hashlib.blake2b(repr((seed, *place)).encode(), digest_size=8).digest()
-    return int.from_bytes(digest, "little") >> 1
+    hasher = _HASHER.copy()
+    hasher.update(repr((seed, *place)).encode())
+    return int.from_bytes(hasher.digest(), "little") >> 1
 
 
 def seed_host(seed: int) -> None:

@@ -74,7 +74,7 @@ class StreamOrder:
                     cursors[shard] = shard_cursor
                 cursor = {"cursors": list(cursors), "turn": (taken[-1][1] + 1) % self.shards}
             position = position.after(len(taken), ends_epoch=not ahead, cursor=cursor)
-            yield Draw([sample for sample, _, _ in taken], position)
+            yield Draw([sample for sample, _, _ in taken], len(taken), position)
 
     def _reads_from(self, position: Position, cursors: list[Any]) -> Iterator[_Read]:
         seed_host(derive(self._seed, "stream", position.epoch))

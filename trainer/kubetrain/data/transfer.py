@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 from collections.abc import MutableMapping
 from typing import Any
 
@@ -11,7 +12,7 @@ import torch
 def transfer(data: Any, device: torch.device) -> Any:
     """Lists and dicts are copied, so that a loss function that takes them apart leaves the micro-batch whole."""
     if isinstance(data, torch.Tensor):
-        return data.to(device, non_blocking=device.type == "cuda")
+        return _upload(data, device) if device.type == "cuda" and _can_be_pinned(data) else data.to(device)
     if isinstance(data, tuple) and hasattr(data, "_fields"):
         if hasattr(data, "to"):  # A PackedSequence, part of which must stay on the host.
             return data.to(device)
@@ -28,3 +29,23 @@ def transfer(data: Any, device: torch.device) -> Any:
             object.__setattr__(record, field.name, transfer(getattr(data, field.name), device))
         return record
     return data.to(device) if callable(getattr(data, "to", None)) else data
+
+
+def _can_be_pinned(tensor: torch.Tensor) -> bool:
+    is_plain = type(tensor) is torch.Tensor and tensor.layout is torch.strided and not tensor.is_nested
+    return is_plain and tensor.is_cpu and not tensor.requires_grad and 0 not in tensor.stride()
+
+
+def _upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """From pinned memory and on a stream of its own, so that the copy overlaps the step that is still running."""
+    computing, copying = torch.cuda.current_stream(device), _side_stream(device)
+    with torch.cuda.stream(copying):
+        uploaded = tensor.pin_memory().to(device, non_blocking=True)
+    computing.wait_stream(copying)
+    uploaded.record_stream(computing)  # Or the next copy could be given its memory while a kernel still reads it.
+    return uploaded
+
+
+@functools.cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)

@@ -17,6 +17,6 @@ class Evaluation(Extension):
 
     def __call__(self, trainer: "Trainer") -> None:
         if trainer._run.validated_at != trainer.iteration:
-            trainer.observation.update(means := trainer._evaluate("val"))
+            trainer.observation.update(means := trainer._evaluate("val", keeps_workers=True))
             trainer._parts.schedules.after_validation(means)
             trainer._run.validated_at = trainer.iteration

@@ -42,7 +42,7 @@ class Heartbeat(Extension):
         self._publish(trainer, self._beat(trainer))
 
     def __call__(self, trainer: "Trainer") -> None:
-        if self._pace and trainer.rank == 0 and self._pace.is_due():
+        if self._pace and self._pace.is_due() and trainer.rank == 0:
             self._publish(trainer, self._beat(trainer))
 
     def last_word(self, trainer: "Trainer", error: BaseException | None) -> None:

@@ -21,6 +21,7 @@ PLACE_KEYS = ("iteration", "epoch", "elapsed", "notes")
 _FLUSH_SECONDS = 1.0
 _MOST_RECENT = 50_000
 _TAIL_BYTES = 2**20
+_as_json = json.JSONEncoder(allow_nan=False, check_circular=False).encode
 
 
 class Log(Extension):
@@ -60,17 +61,14 @@ class Log(Extension):
     def __call__(self, trainer: "Trainer") -> None:
         if self._path or self._recent is not None:
             run = trainer._run
-            place: dict[str, Any] = {
-                "iteration": trainer.iteration,
-                "epoch": trainer.epoch,
-                "elapsed": round(trainer.elapsed, 3),
-            }
+            iteration, epoch, _, _ = run.position
+            place: dict[str, Any] = {"iteration": iteration, "epoch": epoch, "elapsed": round(run.counts.elapsed, 3)}
             if run.notes:
                 place["notes"], run.notes = run.notes, []
             if self._path:
-                self._rows[trainer.iteration] = place, trainer.observation
+                self._rows[iteration] = place, run.observation
             if self._recent is not None:
-                self._recent.append((place, trainer.observation))
+                self._recent.append((place, run.observation))
             if self._pace.is_due():
                 self.flush()
                 self._forget_what_is_safe()
@@ -127,8 +125,11 @@ class Log(Extension):
 
 
 def _line(place: dict[str, Any], observation: Observation) -> str:
-    numbers = {name: value if math.isfinite(value) else None for name, value in observation.items()}
-    return json.dumps(place | numbers | place) + "\n"
+    try:
+        return _as_json(place | observation.unread | place) + "\n"
+    except (TypeError, ValueError):  # A tensor, or a number that JSON has no word for.
+        numbers = {name: value if math.isfinite(value) else None for name, value in observation.items()}
+        return _as_json(place | numbers | place) + "\n"
 
 
 def _mend(path: Path, iteration: int, lines: list[tuple[int, str]]) -> int:

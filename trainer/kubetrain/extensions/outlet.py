@@ -17,7 +17,7 @@ class Outlet:
     send_metrics: Callable[[bytes], None]
     on_meeting: Callable[[], None]
     """Call this when the ranks have made their connections."""
-    on_error: Callable[[BaseException], None]
+    on_error: Callable[[BaseException], object]
     """Call this before any tidying up, so that the other ranks need not wait for that."""
     ledger: Ledger
     may_restart: bool

@@ -1,6 +1,8 @@
 """Exports every reported value, and the trainer's own measurements, to Prometheus."""
 
+import contextlib
 import json
+import socket
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -52,6 +54,8 @@ class Prometheus(Extension):
         if self._pace:
             self._refresh(trainer)
         if self._server:
+            with contextlib.suppress(OSError):  # Wakes the server, which would look up only after half a second.
+                self._server.socket.shutdown(socket.SHUT_RDWR)
             self._server.shutdown()
             self._server.server_close()
         self._pace = self._server = None

@@ -38,8 +38,9 @@ class Pulse:
         self.tick()
 
     def begin(self, iteration: int, stage: Stage = Stage.TRAINING) -> None:
-        self._numbers[_ITERATION] = iteration
-        self.enter(stage)
+        numbers = self._numbers
+        numbers[_ITERATION], numbers[_STAGE] = iteration, stage
+        numbers[_TICKS] += 1
 
     @contextlib.contextmanager
     def slow(self) -> Iterator[None]:

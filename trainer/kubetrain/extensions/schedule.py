@@ -3,14 +3,14 @@
 import logging
 import zlib
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from kubetrain.api.errors import MisconfigurationException
 from kubetrain.data.seeds import derive, seed_device
 from kubetrain.extensions.evaluation import Evaluation
 from kubetrain.extensions.extension import Extension
-from kubetrain.extensions.triggers import Trigger, TriggerLike, is_built_in, make_trigger
+from kubetrain.extensions.triggers import Trigger, TriggerLike, firing_of, is_built_in, make_trigger
 
 if TYPE_CHECKING:
     from kubetrain.training.trainer import Trainer
@@ -18,19 +18,31 @@ if TYPE_CHECKING:
 log = logging.getLogger("kubetrain")
 
 
-@dataclass
+@dataclass(slots=True)
 class Entry:
     name: str
     extension: Any
     trigger: Trigger
     priority: float
     is_default: bool
+    is_addition: bool
+    """Whether it is of no default's class, and so might draw random numbers, stop the run or change the model."""
+    has_own_trigger: bool = field(init=False)
+    evaluates: bool = field(init=False)
+    is_routine: bool = field(init=False)
+    """Whether it runs on every iteration, and needs nothing done around it."""
+
+    def __post_init__(self) -> None:
+        self.has_own_trigger, self.evaluates = not is_built_in(self.trigger), isinstance(self.extension, Evaluation)
+        always = firing_of(self.trigger) == firing_of(make_trigger(Extension.trigger))
+        self.is_routine = always and not (self.is_addition or self.evaluates)
 
 
 class Schedule:
     def __init__(self) -> None:
         self.entries: list[Entry] = []
         self._need_shared_reports: set[str] = set()
+        self._fires_alike = True
         self.cut_short: str | None = None
         """The extension that has started but not ended. It and those after it are still owed this iteration."""
         self.has_fired = True
@@ -61,20 +73,21 @@ class Schedule:
             make_trigger(getattr(extension, "trigger", Extension.trigger) if trigger is None else trigger),
             getattr(extension, "priority", Extension.priority) if priority is None else priority,
             is_default,
+            not is_default
+            and all(type(extension) is not type(each.extension) for each in self.entries if each.is_default),
         )
         self.entries = sorted([*kept, entry], key=lambda each: -each.priority)
-
-    @property
-    def has_additions(self) -> bool:
-        return not all(entry.is_default for entry in self.entries)
 
     def of_type(self, kind: type) -> list[Any]:
         return [entry.extension for entry in self.entries if isinstance(entry.extension, kind)]
 
     def initialize(self, trainer: "Trainer") -> None:
         # A trigger of the user's own must see the same names on all ranks, to take the same decision.
-        own = {each.name for each in self.entries if not is_built_in(each.trigger) and trainer.world_size > 1}
-        self._need_shared_reports = own.intersection(*trainer.strategy.world.gather(own))
+        own = {each.name for each in self.entries if each.has_own_trigger and trainer.world_size > 1}
+        firings = [firing_of(each.trigger) for each in self.entries if each.is_addition or each.has_own_trigger]
+        of_ranks = trainer.strategy.world.gather((own, firings))
+        self._need_shared_reports = own.intersection(*(names for names, _ in of_ranks))
+        self._fires_alike = all(each == firings and None not in each for _, each in of_ranks)
         for hook in self._hooks("initialize"):
             hook(trainer)
 
@@ -83,7 +96,7 @@ class Schedule:
 
         So a survivor is ahead of a dead rank by one call at most, and knows which to make again.
         """
-        own = {each.name for each in self.entries if not each.is_default}
+        own = {each.name for each in self.entries if each.is_addition or each.has_own_trigger}
         self._kept_in_step, self._wait_for_all = own.intersection(*trainer.strategy.world.gather(own)), wait_for_all
 
     @property
@@ -92,19 +105,26 @@ class Schedule:
         owed = self.unconfirmed or self.cut_short
         return next((index for index, entry in enumerate(self.entries) if entry.name == owed), len(self.entries))
 
-    def run(self, trainer: "Trainer", *, is_last: bool, first: int = 0) -> None:
+    def run(self, trainer: "Trainer", *, is_last: bool, first: int = 0) -> bool:
+        """Returns whether the user's code may have run on any rank. All ranks get the same answer."""
+        has_run_additions = not self._fires_alike
         for entry in self.entries[first:]:
-            self.cut_short, self.has_fired = entry.name, False
-            if entry.name in self._need_shared_reports:
-                _share_reports(trainer)
-            if not is_built_in(entry.trigger):
+            self.cut_short, self.has_fired = entry.name, entry.is_routine
+            if entry.is_routine:
+                entry.extension.__call__(trainer)  # Python inlines the call of a method, but not of an object.
+                continue
+            if entry.has_own_trigger:
+                if entry.name in self._need_shared_reports:
+                    _share_reports(trainer)
                 self._keep_step_with(entry)
                 _seed(trainer, "trigger", entry)
             # The run's last evaluation comes in its turn, so that the extensions after it see the result.
-            if entry.trigger(trainer) or (is_last and isinstance(entry.extension, Evaluation)):
+            if entry.trigger(trainer) or (is_last and entry.evaluates):
                 self.has_fired = True
+                has_run_additions |= entry.is_addition
                 self._call(entry, trainer)
         self.cut_short, self.has_fired = None, True
+        return has_run_additions
 
     def catch_up(self, trainer: "Trainer", *, is_last: bool) -> None:
         """Finish the iteration that a stop or a fault cut short."""
@@ -144,16 +164,16 @@ class Schedule:
                 holder.load_state_dict(states[name][part])
 
     def _call(self, entry: Entry, trainer: "Trainer") -> None:
-        if is_built_in(entry.trigger):  # The user's own may decide otherwise on each rank, so its wait came before it.
+        if not entry.has_own_trigger:  # The user's own may decide otherwise on each rank, so its wait came before it.
             self._keep_step_with(entry)
-        if not entry.is_default:
+        if entry.is_addition:
             _seed(trainer, "extension", entry)
         entry.extension(trainer)
         if entry.name in self._kept_in_step:
             self.unconfirmed = entry.name
 
     def _keep_step_with(self, entry: Entry) -> None:
-        if entry.name in self._kept_in_step or (self._kept_in_step and isinstance(entry.extension, Evaluation)):
+        if entry.name in self._kept_in_step or (self._kept_in_step and entry.evaluates):
             self._wait_for_all()
             self.unconfirmed = None
 

@@ -79,8 +79,11 @@ class DeepSpeedStrategy(Strategy):
         self._forward(forward)
 
     def unscale_and_check(self, optimizer: Optimizer, scale: float) -> Tensor | float:
-        self._unused = self._usage.unused_among(self._trainable, self.world)
+        self._usage.find_unused(self._trainable, self.world, self._note_unused)
         return super().unscale_and_check(optimizer, scale)
+
+    def _note_unused(self, parameters: list[Tensor]) -> None:
+        self._unused = parameters
 
     def gradients(self, optimizer: Optimizer) -> list[Tensor]:
         return [each for group in self._engine.optimizer.averaged_gradients.values() for each in group or ()]

@@ -1,5 +1,6 @@
 """What happens to gradients between the backward pass and the step, whether or not they are sharded."""
 
+import threading
 from collections.abc import Callable, Sequence
 
 import torch
@@ -8,7 +9,22 @@ from torch import Tensor
 from kubetrain.api.enums import GradClipAlgorithmType
 from kubetrain.api.spec.training import GradientClip
 
-_ONE = torch.ones((), device="cpu")
+
+class _Verdict(threading.local):
+    """For the commonest case. To make the kernel's two scalars anew, and to read one, would cost as much as it does."""
+
+    def __init__(self) -> None:
+        with torch.inference_mode(False):
+            self._found, self._one = torch.tensor([0, 1], dtype=torch.float32, device="cpu").split(1)
+        self._number = self._found.numpy().data
+
+    def on(self, gradients: Sequence[Tensor]) -> float:
+        self._number[0] = 0.0
+        torch._amp_foreach_non_finite_check_and_unscale_(list(gradients), self._found, self._one)
+        return float(self._number[0])
+
+
+_verdict = _Verdict()
 
 
 def local_part(tensor: Tensor) -> Tensor:
@@ -20,28 +36,34 @@ def local_part(tensor: Tensor) -> Tensor:
 
 def unscale_and_check(gradients: Sequence[Tensor], scale: float) -> Tensor | float:
     """Divide by `scale` in place. The result is above zero if any element here is not finite."""
-    parts = [local_part(gradient) for gradient in gradients]
-    if not parts:
+    if not gradients:
         return 0.0
-    device = parts[0].device
+    if scale == 1 and all(
+        type(each) is Tensor and each.is_cpu and each.dtype is torch.float32 and not each.is_sparse
+        for each in gradients
+    ):
+        return _verdict.on(gradients)
+    parts = [local_part(gradient) for gradient in gradients]
+    device, fused, others = parts[0].device, list[Tensor](), list[Tensor]()
+    for part in parts:
+        (fused if part.dtype is torch.float32 and part.device == device else others).append(part)
     found = torch.zeros((), device=device, dtype=torch.float32)
-    fused = [part for part in parts if part.dtype is torch.float32 and part.device == device]
     if fused:
-        inverse = _ONE if scale == 1 and parts[0].is_cpu else torch.full_like(found, 1 / scale)
         # The kernel behind GradScaler: a tenth of the cost of isfinite on each tensor.
-        torch._amp_foreach_non_finite_check_and_unscale_(fused, found, inverse)
-    if len(fused) < len(parts):
-        for part in parts:
-            if part.dtype is not torch.float32 or part.device != device:
-                found += ~part.div_(scale).isfinite().all().to(device)
+        torch._amp_foreach_non_finite_check_and_unscale_(fused, found, torch.full_like(found, 1 / scale))
+    for part in others:
+        found += ~part.div_(scale).isfinite().all().to(device)
     return found
 
 
 def gradients_of(parameters: Sequence[Tensor]) -> list[Tensor]:
+    gradients = []
     for parameter in parameters:
-        if parameter.grad is not None and parameter.grad.is_sparse:
-            parameter.grad = parameter.grad.coalesce()
-    return [parameter.grad for parameter in parameters if parameter.grad is not None]
+        if (gradient := parameter.grad) is not None:
+            if gradient.is_sparse:
+                gradient = parameter.grad = gradient.coalesce()
+            gradients.append(gradient)
+    return gradients
 
 
 def whole(tensor: Tensor) -> Tensor:

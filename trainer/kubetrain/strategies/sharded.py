@@ -83,8 +83,7 @@ class FullyShardedStrategy(Strategy):
         self._root.set_requires_all_reduce(last)
         self._forward(forward).backward()
         if last:
-            for parameter in self._usage.unused_among(self._sharded, self.world):
-                parameter.grad = None
+            self._usage.find_unused(self._sharded, self.world, _drop_gradients)
 
     def evaluation_pass(self, forward: Forward) -> None:
         self._forward(forward)
@@ -149,6 +148,11 @@ class FullyShardedStrategy(Strategy):
                     self._usage.watch(number, getattr(module, name))
 
             unit.register_forward_pre_hook(torch.compiler.disable(watch_gathered))
+
+
+def _drop_gradients(parameters: list[Tensor]) -> None:
+    for parameter in parameters:
+        parameter.grad = None
 
 
 class HybridShardedStrategy(FullyShardedStrategy):

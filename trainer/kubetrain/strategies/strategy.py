@@ -15,6 +15,7 @@ from kubetrain.api.spec.training import GradientClip
 from kubetrain.plugins.plugin import Plugin, Replacement
 from kubetrain.plugins.precision import Precision
 from kubetrain.strategies.gradients import clip, gradients_of, norm_of, unscale_and_check
+from kubetrain.strategies.shortcuts import backward, step
 from kubetrain.strategies.world import World
 
 if TYPE_CHECKING:
@@ -116,12 +117,16 @@ class Strategy(Plugin):
 
     def clear_gradients(self, optimizer: Optimizer) -> None:
         # Another objective's backward pass may have reached any parameter, and an optimizer may hold some of its own.
-        for parameter in (*self._parameters, *parameters_of(optimizer)):
+        for parameter in self._parameters:
             parameter.grad = None
+        for group in optimizer.param_groups:
+            for parameter in group["params"]:
+                if parameter.grad is not None:
+                    parameter.grad = None
 
     def train_pass(self, forward: Forward, last: bool) -> None:
         """Forward and backward. After the `last` pass, each gradient must be the mean over the ranks."""
-        forward().backward()
+        backward(forward())
 
     def evaluation_pass(self, forward: Forward) -> None:
         forward()
@@ -143,7 +148,7 @@ class Strategy(Plugin):
             clip(self.gradients(optimizer), self.gradient_clip, lambda: self.gradient_norm(optimizer))
 
     def step(self, optimizer: Optimizer) -> None:
-        optimizer.step()
+        step(optimizer)
 
     def skip(self, optimizer: Optimizer) -> None:
         """Called instead of `clip` and `step` when the gradients are not finite."""

@@ -4,7 +4,7 @@ Sharded strategies reduce a zero for a parameter that had no gradient. Plain tor
 a zero would let momentum and weight decay move it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
@@ -25,10 +25,12 @@ class Usage:
     def mark(self, index: int) -> None:
         self._used[index] = 1.0
 
-    def unused_among(self, parameters: Sequence[Tensor], world: World) -> list[Tensor]:
-        """Also starts the next count."""
-        counts, self._used = world.sum(self._used), [0.0] * len(self._used)
-        return [parameter for parameter, count in zip(parameters, counts, strict=True) if not count]
+    def find_unused(self, parameters: Sequence[Tensor], world: World, receive: Callable[[list[Tensor]], None]) -> None:
+        """The answer comes with the ranks' next sum, the one that decides on the step. Also starts the next count."""
+        used, self._used = self._used, [0.0] * len(self._used)
+        world.sum_with_next(
+            used, lambda counts: receive([each for each, count in zip(parameters, counts, strict=True) if not count])
+        )
 
 
 def leaves_of(loss: Tensor) -> set[Tensor]:

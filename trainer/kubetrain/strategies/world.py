@@ -28,6 +28,7 @@ class World:
     local_rank: int = 0
     local_size: int = 1
     _host_group: Any = None
+    _waiting: tuple[Sequence[float], Callable[[list[float]], None]] | None = None
 
     @staticmethod
     def is_launched() -> bool:
@@ -74,9 +75,20 @@ class World:
     def sum(self, numbers: Sequence[float]) -> list[float]:
         if self.size == 1:
             return list(numbers)
-        tensor = torch.tensor(numbers, dtype=torch.float64, device="cpu")
+        (waiting, receive), self._waiting = self._waiting or ((), None), None
+        tensor = torch.tensor([*numbers, *waiting], dtype=torch.float64, device="cpu")
         dist.all_reduce(tensor, group=self._host_group)
-        return tensor.tolist()
+        totals = tensor.tolist()
+        if receive:
+            receive(totals[len(numbers) :])
+        return totals[: len(numbers)]
+
+    def sum_with_next(self, numbers: Sequence[float], receive: Callable[[list[float]], None]) -> None:
+        """Saves a collective: the sums come with those of the next call of `sum`."""
+        if self.size == 1:
+            receive(list(numbers))
+        else:
+            self._waiting = numbers, receive
 
     def barrier(self) -> None:
         """Waits for as long as a download or an export may take, which is longer than any step."""

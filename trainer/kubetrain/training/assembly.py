@@ -64,7 +64,7 @@ class Assembly:
         batches = self._batches("train", settings.batch_size, settings.seed, settings.shuffle)
         if batches is None:
             raise MisconfigurationException("train_data() returned None. Return a Dataset.")
-        devices, available = batches.layout.devices, len(batches.layout.spans(settings.batch_size))
+        devices, available = batches.layout.devices, len(batches.layout.cut(settings.batch_size).spans)
         if available < devices:
             raise FieldError(
                 ("microBatchSize" if settings.micro_batch_size else "batchSize",),
@@ -79,6 +79,10 @@ class Assembly:
             size = (settings.validation and settings.validation.batch_size) or settings.batch_size
             self._evaluation_batches[stage] = self._batches(stage, size, derive(settings.seed, "evaluation"), False)
         return self._evaluation_batches[stage]
+
+    def end_evaluation_workers(self) -> None:
+        for batches in filter(None, self._evaluation_batches.values()):
+            batches.close()
 
     def total_from(self, start: Position) -> int | None:
         return self.length.total(start, self.train_batches.order.epoch_size, self.settings.batch_size)

@@ -1,6 +1,5 @@
 """Evaluates a dataset, counting each sample exactly once."""
 
-import contextlib
 import time
 from functools import partial
 
@@ -26,15 +25,15 @@ def evaluate(parts: Assembly, batches: Batches, stage: str, stop: StopVote) -> d
     task, strategy = parts.task, parts.strategy
     passes, losses, started = Passes(parts, batches, stage), parts.evaluated_losses, time.monotonic()
     BufferCopy(task).share(strategy)
-    epoch = batches.starting_at(Position(), lambda position: position.epoch > 0)
     try:
-        with evaluating(parts.model), torch.no_grad(), contextlib.closing(epoch):
-            for batch in epoch:
+        with evaluating(parts.model), torch.no_grad():
+            for batch in batches.starting_at(Position(), lambda position: position.epoch > 0):
                 place = ("forward", batch.end.iteration)
-                for micro_batches in passes.plan(batch, at_least=0)[0]:
+                for micro_batches in passes.plan(batch)[0]:
                     with passes.context(micro_batches):
                         for name, loss in losses.items():
-                            strategy.evaluation_pass(partial(passes.forward, loss, name, micro_batches, place, 1.0))
+                            forward = partial(passes.forward, loss, name, batch, micro_batches, place, 1.0)
+                            strategy.evaluation_pass(forward)
                 pulse.tick()
                 if strategy.world.any(stop.signalled and time.monotonic() - started > PATIENCE_SECONDS):
                     raise CutShort

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from kubetrain.api.enums import TrainerState
 from kubetrain.api.errors import FieldError, MisconfigurationException
+from kubetrain.data.seeds import derive, seed_device
 from kubetrain.extensions import outlet
 from kubetrain.extensions.evaluation import Evaluation
 from kubetrain.extensions.heartbeat import Heartbeat
@@ -14,6 +15,7 @@ from kubetrain.extensions.pulse import Stage, pulse
 from kubetrain.plugins.plugin import hooks_named
 from kubetrain.reporting import destination
 from kubetrain.training.capture import trainer_state_of
+from kubetrain.training.heap import heap_kept
 from kubetrain.training.modes import start_training
 from kubetrain.training.output import Output
 from kubetrain.training.persistence import Persistence
@@ -55,22 +57,20 @@ class Fit:
     def _loop(self) -> None:
         trainer, parts, run = self._trainer, self._parts, self._run
         update = self._update = Update(parts, run, self._stop)
-        # A stop that an extension asks for comes after the update's vote, and must not cost another iteration.
-        votes_again = self._world.any(self._extensions.has_additions or self._world.size == 1)
         pulse.begin(run.position.iteration, Stage.FIRST_ITERATION)
         self._extensions.catch_up(trainer, is_last=parts.length.is_reached(run.position))
         self._vote()
         if self._stop.agreed or run.stopped:
             return
-        first = run.position.iteration + 1
+        first, is_alone = run.position.iteration + 1, self._world.size == 1
         pulse.begin(first, Stage.FIRST_ITERATION)
-        with contextlib.closing(parts.train_batches.starting_at(run.position, parts.length.is_reached)) as batches:
-            for batch in run.meter.waiting_for(batches):
+        with contextlib.closing(parts.train_batches) as batches:
+            for batch in run.meter.waiting_for(batches.starting_at(run.position, parts.length.is_reached)):
                 destination.values = run.begin_iteration()
                 update(batch)
                 is_last = parts.length.is_reached(run.position)
-                self._extensions.run(trainer, is_last=is_last)
-                if votes_again:
+                # A stop that an extension asks for comes after the update's vote, and must not cost another iteration.
+                if self._extensions.run(trainer, is_last=is_last) or (is_alone and self._stop.is_wanted):
                     self._vote()
                 if self._stop.agreed or is_last:
                     return
@@ -94,6 +94,9 @@ class Fit:
             stack.callback(setattr, trainer, "_output", None)
             self._persistence = Persistence(trainer, trainer._output)
         parts.prepare()
+        if self._world.device.type == "cpu":
+            stack.enter_context(heap_kept())
+        stack.callback(parts.end_evaluation_workers)
         if self._persistence:
             self._persistence.resume(self._rescue)
         elif self._rescue and (offer := self._rescue.best_offer()):
@@ -167,6 +170,7 @@ class Fit:
         for evaluation in self._extensions.of_type(Evaluation):
             evaluation(self._trainer)
         self._run.observation.update(self._trainer._evaluate("test"))
+        seed_device(derive(self._parts.settings.seed, "end"), self._world.device)
         for hook in hooks_named("post_training", self._parts.plugins):
             self._run.is_torn = True  # It may change the weights, and must not do so twice.
             hook()

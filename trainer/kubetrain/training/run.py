@@ -5,15 +5,14 @@ import math
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from kubetrain.api.enums import AutoRestartBatchKeys
 from kubetrain.api.heartbeat import BEGINNING, MAX_METRIC_NAME, MAX_METRICS, Resumption
+from kubetrain.data.fetch import POSITION
 from kubetrain.data.order import Position
 from kubetrain.reporting import Observation
 from kubetrain.training.meter import Meter
 
 log = logging.getLogger("kubetrain")
 
-_POSITION = AutoRestartBatchKeys.PL_SAMPLERS.value
 _SAVED_AS_THEY_ARE = ("paused", "skipped", "skipped_in_a_row", "validated_at", "stopped", "changes")
 
 
@@ -129,7 +128,7 @@ class Run:
     def state_dict(self) -> dict[str, Any]:
         state = {name: getattr(self, name) for name in _SAVED_AS_THEY_ARE}
         return state | {
-            _POSITION: self.position._asdict(),
+            POSITION: self.position._asdict(),
             "counts": self.counts._asdict(),
             "before": self.before._asdict(),
             "observation": dict(self.observation),
@@ -145,4 +144,4 @@ class Run:
 
 
 def position_in(run_state: dict[str, Any]) -> Position:
-    return Position(**run_state[_POSITION])
+    return Position(**run_state[POSITION])

@@ -38,6 +38,11 @@ class StopVote:
         self.count(*world.sum(self.ballot()))
 
     @property
+    def is_wanted(self) -> bool:
+        """On this rank."""
+        return self.requested or self.signalled
+
+    @property
     def agreed(self) -> bool:
         return self.ends or self.interrupts
 

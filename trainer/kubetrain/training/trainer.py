@@ -183,8 +183,12 @@ class Trainer(HasTrainerState):
             with strategy.building():
                 return task(**arguments)
 
-    def _evaluate(self, stage: str) -> dict[str, float]:
+    def _evaluate(self, stage: str, *, keeps_workers: bool = False) -> dict[str, float]:
         with generators_kept(self.device):
             self._parts.connect(self._run.position)
             batches = self._parts.evaluation_batches(stage)
-            return evaluate(self._parts, batches, stage, self._stop) if batches else {}
+            try:
+                return evaluate(self._parts, batches, stage, self._stop) if batches else {}
+            finally:
+                if batches and not keeps_workers:
+                    batches.close()

@@ -10,6 +10,7 @@ from kubetrain.data.batches import Batch
 from kubetrain.data.seeds import derive, seed_device
 from kubetrain.extensions.pulse import pulse
 from kubetrain.plugins.plugin import hooks_named
+from kubetrain.strategies.shortcuts import is_only_torch
 from kubetrain.training.assembly import Assembly
 from kubetrain.training.buffers import BufferCopy
 from kubetrain.training.passes import MicroBatch, Passes
@@ -28,6 +29,8 @@ class Update:
         self._passes = Passes(parts, parts.train_batches, "train")
         self._before_step = hooks_named("pre_optimizer_step", parts.plugins)
         self._after_step = hooks_named("post_optimizer_step", parts.plugins)
+        is_ours = type(parts.strategy).__module__.startswith("kubetrain.")
+        self._may_draw = bool(self._before_step or self._after_step or parts.schedules.schedulers or not is_ours)
         self._before_objective = BufferCopy(parts.task)
         self._has_touched_buffers = False
         self._clock_start = time.monotonic() - run.counts.elapsed
@@ -37,16 +40,17 @@ class Update:
         started, iteration, skipped_losses = time.monotonic(), batch.end.iteration, []
         if norms := self._run.meter.gradient_norms:
             norms.clear()
-        passes, weight = self._passes.plan(batch, at_least=1)
+        passes, weight = self._passes.plan(batch)
         losses = []
         for index, objective in enumerate(self._parts.objectives):
             if passes and iteration % objective.every == 0:
-                self._accumulate(index, objective, passes, weight, iteration)
+                self._accumulate(index, objective, batch, passes, weight)
                 loss, is_finite = self._check(objective)
                 self._run.is_torn = True
                 losses.append(loss)
-                # What the step, plugins and extensions draw must be the same on all ranks, or they would drift apart.
-                seed_device(derive(self._parts.settings.seed, "step", iteration, index), self._strategy.device)
+                # What the step, plugins and schedulers draw must be the same on all ranks, or they would drift apart.
+                if self._may_draw or not is_only_torch(objective.optimizer):
+                    seed_device(derive(self._parts.settings.seed, "step", iteration, index), self._strategy.device)
                 if is_finite:
                     self._step(index, objective)
                 else:
@@ -59,7 +63,7 @@ class Update:
             self._run.observation.unread["loss"] = sum(losses)
             self._count(skipped_losses, iteration)
         self._parts.schedules.after_iteration()
-        self._run.end_iteration(batch.end, len(batch.draw.items), weight, self._elapsed)
+        self._run.end_iteration(batch.end, batch.draw.size, weight, self._elapsed)
         self._run.meter.update_seconds += time.monotonic() - started
 
     def undo(self) -> None:
@@ -69,7 +73,7 @@ class Update:
             self._before_objective.put_back()
 
     def _accumulate(
-        self, index: int, objective: Objective, passes: list[list[MicroBatch]], weight: float, iteration: int
+        self, index: int, objective: Objective, batch: Batch, passes: list[list[MicroBatch]], weight: float
     ) -> None:
         strategy = self._strategy
         strategy.clear_gradients(objective.optimizer)
@@ -77,9 +81,9 @@ class Update:
         self._has_touched_buffers = True
         # The strategy averages over the ranks, and we want the weighted sum.
         scale = strategy.world.size * self._loss_scale() / weight
-        place = ("forward", iteration, index)
+        place = ("forward", batch.end.iteration, index)
         for number, micro_batches in enumerate(passes, start=1):
-            forward = partial(self._passes.forward, objective.loss, objective.name, micro_batches, place, scale)
+            forward = partial(self._passes.forward, objective.loss, objective.name, batch, micro_batches, place, scale)
             with self._passes.context(micro_batches):
                 strategy.train_pass(forward, last=number == len(passes))
             pulse.tick()
@@ -90,7 +94,7 @@ class Update:
         strategy = self._strategy
         not_finite = strategy.unscale_and_check(objective.optimizer, self._loss_scale())
         clock = 0.0 if strategy.world.rank else time.monotonic() - self._clock_start
-        means, (faults, self._elapsed, *votes) = self._passes.means.agree([not_finite, clock, *self._stop.ballot()])
+        means, (faults, self._elapsed, *votes) = self._passes.means.agree(not_finite, clock, *self._stop.ballot())
         self._stop.count(*votes)
         self._run.observation.unread.update(means)
         return means[objective.name], faults == 0 and math.isfinite(means[objective.name])

@@ -19,6 +19,11 @@ def is_built_in(trigger: Trigger) -> bool:
     return type(trigger) in (At, BestValue, Every, Once)
 
 
+def firing_of(trigger: Trigger) -> object:
+    """Equal for two triggers that always fire together. None where that cannot be known."""
+    return vars(trigger) if is_built_in(trigger) else None
+
+
 def make_trigger(given: TriggerLike) -> Trigger:
     if callable(given):
         return given

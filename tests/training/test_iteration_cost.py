@@ -1,0 +1,184 @@
+"""What an iteration may cost, counted and not timed; and that saving on it changes nothing that users see."""
+
+import itertools
+import random
+import warnings
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.overrides import TorchFunctionMode
+
+import kubetrain as kt
+from kubetrain.conformance.ranks import on_ranks
+from kubetrain.strategies.world import World
+from kubetrain.training.means import Means
+from tests.support.tasks import Line, fit, log_of
+
+LENGTH = {"params": {"size": 64}, "iterations": 6}
+
+
+def per_iteration(count, task=Line, **settings):
+    """What `count` grows by in each iteration but the first two, which set things up."""
+    counts = {}
+
+    class Counting(task):
+        def compute_loss(self, batch):
+            counts.setdefault(trainer.iteration, count())
+            return super().compute_loss(batch)
+
+    trainer = kt.Trainer(Counting, batch_size=8, **LENGTH, **settings)
+    trainer.fit()
+    return [after - before for before, after in itertools.pairwise(list(counts.values())[2:])]
+
+
+class AsIfOnADevice(TorchFunctionMode):
+    """Every fp32 tensor denies being on the CPU, and each read of one is counted."""
+
+    reads = 0
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if args and isinstance(args[0], torch.Tensor) and args[0].dtype is torch.float32:
+            if function == torch.Tensor.is_cpu.__get__:
+                return False
+            self.reads += function.__name__ in ("item", "tolist", "numpy", "cpu", "__float__", "__int__", "__bool__")
+        return function(*args, **kwargs or {})
+
+
+BUSY = {"micro_batch_size": 2, "gradient_clip": {"algorithm": "norm", "value": 0.1}, "precision": "fp16"}
+
+
+@pytest.mark.parametrize("settings", [{}, BUSY])
+def test_an_iteration_reads_the_device_once(settings, tmp_path):
+    with AsIfOnADevice() as device:
+        assert per_iteration(lambda: device.reads, output=tmp_path, **settings) == [1, 1, 1]
+
+
+@pytest.mark.cuda
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("settings", [{}, BUSY])
+def test_an_iteration_waits_for_a_gpu_once(settings, tmp_path):
+    class Quiet(Line):
+        def compute_loss(self, batch):
+            kt.report(mean=batch[1].mean())
+            return (self.net(batch[0]) - batch[1]).square().mean()
+
+    with warnings.catch_warnings(record=True) as said:
+        warnings.simplefilter("always")
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            waits = per_iteration(lambda: len(said), Quiet, accelerator="gpu", devices=1, output=tmp_path, **settings)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    assert waits == [1, 1, 1]
+
+
+class Weighed(Line):
+    def loss_weight(self, batch):
+        return len(batch[0])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        # The gradients; which parameters were used; and ours, for the reports, the finite check, clock and stop.
+        ({"strategy": "ddp"}, [3, 3, 3]),
+        ({"strategy": "ddp", "micro_batch_size": 1}, [3, 3, 3]),
+        ({"strategy": "ddp", "strategy_options": {"find_unused_parameters": False}}, [2, 2, 2]),
+        ({"strategy": "ddp", "task": Weighed}, [4, 4, 4]),
+        # A vote on whether it has stopped the run, only after an extension has run.
+        ({"strategy": "ddp", "extensions": [{"type": "LearningRate", "trigger": "4 iterations"}]}, [3, 4, 3]),
+        ({"strategy": "ddp", "extensions": [{"type": "ProgressBar"}]}, [3, 3, 3]),
+        # The weights, the gradients, and ours.
+        ({"strategy": "fsdp"}, [3, 3, 3]),
+    ],
+)
+def test_the_collectives_of_an_iteration(settings, expected, tmp_path):
+    def count():
+        return per_iteration(lambda: dist.group.WORLD._get_sequence_number_for_group(), output=tmp_path, **settings)
+
+    assert on_ranks(count, 2) == [expected] * 2
+
+
+@pytest.mark.slow
+def test_an_extension_that_only_one_rank_has_stops_all_at_that_iteration():
+    def train():
+        trainer = kt.Trainer(Line, batch_size=8, **LENGTH)
+        if trainer.rank == 1:
+            trainer.extend(lambda trainer: trainer.stop(), trigger=(3, "iteration"))
+        trainer.fit()
+        return trainer.iteration
+
+    assert on_ranks(train, 2) == [3, 3]
+
+
+def test_names_that_come_and_go_do_not_make_the_collective_ever_longer():
+    lengths = []
+
+    class Twins(World):
+        def sum(self, numbers):
+            lengths.append(len(numbers))
+            return [2 * number for number in numbers]
+
+        def gather(self, value):
+            return [value, value]
+
+    means = Means(Twins([torch.device("cpu")], size=2))
+    for iteration in range(100):
+        values = {"loss": 0.5} | {f"{iteration}_{number}": float(number) for number in range(100)}
+        means.add(values, 4)
+        assert means.agree()[0] == values
+    assert max(lengths[100:]) == max(lengths[:100]) < 2500
+
+
+def test_an_optimizers_hooks_run_and_draw_the_same_whatever_the_forward_pass_drew():
+    def draws_of_hooks(register, disturbs):
+        class Hooked(Line):
+            def make_optimizer(self):
+                optimizer = super().make_optimizer()
+                self.handle = register(optimizer, lambda *_: draws.append((random.random(), torch.rand(()).item())))
+                return optimizer
+
+            def compute_loss(self, batch):
+                torch.rand(disturbs)
+                return super().compute_loss(batch)
+
+        draws = []
+        fit(Hooked).task.handle.remove()
+        return draws
+
+    before = draws_of_hooks(torch.optim.Optimizer.register_step_pre_hook, 0)
+    assert len(set(before)) == 6
+    assert draws_of_hooks(torch.optim.Optimizer.register_step_post_hook, 3) == before
+    assert draws_of_hooks(lambda _, hook: register_optimizer_step_pre_hook(hook), 5) == before
+
+
+def test_a_step_that_was_replaced_on_torchs_class_is_called(monkeypatch):
+    steps, step = [], torch.optim.SGD(torch.nn.Linear(1, 1).parameters()).step.__func__
+    monkeypatch.setattr(torch.optim.SGD, "step", lambda self: steps.append(step(self)))
+    torch.optim.SGD.step.hooked = True
+    fit()
+    assert len(steps) == 6
+
+
+def test_a_profiler_sees_the_step():
+    with torch.profiler.profile() as profile:
+        fit()
+    assert sum(event.name == "Optimizer.step#SGD.step" for event in profile.events()) == 6
+
+
+def test_a_loss_with_no_graph_gets_torchs_own_error():
+    task = Line()
+    task.compute_loss = lambda batch: batch[0].sum()
+    with pytest.raises(RuntimeError, match="does not require grad"):
+        fit(task)
+
+
+def test_the_log_holds_tensors_as_numbers_and_infinity_as_null(tmp_path):
+    def report(trainer):
+        kt.report(value=[torch.tensor(2.5), float("inf"), 3][trainer.iteration - 1])
+
+    fit(iterations=3, output=tmp_path, extensions=[report])
+    assert [line["value"] for line in log_of(tmp_path)] == [2.5, None, 3.0]

@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: help demo test test-backends quick lint generate cluster-test cluster-demo
+.PHONY: help bench demo test test-backends quick lint generate cluster-test cluster-demo
 
 help:  ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-14s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -44,6 +44,9 @@ test-backends: .venv/installed  ## Horovod and torch_xla, which it builds and ca
 
 cluster-test: .venv/installed  ## Only the cluster's tests
 	hack/with-cluster $(BIN)/pytest -q tests/cluster
+
+bench: .venv/installed  ## kubetrain beside its peers; options go in BENCH, such as BENCH='--device cpu'
+	hack/with-cluster $(BIN)/python -m benchmarks.speed $(BENCH)
 
 generate: .venv/installed  ## Write the CRD, the references, the dashboards and manifests/install.yaml
 	$(BIN)/python -m hack.generate

@@ -17,8 +17,8 @@ def draw(findings: Sequence[Finding], path: Path) -> None:
     figure = Figure(figsize=(9, 6), layout="constrained")
     above, below = figure.subplots(2)
 
-    bars = {"kubetrain": each.ours for each in costs} | {each.beside: each.theirs for each in costs}
-    bars = dict(sorted(bars.items(), key=lambda bar: bar[1]))
+    bars = [("kubetrain", each.ours) for each in costs[:1]] + [(each.beside, each.theirs) for each in costs]
+    bars = dict(sorted(bars, key=lambda bar: bar[1]))
     colours = [_OURS if name == "kubetrain" else _THEIRS for name in bars]
     above.bar_label(above.barh(list(bars), list(bars.values()), color=colours), fmt="%.0f µs", padding=3)
     above.set_title(iteration.MEASURE, loc="left")

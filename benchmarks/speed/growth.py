@@ -50,9 +50,9 @@ def _train(device: str, iterations: int, turn: Turn, *, samples: int = 0, names:
     return {}
 
 
-def _findings(what: str, beside: str, more: Record, fewer: Record, target: float | None = FLAT) -> Iterator[Finding]:
+def _findings(what: str, beside: str, more: Record, fewer: Record) -> Iterator[Finding]:
     usual = 1e6 * statistics.median(fewer.seconds)
-    yield Finding(f"An iteration, {what}", usual * more.ratio_to(fewer), usual, "µs", beside, target)
+    yield Finding(f"An iteration, {what}", usual * more.ratio_to(fewer), usual, "µs", beside, FLAT)
     yield Finding(f"Memory, {what}", max(more.memory) / 2**20, max(fewer.memory) / 2**20, "MiB", beside, FLAT)
 
 
@@ -74,5 +74,4 @@ def measure(device: str, effort: float) -> Iterator[Finding]:
     ]
     for what, beside, more, fewer in pairs:
         records = take_turns({"more": more, "fewer": fewer}, TURN).values()
-        # Each value has to be written to the log, so those of one iteration cannot be free.
-        yield from _findings(what, beside, *records, target=None if what.endswith("each time") else FLAT)
+        yield from _findings(what, beside, *records)

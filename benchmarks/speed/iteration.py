@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
+from torch.nn import functional
 from torch.utils.data import TensorDataset
 
 from benchmarks.speed import peers
@@ -13,24 +14,31 @@ from benchmarks.speed.finding import Finding
 from benchmarks.speed.mlp import BATCH_SIZE, MLP, Classify, fit, images
 from benchmarks.speed.turns import Turn, Weights, require_same, take_turns
 
-TURN, BATCHES = 100, 500
+TURN, BATCHES, SIDE = 200, 800, 8
 MEASURE = "Cost of an iteration over a plain loop"
 
 
+def thumbnails() -> TensorDataset:
+    pixels, labels = images()[: BATCHES * BATCH_SIZE]
+    return TensorDataset(functional.adaptive_avg_pool2d(pixels.view(-1, 28, 28), SIDE).flatten(1), labels)
+
+
+def _on(device: str, data: TensorDataset) -> TensorDataset:
+    return TensorDataset(*(tensor.to(device) for tensor in data.tensors))
+
+
 def _under(peer: Any, data: TensorDataset, epochs: int, device: str, turn: Turn) -> Weights:
-    batches = zip(*(tensor.to(device).split(BATCH_SIZE) for tensor in data.tensors), strict=True)
-    peer(mlp := MLP(turn).to(device), [list(batch) for batch in batches], epochs, device)
+    peer(mlp := MLP(turn, SIDE**2).to(device), peers.Batches(_on(device, data)), epochs, device)
     return mlp.state_dict()
 
 
 def _ours(data: TensorDataset, epochs: int, device: str, turn: Turn) -> Weights:
-    data = TensorDataset(*(tensor.to(device) for tensor in data.tensors))
-    fit(Classify(mlp := MLP(turn), data), device, epochs=epochs, shuffle=False)
+    fit(Classify(mlp := MLP(turn, SIDE**2), _on(device, data)), device, epochs=epochs, shuffle=False)
     return mlp.state_dict()
 
 
 def measure(device: str, effort: float) -> Iterator[Finding]:
-    data, epochs = TensorDataset(*images()[: BATCHES * BATCH_SIZE]), max(round(12 * effort), 1)
+    data, epochs = thumbnails(), max(round(15 * effort), 1)
     loops = {name: partial(_under, peer, data, epochs, device) for name, peer in peers.PEERS.items()}
     loops = {"plain": partial(_under, peers.plain, data, epochs, device), **loops}
     loops = {"kubetrain": partial(_ours, data, epochs, device), **loops}

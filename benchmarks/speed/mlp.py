@@ -26,11 +26,11 @@ def images(stage: str = "train") -> TensorDataset:
 class MLP(nn.Module):
     """Calling it gives a batch's loss."""
 
-    def __init__(self, on_iteration: Callable[[], None] = lambda: None) -> None:
+    def __init__(self, on_iteration: Callable[[], None], pixels: int = 784) -> None:
         super().__init__()
         torch.manual_seed(0)
         self.on_iteration = on_iteration
-        self.net = nn.Sequential(nn.Linear(784, 128), nn.ReLU(), nn.Linear(128, 64), nn.ReLU(), nn.Linear(64, 10))
+        self.net = nn.Sequential(nn.Linear(pixels, 128), nn.ReLU(), nn.Linear(128, 64), nn.ReLU(), nn.Linear(64, 10))
 
     def forward(self, pixels: Tensor, labels: Tensor) -> Tensor:
         if self.training:

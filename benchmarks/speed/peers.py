@@ -1,21 +1,42 @@
-"""The same training under each library, with all that can be switched off switched off. Each records every loss."""
+"""The same training under each library, with all that can be switched off switched off.
 
+Each records every loss: through its own metrics, or in a list where it is "barebones" or the user writes the step.
+"""
+
+import itertools
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
+from torch.utils.data import TensorDataset
 
-from benchmarks.speed.mlp import MLP
+from benchmarks.speed.mlp import BATCH_SIZE, MLP
 
-Batches = list[list[Tensor]]
-"""Ready made, and on the device already: they cost a peer nothing."""
+
+class Batches:
+    """Gathered with one index operation, as the trainer does it, so that the data costs every loop the same."""
+
+    def __init__(self, data: TensorDataset, make: Callable[[Tensor, Tensor], Any] = lambda *pair: pair) -> None:
+        self.data, self._make = data, make
+        self._indices = torch.arange(len(data), device=data.tensors[0].device).split(BATCH_SIZE)
+
+    def __iter__(self) -> Iterator[Any]:
+        pixels, labels = self.data.tensors
+        return (self._make(pixels.index_select(0, each), labels.index_select(0, each)) for each in self._indices)
+
+    def __len__(self) -> int:
+        return len(self._indices)
+
+    def over(self, epochs: int) -> Iterator[Any]:
+        return itertools.chain.from_iterable([self] * epochs)
 
 
 def plain(mlp: MLP, batches: Batches, epochs: int, device: str) -> None:
     optimizer, losses = mlp.make_optimizer(), []
-    for batch in batches * epochs:
+    for batch in batches.over(epochs):
         optimizer.zero_grad()
         loss = mlp(*batch)
         loss.backward()
@@ -33,7 +54,7 @@ def lightning(mlp: MLP, batches: Batches, epochs: int, device: str, *, barebones
             super().__init__()
             self.mlp = mlp
 
-        def training_step(self, batch: list[Tensor]) -> Tensor:
+        def training_step(self, batch: Any) -> Tensor:
             loss = self.mlp(*batch)
             if barebones:
                 losses.append(loss.item())
@@ -46,37 +67,24 @@ def lightning(mlp: MLP, batches: Batches, epochs: int, device: str, *, barebones
 
     off = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
     trainer = Trainer(accelerator=device, devices=1, max_epochs=epochs, barebones=barebones, **off)
-    trainer.fit(Module(), _Opaque(batches))
-
-
-class _Opaque:
-    """Lightning would take a list for several loaders."""
-
-    def __init__(self, batches: Batches) -> None:
-        self._batches = batches
-
-    def __iter__(self) -> Any:
-        return iter(self._batches)
-
-    def __len__(self) -> int:
-        return len(self._batches)
+    trainer.fit(Module(), batches)
 
 
 def fabric(mlp: MLP, batches: Batches, epochs: int, device: str) -> None:
     from lightning import Fabric
 
     fabric = Fabric(accelerator=device, devices=1)
-    _by_hand(*fabric.setup(mlp, mlp.make_optimizer()), fabric.backward, batches * epochs)
+    _by_hand(*fabric.setup(mlp, mlp.make_optimizer()), fabric.backward, batches.over(epochs))
 
 
 def accelerate(mlp: MLP, batches: Batches, epochs: int, device: str) -> None:
     from accelerate import Accelerator
 
     accelerator = Accelerator(cpu=device == "cpu")
-    _by_hand(*accelerator.prepare(mlp, mlp.make_optimizer()), accelerator.backward, batches * epochs)
+    _by_hand(*accelerator.prepare(mlp, mlp.make_optimizer()), accelerator.backward, batches.over(epochs))
 
 
-def _by_hand(model: Any, optimizer: Any, backward: Callable[[Tensor], None], batches: Batches) -> None:
+def _by_hand(model: Any, optimizer: Any, backward: Callable[[Tensor], None], batches: Iterator[Any]) -> None:
     losses = []
     for batch in batches:
         optimizer.zero_grad()
@@ -89,7 +97,7 @@ def _by_hand(model: Any, optimizer: Any, backward: Callable[[Tensor], None], bat
 def hugging_face(mlp: MLP, batches: Batches, epochs: int, device: str) -> None:
     from transformers import Trainer, TrainingArguments
 
-    losses, named = [], [{"pixels": pixels, "labels": labels} for pixels, labels in batches]
+    losses, named = [], Batches(batches.data, lambda pixels, labels: {"pixels": pixels, "labels": labels})
 
     class OnBatches(Trainer):
         def get_train_dataloader(self) -> Any:
@@ -116,19 +124,24 @@ def hugging_face(mlp: MLP, batches: Batches, epochs: int, device: str) -> None:
         OnBatches(mlp, arguments, train_dataset=named, optimizers=(mlp.make_optimizer(), None)).train()
 
 
-def ignite(mlp: MLP, batches: Batches, epochs: int, device: str) -> None:
+def ignite(mlp: MLP, batches: Batches, epochs: int, device: str, *, barebones: bool = False) -> None:
     from ignite.engine import Engine
+    from ignite.metrics import RunningAverage
 
     optimizer, losses = mlp.make_optimizer(), []
 
-    def step(engine: Engine, batch: list[Tensor]) -> None:
+    def step(engine: Engine, batch: Any) -> float:
         optimizer.zero_grad()
         loss = mlp(*batch)
         loss.backward()
         optimizer.step()
         losses.append(loss.item())
+        return losses[-1]
 
-    Engine(step).run(batches, max_epochs=epochs)
+    engine = Engine(step)
+    if not barebones:
+        RunningAverage(output_transform=lambda loss: loss).attach(engine, "loss")
+    engine.run(batches, max_epochs=epochs)
 
 
 def pfn_extras(mlp: MLP, batches: Batches, epochs: int, device: str) -> None:
@@ -139,11 +152,12 @@ def pfn_extras(mlp: MLP, batches: Batches, epochs: int, device: str) -> None:
     with tempfile.TemporaryDirectory() as folder:
         model = ppe.to(mlp, device)
         trainer = ppe.engine.create_trainer(model, mlp.make_optimizer(), epochs, device=device, out_dir=folder)
-        trainer.run([tuple(batch) for batch in batches])
+        trainer.run(batches)
 
 
 LIGHTNING = "Lightning"
 PEERS = {
+    "Ignite, barebones": partial(ignite, barebones=True),
     "Ignite": ignite,
     "Fabric": fabric,
     "pytorch-pfn-extras": pfn_extras,

@@ -108,9 +108,9 @@ def _start(stack: contextlib.ExitStack, loop: Loop, iterations: int, ranks: int,
 def _run(loop: Loop, turn: Turn, line: Any, seat: Seat | None, store: socket.socket) -> None:
     if seat:
         os.environ.update(ON_LOOPBACK | seat.variables())
-    with open(os.devnull, "w") as nowhere, meeting.hosting(store.detach() if seat and not seat.rank else None):  # noqa: PTH123
-        for stream in (1, 2):
-            os.dup2(nowhere.fileno(), stream)
+    for stream in (1, 2):
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
+    with meeting.hosting(store.detach() if seat and not seat.rank else None):
         try:
             line.send({key: value.detach().cpu().numpy() for key, value in loop(turn).items()})
         except BaseException:

@@ -1,5 +1,7 @@
 """A whole fit beside a plain loop with a shuffling DataLoader: from the dataset to the saved model."""
 
+import contextlib
+import io
 import itertools
 import statistics
 import tempfile
@@ -69,11 +71,12 @@ def _by_hand(mlp: MLP, work: _Work) -> None:
 
 
 def _ours(mlp: MLP, work: _Work) -> None:
-    fit(Classify(mlp, work.train, work.val), work.device, epochs=work.epochs, loader_workers=work.workers)
+    with contextlib.redirect_stderr(io.StringIO()):
+        fit(Classify(mlp, work.train, work.val), work.device, epochs=work.epochs, loader_workers=work.workers)
 
 
 def _in_turn(work: _Work, rounds: int) -> list[tuple[float, float]]:
-    """For ours and then for theirs: the seconds of a fit, and those of the iterations around an epoch's end."""
+    """For ours and then for theirs: the seconds of a fit, and those of the longest wait at an epoch's start."""
     results: dict[Any, list[tuple[float, float]]] = {_ours: [], _by_hand: []}
     for number in range(rounds):
         weights = []
@@ -81,14 +84,14 @@ def _in_turn(work: _Work, rounds: int) -> list[tuple[float, float]]:
             stamps: list[float] = []
             mlp, started = MLP(lambda stamps=stamps: stamps.append(time.perf_counter())), time.perf_counter()
             loop(mlp, work)
-            results[loop].append((time.perf_counter() - started, _excess_between_epochs(stamps, work.epochs)))
+            results[loop].append((time.perf_counter() - started, _longest_wait(stamps, work.epochs)))
             weights.append(mlp.state_dict())
         require_same(*weights, "kubetrain")
     return [tuple(map(statistics.median, zip(*each, strict=True))) for each in results.values()]
 
 
-def _excess_between_epochs(stamps: list[float], epochs: int) -> float:
-    """The longest wait for an iteration next to an epoch's start. Workers deliver in bursts, so one would not do."""
+def _longest_wait(stamps: list[float], epochs: int) -> float:
+    """Of the three iterations around an epoch's start, since workers deliver in bursts."""
     waits, length = [later - earlier for earlier, later in itertools.pairwise(stamps)], len(stamps) // epochs
     return statistics.median(max(waits[start - 2 : start + 1]) for start in range(length, len(stamps), length))
 

@@ -14,7 +14,7 @@ import torch._dynamo  # Or whichever loop first builds an optimizer would pay fo
 from benchmarks.speed import chart, growth, iteration, start, two_ranks, whole_fit
 from benchmarks.speed.finding import HEADER
 
-# Those that train in this process come last, since nothing can be forked from one that has used CUDA.
+# The one that trains in this process comes last, since nothing can be forked from one that has used CUDA.
 MEASURES = {
     "iteration": iteration.measure,
     "ranks": two_ranks.measure,

@@ -18,7 +18,7 @@ class Finding(NamedTuple):
 
     @property
     def holds(self) -> bool:
-        return self.target is None or self.ratio <= self.target
+        return self.target is None or self.ours <= self.target * self.theirs
 
     def as_row(self) -> str:
         target = "" if self.target is None else f"{self.target:g}{'' if self.holds else ': MISSED'}"

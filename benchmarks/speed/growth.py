@@ -64,7 +64,7 @@ def _late(device: str, iterations: int, skipped: int, turn: Turn) -> Weights:
 
 def measure(device: str, effort: float) -> Iterator[Finding]:
     images(), images("val")
-    iterations = TURN * max(round(40 * effort), 4)
+    iterations = TURN * max(round(60 * effort), 21)
     train, late = partial(_train, device, iterations), partial(_late, device, iterations)
     pairs = [
         (f"after {10 * iterations:,} iterations", f"{iterations:,}", partial(late, 9 * iterations), partial(late, 0)),
@@ -73,5 +73,5 @@ def measure(device: str, effort: float) -> Iterator[Finding]:
         ("with 50 names each time", "5", *(partial(train, names=each, at_once=each) for each in (50, 5))),
     ]
     for what, beside, more, fewer in pairs:
-        records = take_turns({"more": more, "fewer": fewer}, TURN).values()
+        records = take_turns({"more": more, "fewer": fewer}, TURN, block=10).values()
         yield from _findings(what, beside, *records)

@@ -38,12 +38,12 @@ def _ours(data: TensorDataset, epochs: int, device: str, turn: Turn) -> Weights:
 
 
 def measure(device: str, effort: float) -> Iterator[Finding]:
-    data, epochs = thumbnails(), max(round(15 * effort), 1)
+    data, epochs = thumbnails(), max(round(20 * effort), 3)
     loops = {name: partial(_under, peer, data, epochs, device) for name, peer in peers.PEERS.items()}
     loops = {"plain": partial(_under, peers.plain, data, epochs, device), **loops}
     loops = {"kubetrain": partial(_ours, data, epochs, device), **loops}
-    # CPU time has our threads' work in it, and none of the machine's other work.
-    records = take_turns(loops, TURN, clock=time.process_time if device == "cpu" else time.perf_counter)
+    # CPU time has none of the machine's other work in it.
+    records = take_turns(loops, TURN, block=5, clock=time.process_time if device == "cpu" else time.perf_counter)
     plain = records.pop("plain")
     for name, record in records.items():
         require_same(record.weights, plain.weights, name)

@@ -17,8 +17,6 @@ from kubetrain.api.seat import ON_LOOPBACK, Seat, listen
 from kubetrain.extensions.memory import resident_bytes
 from kubetrain.strategies import meeting
 
-WARM_UP_TURNS = 2
-
 Weights = dict[str, torch.Tensor]
 
 
@@ -45,7 +43,7 @@ Loop = Callable[[Turn], Weights]
 @dataclass
 class Record:
     seconds: list[float]
-    """Per iteration, in each turn."""
+    """Per iteration, in each block of turns but the first, which warms up."""
     memory: list[int]
     weights: Weights
 
@@ -57,9 +55,17 @@ class Record:
 
 
 def take_turns(
-    loops: Mapping[str, Loop], iterations: int, *, ranks: int = 1, clock: Callable[[], float] = time.perf_counter
+    loops: Mapping[str, Loop],
+    iterations: int,
+    *,
+    block: int,
+    ranks: int = 1,
+    clock: Callable[[], float] = time.perf_counter,
 ) -> dict[str, Record]:
-    """`iterations` make a turn. The figures are rank 0's."""
+    """`iterations` make a turn, and `block` turns a block. The figures are rank 0's.
+
+    Medians are over blocks, for one over turns would leave out what is done only once a second, such as the log.
+    """
     records = {name: Record([], [], {}) for name in loops}
     with contextlib.ExitStack() as stack:
         running = {name: _start(stack, loop, iterations, ranks, clock) for name, loop in loops.items()}
@@ -77,7 +83,8 @@ def take_turns(
                     records[name].memory.append(said[1])
             running = dict(reversed(running.items()))  # So that none always follows the same one.
     for record in records.values():
-        del record.seconds[:WARM_UP_TURNS]
+        starts = range(block, len(record.seconds) - block + 1, block)
+        record.seconds = [statistics.fmean(record.seconds[start : start + block]) for start in starts]
     return records
 
 

@@ -12,11 +12,12 @@ from torch.distributed.fsdp import fully_shard
 
 from benchmarks.speed.finding import Finding
 from benchmarks.speed.mlp import fit
-from benchmarks.speed.turns import WARM_UP_TURNS, Turn, Weights, require_same, take_turns
+from benchmarks.speed.turns import Turn, Weights, require_same, take_turns
 from kubetrain.examples.gpt import GPT
 from kubetrain.strategies.gradients import whole
+from kubetrain.training.heap import heap_kept
 
-RANKS, BATCH_SIZE, TURN = 2, 32, 2
+RANKS, BATCH_SIZE = 2, 32
 
 
 class _Timed(GPT):
@@ -42,6 +43,7 @@ class _Loss(nn.Module):
         return self.gpt.compute_loss([tokens])
 
 
+@heap_kept()  # What the trainer does for itself.
 def _by_hand(strategy: str, iterations: int, device: str, turn: Turn) -> Weights:
     """It neither averages the loss over the ranks nor checks the gradients, and its batches are ready made."""
     dist.init_process_group("nccl" if device == "cuda" else "gloo")
@@ -80,14 +82,14 @@ def measure(device: str, effort: float) -> Iterator[Finding]:
         print("Left out: two ranks need two GPUs.")
         return
     GPT().prepare()
-    iterations = TURN * (WARM_UP_TURNS + max(round(80 * effort), 2))
+    iterations = max(round(200 * effort), 6)
     for strategy, name in (("ddp", "DDP"), ("fsdp", "FSDP2")):
         with tempfile.TemporaryDirectory() as output:
             loops = {
                 "ours": partial(_ours, strategy, iterations, device, output),
                 "theirs": partial(_by_hand, strategy, iterations, device),
             }
-            ours, theirs = take_turns(loops, TURN, ranks=RANKS).values()
+            ours, theirs = take_turns(loops, 1, block=2, ranks=RANKS).values()
         # A GPU's attention and embedding kernels add in no fixed order, and Adam magnifies that.
         require_same(ours.weights, theirs.weights, strategy, 1e-2 if device == "cuda" else 0.0)
         usual = 1e3 * statistics.median(theirs.seconds)

@@ -3,11 +3,13 @@
 import contextlib
 import io
 import itertools
+import math
 import statistics
 import tempfile
 import time
 import zlib
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -17,8 +19,9 @@ from torch.utils.data import DataLoader, Dataset, RandomSampler, TensorDataset
 
 from benchmarks.speed.finding import Finding
 from benchmarks.speed.mlp import BATCH_SIZE, MLP, Classify, fit, images
-from benchmarks.speed.turns import require_same
+from benchmarks.speed.turns import Turn, Weights, require_same, take_turns
 from kubetrain.data.seeds import derive
+from kubetrain.training.heap import heap_kept
 
 BESIDE = "A plain loop with a DataLoader"
 
@@ -49,6 +52,7 @@ class _Work(NamedTuple):
     device: str
 
 
+@heap_kept()  # What the trainer does for itself.
 def _by_hand(mlp: MLP, work: _Work) -> None:
     options = {"num_workers": work.workers, "persistent_workers": work.workers > 0, "pin_memory": work.device == "cuda"}
     order, optimizer, losses = torch.Generator(), mlp.to(work.device).make_optimizer(), []
@@ -75,8 +79,11 @@ def _ours(mlp: MLP, work: _Work) -> None:
         fit(Classify(mlp, work.train, work.val), work.device, epochs=work.epochs, loader_workers=work.workers)
 
 
-def _in_turn(work: _Work, rounds: int) -> list[tuple[float, float]]:
-    """For ours and then for theirs: the seconds of a fit, and those of the longest wait at an epoch's start."""
+def _one_after_the_other(work: _Work, rounds: int) -> list[tuple[float, float]]:
+    """For ours and then for theirs: the seconds of a fit, and those of the longest wait at an epoch's start.
+
+    These cannot take short turns, as loader workers would go on working in the other's.
+    """
     results: dict[Any, list[tuple[float, float]]] = {_ours: [], _by_hand: []}
     for number in range(rounds):
         weights = []
@@ -96,14 +103,27 @@ def _longest_wait(stamps: list[float], epochs: int) -> float:
     return statistics.median(max(waits[start - 2 : start + 1]) for start in range(length, len(stamps), length))
 
 
+def _again_and_again(loop: Any, work: _Work, fits: int, turn: Turn) -> Weights:
+    for _ in range(fits):
+        loop(mlp := MLP(turn), work)
+    turn()
+    return mlp.state_dict()
+
+
 def in_memory(device: str, effort: float) -> Iterator[Finding]:
-    ours, theirs = _in_turn(_Work(images(), images("val"), 3, 0, device), max(round(5 * effort), 1))
-    yield Finding("A fit on Fashion-MNIST in memory", ours[0], theirs[0], "s", BESIDE, 0.8)
+    """A block of turns is one whole fit: from its first iteration to that of the next."""
+    work, turns = _Work(images(), images("val"), 3, 0, device), 60
+    iterations, fits = work.epochs * math.ceil(len(work.train) / BATCH_SIZE), 1 + max(round(7 * effort), 1)
+    loops = {loop.__name__: partial(_again_and_again, loop, work, fits) for loop in (_ours, _by_hand)}
+    ours, theirs = take_turns(loops, iterations // turns, block=turns).values()
+    require_same(ours.weights, theirs.weights, "kubetrain")
+    usual = iterations * statistics.median(theirs.seconds)
+    yield Finding("A fit on Fashion-MNIST in memory", usual * ours.ratio_to(theirs), usual, "s", BESIDE, 0.8)
 
 
 def with_workers(device: str, effort: float) -> Iterator[Finding]:
     work = _Work(Costly(images(), 1280), Costly(images("val"), 256), 5, 2, device)
-    ours, theirs = _in_turn(work, max(round(5 * effort), 1))
+    ours, theirs = _one_after_the_other(work, max(round(5 * effort), 1))
     yield Finding("A fit on costly samples, with two loader workers", ours[0], theirs[0], "s", BESIDE, 1)
-    ours, theirs = _in_turn(work._replace(val=None), max(round(2 * effort), 1))
+    ours, theirs = _one_after_the_other(work._replace(val=None), max(round(2 * effort), 1))
     yield Finding("Its longest wait at an epoch's start", 1e3 * ours[1], 1e3 * theirs[1], "ms", BESIDE, 1)

@@ -1,5 +1,6 @@
 """What an iteration may cost, counted and not timed; and that saving on it changes nothing that users see."""
 
+import contextlib
 import itertools
 import random
 import warnings
@@ -14,7 +15,7 @@ import kubetrain as kt
 from kubetrain.conformance.ranks import on_ranks
 from kubetrain.strategies.world import World
 from kubetrain.training.means import Means
-from tests.support.tasks import Line, fit, log_of
+from tests.support.tasks import Line, fit, log_of, sigterm_at
 
 LENGTH = {"params": {"size": 64}, "iterations": 6}
 
@@ -103,15 +104,50 @@ def test_the_collectives_of_an_iteration(settings, expected, tmp_path):
 
 
 @pytest.mark.slow
-def test_an_extension_that_only_one_rank_has_stops_all_at_that_iteration():
-    def train():
-        trainer = kt.Trainer(Line, batch_size=8, **LENGTH)
+@pytest.mark.parametrize(("added", "end"), [("before", 3), ("on initializing", 3), ("midway", 4)])
+def test_an_extension_that_only_one_rank_has_stops_all_together(added, end):
+    def add(trainer):
         if trainer.rank == 1:
             trainer.extend(lambda trainer: trainer.stop(), trigger=(3, "iteration"))
+
+    def train():
+        trainer = kt.Trainer(Line, batch_size=8, **LENGTH)
+        if added == "before":
+            add(trainer)
+        elif added == "midway":
+            trainer.extend(add, trigger="once")
+        else:
+            trainer.extend(kt.make_extension("once", initializer=add)(lambda _: None))
         trainer.fit()
         return trainer.iteration
 
-    assert on_ranks(train, 2) == [3, 3]
+    assert on_ranks(train, 2) == [end, end]
+
+
+def test_what_a_plugins_context_and_loss_weight_draw_is_the_same_after_a_resume(tmp_path):
+    def draws_of(*runs):
+        draws = []
+
+        class Drawing(kt.Plugin):
+            def connect(self, model, *args, **kwargs):
+                pass
+
+            @contextlib.contextmanager
+            def train_step_context(self):
+                draws.append(random.random())
+                yield
+
+        class Weighing(Line):
+            def loss_weight(self, batch):
+                draws.append(random.random())
+                return 1
+
+        for settings in runs:
+            fit(Weighing, plugins=[Drawing()], **settings)
+        return draws
+
+    resumed = draws_of({"output": tmp_path, "extensions": [sigterm_at(2)]}, {"output": tmp_path})
+    assert (resumed, len(set(resumed))) == (draws_of({}), 12)
 
 
 def test_names_that_come_and_go_do_not_make_the_collective_ever_longer():

@@ -9,11 +9,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils.data import Dataset, Subset, TensorDataset, default_collate
 
+import kubetrain as kt
 from kubetrain.data.gather import can_gather, gather
 from kubetrain.data.order import IndexOrder, Position
 from kubetrain.data.permutation import MOST_HELD, Permutation
 from kubetrain.data.transfer import transfer
-from tests.support.tasks import Line, assert_same, at, crash_at, fit, points
+from tests.support.tasks import Line, assert_same, fit, points
 
 
 @settings(derandomize=True, max_examples=15, deadline=None, database=None)
@@ -90,22 +91,45 @@ def test_a_subclass_is_asked_for_each_sample_even_inside_a_subset(workers):
     assert fit(task, epochs=1, shuffle=False, loader_workers=workers).task.seen == [[1, 6]]
 
 
+def test_a_subset_whose_indices_are_rows_is_asked_for_each_sample():
+    assert not can_gather(Subset(points(9), torch.tensor([[1], [2]])))
+    assert not can_gather(Subset(points(9), [[1, 2], [3, 4]]))
+
+
+class Signed(TensorDataset):
+    def __getitem__(self, index):
+        return *super().__getitem__(index), os.getpid()
+
+
 class Loaders(Line):
     """Notes which processes have loaded its samples."""
 
     def __init__(self):
-        super().__init__(evaluates=True)
+        super().__init__()
         self.loaders = {True: set(), False: set()}
 
-    def collate(self, samples):
-        return [*default_collate(samples), os.getpid()]
+    def train_data(self):
+        return Signed(*points(7).tensors)
+
+    val_data = train_data
 
     def compute_loss(self, batch):
-        self.loaders[self.training].add(batch[3])
+        self.loaders[self.training].update(batch[3].tolist())
+        if len(self.seen) == getattr(self, "crashes_after", None) and self.training:
+            raise RuntimeError("crash")
         return super().compute_loss(batch)
 
-    def test_data(self):
-        return None
+
+def test_validation_sees_what_an_extension_has_done_to_its_data():
+    task, data, means = Line(), points(7), []
+    task.val_data = lambda: data
+
+    def shift(trainer):
+        means.append(trainer.observation["val_index"])
+        data.tensors = (*data.tensors[:2], data.tensors[2] + 1)
+
+    fit(task, epochs=3, loader_workers=1, extensions=[kt.make_extension((1, "epoch"))(shift)])
+    assert means == [3, 4, 5]
 
 
 def test_the_same_workers_load_every_epoch_and_every_validation_and_then_end():
@@ -118,8 +142,9 @@ def test_the_same_workers_load_every_epoch_and_every_validation_and_then_end():
 
 def test_workers_end_with_a_run_that_fails():
     task = Loaders()
+    task.crashes_after = 1
     with pytest.raises(RuntimeError, match="crash"):
-        fit(task, loader_workers=1, validation={"trigger": at(1)}, extensions=[crash_at(2)])
+        fit(task, loader_workers=1)
     loaders = task.loaders[True] | task.loaders[False]
     assert len(loaders) == 2
     assert not loaders & {each.pid for each in multiprocessing.active_children()}

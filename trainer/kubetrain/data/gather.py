@@ -6,11 +6,15 @@ import torch
 from torch import Tensor
 from torch.utils.data import Subset, TensorDataset
 
+from kubetrain.data.transfer import transfer
+
 
 def can_gather(dataset: Any) -> bool:
     """Not from subclasses, which may augment in `__getitem__`."""
     if type(dataset) is Subset:
-        return can_gather(dataset.dataset)
+        indices = dataset.indices
+        are_numbers = indices.ndim == 1 if hasattr(indices, "ndim") else type(next(iter(indices), 0)) is int
+        return are_numbers and can_gather(dataset.dataset)
     tensors = dataset.tensors if type(dataset) is TensorDataset else [dataset]
     return all(type(each) is Tensor and each.layout is torch.strided and not each.is_nested for each in tensors)
 
@@ -18,9 +22,11 @@ def can_gather(dataset: Any) -> bool:
 def gather(dataset: Any, indices: Tensor) -> Any:
     """What `default_collate` would make of those samples."""
     if type(dataset) is TensorDataset:
-        return [each.index_select(0, indices if each.is_cpu else indices.to(each.device)) for each in dataset.tensors]
+        return [
+            each.index_select(0, indices if each.is_cpu else transfer(indices, each.device)) for each in dataset.tensors
+        ]
     if type(dataset) is Tensor:
-        return dataset.index_select(0, indices.to(dataset.device))
+        return dataset.index_select(0, transfer(indices, dataset.device))
     if isinstance(dataset.indices, Tensor):
         chosen = dataset.indices[indices].long()
     else:

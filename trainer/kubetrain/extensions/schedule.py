@@ -42,6 +42,7 @@ class Schedule:
     def __init__(self) -> None:
         self.entries: list[Entry] = []
         self._need_shared_reports: set[str] = set()
+        self._compared: set[str] = set()
         self._fires_alike = True
         self.cut_short: str | None = None
         """The extension that has started but not ended. It and those after it are still owed this iteration."""
@@ -84,12 +85,16 @@ class Schedule:
     def initialize(self, trainer: "Trainer") -> None:
         # A trigger of the user's own must see the same names on all ranks, to take the same decision.
         own = {each.name for each in self.entries if each.has_own_trigger and trainer.world_size > 1}
-        firings = [firing_of(each.trigger) for each in self.entries if each.is_addition or each.has_own_trigger]
-        of_ranks = trainer.strategy.world.gather((own, firings))
-        self._need_shared_reports = own.intersection(*(names for names, _ in of_ranks))
-        self._fires_alike = all(each == firings and None not in each for _, each in of_ranks)
+        self._need_shared_reports = own.intersection(*trainer.strategy.world.gather(own))
         for hook in self._hooks("initialize"):
             hook(trainer)
+
+    def compare_with_other_ranks(self, trainer: "Trainer") -> None:
+        """So that `run` can tell, with no collective, when the user's code has run on any of them."""
+        users = [each for each in self.entries if each.is_addition or each.has_own_trigger]
+        firings = [firing_of(each.trigger) for each in users]
+        self._compared = {each.name for each in users}
+        self._fires_alike = all(each == firings and None not in each for each in trainer.strategy.world.gather(firings))
 
     def keep_in_step(self, trainer: "Trainer", wait_for_all: Callable[[], None]) -> None:
         """For a rescue: no rank starts one of the user's extensions before all have ended the one before.
@@ -121,7 +126,7 @@ class Schedule:
             # The run's last evaluation comes in its turn, so that the extensions after it see the result.
             if entry.trigger(trainer) or (is_last and entry.evaluates):
                 self.has_fired = True
-                has_run_additions |= entry.is_addition
+                has_run_additions |= entry.name in self._compared
                 self._call(entry, trainer)
         self.cut_short, self.has_fired = None, True
         return has_run_additions

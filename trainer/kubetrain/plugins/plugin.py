@@ -53,3 +53,8 @@ def hooks_named(name: str, plugins: Sequence[Plugin]) -> list[Any]:
     """The plugins' methods of that name, without those that would do nothing."""
     hooks = [getattr(plugin, name) for plugin in plugins]
     return [hook for hook in hooks if getattr(hook, "__func__", None) is not getattr(Plugin, name)]
+
+
+def is_ours(code: object) -> bool:
+    """Whether a function, or an object's class, is kubetrain's own, and so known to have no surprises."""
+    return str(getattr(code, "__module__", "")).startswith("kubetrain.")

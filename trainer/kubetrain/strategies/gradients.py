@@ -29,8 +29,8 @@ _verdict = _Verdict()
 
 def local_part(tensor: Tensor) -> Tensor:
     """The elements that this rank holds, as a plain dense tensor that shares their memory."""
-    if type(tensor) is not Tensor and hasattr(tensor, "to_local"):
-        tensor = tensor.detach().to_local()  # type: ignore[attr-defined]
+    if type(tensor) is not Tensor and hasattr(tensor, "_local_tensor"):  # `to_local` takes ten times as long.
+        tensor = tensor._local_tensor.detach()
     return tensor._values() if tensor.is_sparse else tensor
 
 

@@ -57,6 +57,7 @@ class Fit:
     def _loop(self) -> None:
         trainer, parts, run = self._trainer, self._parts, self._run
         update = self._update = Update(parts, run, self._stop)
+        self._extensions.compare_with_other_ranks(trainer)
         pulse.begin(run.position.iteration, Stage.FIRST_ITERATION)
         self._extensions.catch_up(trainer, is_last=parts.length.is_reached(run.position))
         self._vote()

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 
 from kubetrain.api.errors import MisconfigurationException
 from kubetrain.data.batches import Batch, Batches
-from kubetrain.data.seeds import derive, seed_device
+from kubetrain.data.seeds import derive, seed_device, seed_host
 from kubetrain.data.transfer import transfer
-from kubetrain.plugins.plugin import hooks_named
+from kubetrain.plugins.plugin import hooks_named, is_ours
 from kubetrain.reporting import destination
 from kubetrain.training.assembly import Assembly
 from kubetrain.training.buffers import BufferCopy
@@ -36,6 +36,7 @@ class Passes:
         self._devices, self._is_training = parts.strategy.world.devices, stage == "train"
         self._weigh = defined(parts.task, "loss_weight")
         self._contexts = hooks_named(f"{stage}_step_context", parts.plugins)
+        self._contexts_may_draw = not all(map(is_ours, self._contexts))
         self._transfers = parts.strategy.device.type != "cpu" or len(parts.objectives) > 1
         self._before_filler = BufferCopy(parts.task)
         self._plans_by_size: dict[int, Plan] = {}
@@ -69,7 +70,7 @@ class Passes:
         total = None
         for number, weight in micro_batches:
             data = batch.micro_batches[number] if weight else self._batches.fetch.micro_batch(batch.draw, number)
-            value, reported = self._call(loss, data, number, derive(self._batches.seed, *place, number))
+            value, reported = self._call(loss, data, number, place)
             self._record(name, value, reported, weight)
             if (factor := weight * scale) != 1:
                 value = (value.float() if value.element_size() < 4 else value) * factor
@@ -93,6 +94,7 @@ class Passes:
     def _weights(self, batch: Batch) -> list[float]:
         weights = [0.0] * len(self._batches.layout.cut(batch.draw.size).spans)
         for number, data in batch.micro_batches.items():
+            seed_host(derive(self._batches.seed, "weight", batch.end.iteration, number))
             weights[number] = float(self._weigh(data))
             if not 0 <= weights[number] < math.inf:
                 raise MisconfigurationException(f"loss_weight() returned {weights[number]}. It must be 0 or more.")
@@ -105,8 +107,9 @@ class Passes:
             yield
         self._before_filler.put_back()
 
-    def _call(self, loss: Loss, data: Any, number: int, seed: int) -> tuple[Tensor, dict[str, Any]]:
+    def _call(self, loss: Loss, data: Any, number: int, place: tuple[Any, ...]) -> tuple[Tensor, dict[str, Any]]:
         device = self._devices[lane := number % len(self._devices)]
+        seed = derive(self._batches.seed, *place, number)
         if self._transfers:
             data = transfer(data, device)
         reported: dict[str, Any] = {}
@@ -118,6 +121,8 @@ class Passes:
             with contextlib.ExitStack() as stack:
                 if lane:
                     stack.enter_context(self._strategy.on_lane(lane))
+                if self._contexts_may_draw:
+                    seed_device(derive(self._batches.seed, *place, "context"), device)
                 for context in self._contexts:
                     stack.enter_context(context())
                 seed_device(seed, device)

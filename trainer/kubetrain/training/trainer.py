@@ -16,6 +16,7 @@ from kubetrain.api.spec.pods import PodFields
 from kubetrain.data.seeds import generators_kept, seed_everything
 from kubetrain.extensions.schedule import Schedule
 from kubetrain.extensions.triggers import TriggerLike
+from kubetrain.plugins.plugin import is_ours
 from kubetrain.reporting import Observation
 from kubetrain.strategies.selection import select
 from kubetrain.strategies.strategy import Strategy
@@ -30,7 +31,7 @@ from kubetrain.training.run import Run
 from kubetrain.training.settings import extension_from, plugin_from, read_settings
 from kubetrain.training.state import HasTrainerState, trainer_state
 from kubetrain.training.stop import StopVote
-from kubetrain.training.task import Task
+from kubetrain.training.task import Task, defined
 
 
 class Trainer(HasTrainerState):
@@ -183,6 +184,12 @@ class Trainer(HasTrainerState):
             with strategy.building():
                 return task(**arguments)
 
+    @property
+    def _is_data_settled(self) -> bool:
+        """Loader workers hold copies of the task and the data, which the user's own code might leave behind."""
+        hooks = [*self._parts.plugins, *self._extensions.of_type(object)]
+        return not defined(self.task, "collate") and all(map(is_ours, hooks))
+
     def _evaluate(self, stage: str, *, keeps_workers: bool = False) -> dict[str, float]:
         with generators_kept(self.device):
             self._parts.connect(self._run.position)
@@ -190,5 +197,5 @@ class Trainer(HasTrainerState):
             try:
                 return evaluate(self._parts, batches, stage, self._stop) if batches else {}
             finally:
-                if batches and not keeps_workers:
+                if batches and not (keeps_workers and self._is_data_settled):
                     batches.close()

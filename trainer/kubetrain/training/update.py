@@ -9,7 +9,7 @@ from kubetrain.api.errors import NonFiniteError
 from kubetrain.data.batches import Batch
 from kubetrain.data.seeds import derive, seed_device
 from kubetrain.extensions.pulse import pulse
-from kubetrain.plugins.plugin import hooks_named
+from kubetrain.plugins.plugin import hooks_named, is_ours
 from kubetrain.strategies.shortcuts import is_only_torch
 from kubetrain.training.assembly import Assembly
 from kubetrain.training.buffers import BufferCopy
@@ -29,8 +29,7 @@ class Update:
         self._passes = Passes(parts, parts.train_batches, "train")
         self._before_step = hooks_named("pre_optimizer_step", parts.plugins)
         self._after_step = hooks_named("post_optimizer_step", parts.plugins)
-        is_ours = type(parts.strategy).__module__.startswith("kubetrain.")
-        self._may_draw = bool(self._before_step or self._after_step or parts.schedules.schedulers or not is_ours)
+        self._may_draw = bool(parts.schedules.schedulers) or not all(map(is_ours, parts.plugins))
         self._before_objective = BufferCopy(parts.task)
         self._has_touched_buffers = False
         self._clock_start = time.monotonic() - run.counts.elapsed

@@ -50,14 +50,15 @@ class _Work(NamedTuple):
     epochs: int
     workers: int
     device: str
+    batch_size: int = BATCH_SIZE
 
 
 @heap_kept()  # What the trainer does for itself.
 def _by_hand(mlp: MLP, work: _Work) -> None:
     options = {"num_workers": work.workers, "persistent_workers": work.workers > 0, "pin_memory": work.device == "cuda"}
     order, optimizer, losses = torch.Generator(), mlp.to(work.device).make_optimizer(), []
-    loader = DataLoader(work.train, BATCH_SIZE, sampler=RandomSampler(work.train, generator=order), **options)
-    val_loader = DataLoader(work.val, BATCH_SIZE, **options) if work.val else ()
+    loader = DataLoader(work.train, work.batch_size, sampler=RandomSampler(work.train, generator=order), **options)
+    val_loader = DataLoader(work.val, work.batch_size, **options) if work.val else ()
     for epoch in range(work.epochs):
         order.manual_seed(derive(0, "order", epoch))  # The trainer's order, so that the weights can be compared.
         mlp.train()
@@ -76,7 +77,8 @@ def _by_hand(mlp: MLP, work: _Work) -> None:
 
 def _ours(mlp: MLP, work: _Work) -> None:
     with contextlib.redirect_stderr(io.StringIO()):
-        fit(Classify(mlp, work.train, work.val), work.device, epochs=work.epochs, loader_workers=work.workers)
+        settings = {"epochs": work.epochs, "batch_size": work.batch_size, "loader_workers": work.workers}
+        fit(Classify(mlp, work.train, work.val), work.device, **settings)
 
 
 def _one_after_the_other(work: _Work, rounds: int) -> list[tuple[float, float]]:
@@ -112,13 +114,16 @@ def _again_and_again(loop: Any, work: _Work, fits: int, turn: Turn) -> Weights:
 
 def in_memory(device: str, effort: float) -> Iterator[Finding]:
     """A block of turns is one whole fit: from its first iteration to that of the next."""
-    work, turns = _Work(images(), images("val"), 3, 0, device), 60
-    iterations, fits = work.epochs * math.ceil(len(work.train) / BATCH_SIZE), 1 + max(round(7 * effort), 1)
-    loops = {loop.__name__: partial(_again_and_again, loop, work, fits) for loop in (_ours, _by_hand)}
-    ours, theirs = take_turns(loops, iterations // turns, block=turns).values()
-    require_same(ours.weights, theirs.weights, "kubetrain")
-    usual = iterations * statistics.median(theirs.seconds)
-    yield Finding("A fit on Fashion-MNIST in memory", usual * ours.ratio_to(theirs), usual, "s", BESIDE, 0.8)
+    turns, fits = 30, 1 + max(round(7 * effort), 1)
+    # The gain is for each sample and the trainer's cost for each batch. The target is for the example's batch size.
+    for batch_size, target in ((128, 0.8), (64, None)):
+        work = _Work(images(), images("val"), 3, 0, device, batch_size)
+        iterations = work.epochs * math.ceil(len(work.train) / batch_size)
+        loops = {loop.__name__: partial(_again_and_again, loop, work, fits) for loop in (_ours, _by_hand)}
+        ours, theirs = take_turns(loops, iterations // turns, block=turns).values()
+        require_same(ours.weights, theirs.weights, "kubetrain")
+        measure, usual = f"A fit on Fashion-MNIST in memory, batches of {batch_size}", statistics.median(theirs.seconds)
+        yield Finding(measure, iterations * usual * ours.ratio_to(theirs), iterations * usual, "s", BESIDE, target)
 
 
 def with_workers(device: str, effort: float) -> Iterator[Finding]:

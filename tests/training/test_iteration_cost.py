@@ -13,6 +13,8 @@ from torch.overrides import TorchFunctionMode
 
 import kubetrain as kt
 from kubetrain.conformance.ranks import on_ranks
+from kubetrain.strategies import world as world_module
+from kubetrain.strategies.gradients import unscale_and_check
 from kubetrain.strategies.world import World
 from kubetrain.training.means import Means
 from tests.support.tasks import Line, fit, log_of, sigterm_at
@@ -197,6 +199,27 @@ def test_a_step_that_was_replaced_on_torchs_class_is_called(monkeypatch):
     torch.optim.SGD.step.hooked = True
     fit()
     assert len(steps) == 6
+
+
+@pytest.mark.parametrize("size", [3, 2**16])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
+@pytest.mark.parametrize(("last", "is_finite"), [(3e38, True), (torch.inf, False), (torch.nan, False), (1, True)])
+def test_the_finite_check_finds_any_one_element_and_is_not_fooled_by_a_sum(size, dtype, last, is_finite):
+    gradient = torch.tensor([3e38] * (size - 1) + [last], dtype=dtype)
+    assert (float(unscale_and_check([torch.ones(2**16), gradient], 1.0)) == 0) == is_finite
+
+
+@pytest.mark.slow
+def test_many_ranks_sum_as_few_do():
+    def sums():
+        world, totals = World.of_this_process("cpu", 1), []
+        world.join()
+        for world_module._MOST_GATHERED in (8, 2):
+            world.sum_with_next([10.0], totals.append)
+            totals.append(world.sum([world.rank, 0.5]))
+        return totals
+
+    assert on_ranks(sums, 3) == [[[30], [3, 1.5]] * 2] * 3
 
 
 def test_a_profiler_sees_the_step():

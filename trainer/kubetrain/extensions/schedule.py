@@ -3,39 +3,18 @@
 import logging
 import zlib
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from kubetrain.api.errors import MisconfigurationException
 from kubetrain.data.seeds import derive, seed_device
-from kubetrain.extensions.evaluation import Evaluation
+from kubetrain.extensions.entry import Entry, free_name
 from kubetrain.extensions.extension import Extension
-from kubetrain.extensions.triggers import Trigger, TriggerLike, firing_of, is_built_in, make_trigger
+from kubetrain.extensions.triggers import TriggerLike, firing_of, make_trigger
 
 if TYPE_CHECKING:
     from kubetrain.training.trainer import Trainer
 
 log = logging.getLogger("kubetrain")
-
-
-@dataclass(slots=True)
-class Entry:
-    name: str
-    extension: Any
-    trigger: Trigger
-    priority: float
-    is_default: bool
-    is_addition: bool
-    """Whether it is of no default's class, and so might draw random numbers, stop the run or change the model."""
-    has_own_trigger: bool = field(init=False)
-    evaluates: bool = field(init=False)
-    is_routine: bool = field(init=False)
-    """Whether it runs on every iteration, and needs nothing done around it."""
-
-    def __post_init__(self) -> None:
-        self.has_own_trigger, self.evaluates = not is_built_in(self.trigger), isinstance(self.extension, Evaluation)
-        always = firing_of(self.trigger) == firing_of(make_trigger(Extension.trigger))
-        self.is_routine = always and not (self.is_addition or self.evaluates)
 
 
 class Schedule:
@@ -69,7 +48,7 @@ class Schedule:
             )
         kept = [each for each in self.entries if not (each.is_default and isinstance(extension, type(each.extension)))]
         entry = Entry(
-            _free_name(extension, name or getattr(extension, "name", None), {each.name for each in kept}),
+            free_name(extension, name or getattr(extension, "name", None), {each.name for each in kept}),
             extension,
             make_trigger(getattr(extension, "trigger", Extension.trigger) if trigger is None else trigger),
             getattr(extension, "priority", Extension.priority) if priority is None else priority,
@@ -204,11 +183,3 @@ def _share_reports(trainer: "Trainer") -> None:
     if not world.all_have(zlib.crc32(repr(sorted(observation)).encode())):
         for of_rank in world.gather(dict(observation)):
             observation.update({name: value for name, value in of_rank.items() if name not in observation})
-
-
-def _free_name(extension: Any, chosen: str | None, taken: set[str]) -> str:
-    if chosen in taken:
-        raise MisconfigurationException(f'There is already an extension named "{chosen}". Give this one another name.')
-    base = chosen or getattr(extension, "default_name", getattr(extension, "__name__", type(extension).__name__))
-    candidates = (f"{base}_{number}" if number else str(base) for number in range(len(taken) + 1))
-    return next(name for name in candidates if name not in taken)

@@ -1,5 +1,6 @@
 """What happens to gradients between the backward pass and the step, whether or not they are sharded."""
 
+import math
 import threading
 from collections.abc import Callable, Sequence
 
@@ -8,6 +9,8 @@ from torch import Tensor
 
 from kubetrain.api.enums import GradClipAlgorithmType
 from kubetrain.api.spec.training import GradientClip
+
+_LEAST_SUMMED = 2**15
 
 
 class _Verdict(threading.local):
@@ -18,9 +21,18 @@ class _Verdict(threading.local):
             self._found, self._one = torch.tensor([0, 1], dtype=torch.float32, device="cpu").split(1)
         self._number = self._found.numpy().data
 
-    def on(self, gradients: Sequence[Tensor]) -> float:
+    def on(self, gradients: Sequence[Tensor]) -> float | None:
+        """None unless they are all plain, dense, fp32 and on the CPU."""
+        unsure = []
+        for each in gradients:
+            if type(each) is not Tensor or not each.is_cpu or each.dtype is not torch.float32 or each.is_sparse:
+                return None
+            # A sum only reads, where the kernel also writes. Finite numbers can overflow it, so it can only acquit.
+            if each.numel() < _LEAST_SUMMED or not math.isfinite(each.sum().item()):
+                unsure.append(each)
         self._number[0] = 0.0
-        torch._amp_foreach_non_finite_check_and_unscale_(list(gradients), self._found, self._one)
+        if unsure:
+            torch._amp_foreach_non_finite_check_and_unscale_(unsure, self._found, self._one)
         return float(self._number[0])
 
 
@@ -38,11 +50,8 @@ def unscale_and_check(gradients: Sequence[Tensor], scale: float) -> Tensor | flo
     """Divide by `scale` in place. The result is above zero if any element here is not finite."""
     if not gradients:
         return 0.0
-    if scale == 1 and all(
-        type(each) is Tensor and each.is_cpu and each.dtype is torch.float32 and not each.is_sparse
-        for each in gradients
-    ):
-        return _verdict.on(gradients)
+    if scale == 1 and (verdict := _verdict.on(gradients)) is not None:
+        return verdict
     parts = [local_part(gradient) for gradient in gradients]
     device, fused, others = parts[0].device, list[Tensor](), list[Tensor]()
     for part in parts:

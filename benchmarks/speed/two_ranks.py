@@ -82,7 +82,7 @@ def measure(device: str, effort: float) -> Iterator[Finding]:
         print("Left out: two ranks need two GPUs.")
         return
     GPT().prepare()
-    iterations = max(round(200 * effort), 6)
+    iterations = max(round(400 * effort), 6)
     for strategy, name in (("ddp", "DDP"), ("fsdp", "FSDP2")):
         with tempfile.TemporaryDirectory() as output:
             loops = {

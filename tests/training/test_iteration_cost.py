@@ -13,7 +13,6 @@ from torch.overrides import TorchFunctionMode
 
 import kubetrain as kt
 from kubetrain.conformance.ranks import on_ranks
-from kubetrain.strategies import world as world_module
 from kubetrain.strategies.gradients import unscale_and_check
 from kubetrain.strategies.world import World
 from kubetrain.training.means import Means
@@ -210,16 +209,14 @@ def test_the_finite_check_finds_any_one_element_and_is_not_fooled_by_a_sum(size,
 
 
 @pytest.mark.slow
-def test_many_ranks_sum_as_few_do():
+def test_numbers_that_wait_for_the_next_sum_come_with_it_once():
     def sums():
         world, totals = World.of_this_process("cpu", 1), []
         world.join()
-        for world_module._MOST_GATHERED in (8, 2):
-            world.sum_with_next([10.0], totals.append)
-            totals.append(world.sum([world.rank, 0.5]))
-        return totals
+        world.sum_with_next([10.0], totals.append)
+        return [world.sum([world.rank, 0.5]), world.sum([1]), totals]
 
-    assert on_ranks(sums, 3) == [[[30], [3, 1.5]] * 2] * 3
+    assert on_ranks(sums, 3) == [[[3, 1.5], [3], [[30]]]] * 3
 
 
 def test_a_profiler_sees_the_step():

@@ -47,14 +47,14 @@ class Schedule:
                 f"{extension!r} is not an extension. Pass an instance of Extension, or a function of the trainer."
             )
         kept = [each for each in self.entries if not (each.is_default and isinstance(extension, type(each.extension)))]
+        default_classes = {type(each.extension) for each in self.entries if each.is_default}
         entry = Entry(
             free_name(extension, name or getattr(extension, "name", None), {each.name for each in kept}),
             extension,
             make_trigger(getattr(extension, "trigger", Extension.trigger) if trigger is None else trigger),
             getattr(extension, "priority", Extension.priority) if priority is None else priority,
             is_default,
-            not is_default
-            and all(type(extension) is not type(each.extension) for each in self.entries if each.is_default),
+            is_addition=not is_default and type(extension) not in default_classes,
         )
         self.entries = sorted([*kept, entry], key=lambda each: -each.priority)
 

@@ -14,9 +14,6 @@ import torch.distributed as dist
 from kubetrain.api.errors import MisconfigurationException
 from kubetrain.strategies import mig
 
-_MOST_GATHERED = 8
-"""Up to so many ranks gather what they sum, which takes half the messages of gloo's reduction."""
-
 T = TypeVar("T")
 
 
@@ -80,12 +77,7 @@ class World:
             return list(numbers)
         (waiting, receive), self._waiting = self._waiting or ((), None), None
         tensor = torch.tensor([*numbers, *waiting], dtype=torch.float64, device="cpu")
-        if self.size <= _MOST_GATHERED:
-            of_ranks = tensor.new_empty(self.size, len(tensor))
-            dist.all_gather(list(of_ranks), tensor, group=self._host_group)
-            tensor = functools.reduce(torch.add, of_ranks)  # In rank order, so that all get the same last bit.
-        else:
-            dist.all_reduce(tensor, group=self._host_group)
+        dist.all_reduce(tensor, group=self._host_group)
         totals = tensor.tolist()
         if receive:
             receive(totals[len(numbers) :])

@@ -12,11 +12,12 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.overrides import TorchFunctionMode
 
 import kubetrain as kt
+from kubetrain.conformance.plain_loop import train_plainly
 from kubetrain.conformance.ranks import on_ranks
 from kubetrain.strategies.gradients import unscale_and_check
 from kubetrain.strategies.world import World
 from kubetrain.training.means import Means
-from tests.support.tasks import Line, fit, log_of, sigterm_at
+from tests.support.tasks import Line, assert_same, fit, log_of, sigterm_at, weights_of
 
 LENGTH = {"params": {"size": 64}, "iterations": 6}
 
@@ -76,6 +77,12 @@ def test_an_iteration_waits_for_a_gpu_once(settings, tmp_path):
     assert waits == [1, 1, 1]
 
 
+class Blocks(Line):
+    def __init__(self, size: int):
+        super().__init__(size)
+        self.net = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 1))
+
+
 class Weighed(Line):
     def loss_weight(self, batch):
         return len(batch[0])
@@ -95,6 +102,8 @@ class Weighed(Line):
         ({"strategy": "ddp", "extensions": [{"type": "ProgressBar"}]}, [3, 3, 3]),
         # The weights, the gradients, and ours.
         ({"strategy": "fsdp"}, [3, 3, 3]),
+        # For each of two blocks, its weights twice and its gradients; and ours.
+        ({"strategy": "fsdp", "task": Blocks}, [7, 7, 7]),
     ],
 )
 def test_the_collectives_of_an_iteration(settings, expected, tmp_path):
@@ -217,6 +226,18 @@ def test_numbers_that_wait_for_the_next_sum_come_with_it_once():
         return [world.sum([world.rank, 0.5]), world.sum([1]), totals]
 
     assert on_ranks(sums, 3) == [[[3, 1.5], [3], [[30]]]] * 3
+
+
+@pytest.mark.parametrize("name", ["SGD", "AdamW", "Adagrad", "RMSprop", "Adafactor", "NAdam"])
+def test_torchs_optimizers_step_as_they_do_in_a_plain_loop(name):
+    class Optimized(Line):
+        def make_optimizer(self):
+            return getattr(torch.optim, name)(self.parameters(), 0.01)
+
+    torch.manual_seed(0)
+    expected = train_plainly(Optimized(), batch_size=8, epochs=2)
+    assert_same(weights_of(fit(Optimized, shuffle=False)), dict(expected))
+    assert torch.is_grad_enabled()
 
 
 def test_a_profiler_sees_the_step():

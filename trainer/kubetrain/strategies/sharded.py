@@ -101,12 +101,15 @@ class FullyShardedStrategy(Strategy):
         """Ranks that call different blocks of one shape would gather each other's weights, and nothing would say so."""
         self._called = []
         loss: Tensor = self._root(forward)
-        if len(self._units) > 1 and not self.world.all_have(hash(tuple(self._called))):
-            raise self.refusal(
-                "needs all ranks to call the same blocks in the same order. In the option `blocks`, name only classes "
-                "that every micro-batch calls, or write [] to shard the model as one."
-            )
+        if len(self._units) > 1:
+            self.world.require_same(hash(tuple(self._called)), self._blocks_differ)  # Known before any step.
         return loss
+
+    def _blocks_differ(self) -> Exception:
+        return self.refusal(
+            "needs all ranks to call the same blocks in the same order. In the option `blocks`, name only classes "
+            "that every micro-batch calls, or write [] to shard the model as one."
+        )
 
     def _make_mesh(self) -> Any:
         return torch.distributed.init_device_mesh(self.device.type, (self.world.size,))

@@ -5,7 +5,7 @@ import datetime
 import functools
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import torch
@@ -28,7 +28,7 @@ class World:
     local_rank: int = 0
     local_size: int = 1
     _host_group: Any = None
-    _waiting: tuple[Sequence[float], Callable[[list[float]], None]] | None = None
+    _waiting: list[tuple[Sequence[float], Callable[[list[float]], None]]] = field(default_factory=list)
 
     @staticmethod
     def is_launched() -> bool:
@@ -75,12 +75,13 @@ class World:
     def sum(self, numbers: Sequence[float]) -> list[float]:
         if self.size == 1:
             return list(numbers)
-        (waiting, receive), self._waiting = self._waiting or ((), None), None
-        tensor = torch.tensor([*numbers, *waiting], dtype=torch.float64, device="cpu")
+        waiting, self._waiting = self._waiting, []
+        everything = [*numbers, *(number for more, _ in waiting for number in more)]
+        tensor = torch.tensor(everything, dtype=torch.float64, device="cpu")
         dist.all_reduce(tensor, group=self._host_group)
-        totals = tensor.tolist()
-        if receive:
-            receive(totals[len(numbers) :])
+        totals, start = tensor.tolist(), len(numbers)
+        for more, receive in waiting:
+            receive(totals[start : (start := start + len(more))])
         return totals[: len(numbers)]
 
     def sum_with_next(self, numbers: Sequence[float], receive: Callable[[list[float]], None]) -> None:
@@ -88,7 +89,7 @@ class World:
         if self.size == 1:
             receive(list(numbers))
         else:
-            self._waiting = numbers, receive
+            self._waiting.append((numbers, receive))
 
     def barrier(self) -> None:
         """Waits for as long as a download or an export may take, which is longer than any step."""
@@ -97,9 +98,18 @@ class World:
 
     def all_have(self, number: int) -> bool:
         """Whether the number is the same on all ranks, but for a chance of one in a million."""
-        number %= 2**20
-        total, squares = self.sum([number, number**2])
-        return total == self.size * number and squares == self.size * number**2
+        own = _powers_of(number)
+        return self.sum(own) == [self.size * each for each in own]
+
+    def require_same(self, number: int, refusal: Callable[[], Exception]) -> None:
+        """Like `all_have`, with no collective: if the ranks differ, the next call of `sum` raises on all of them."""
+        own = _powers_of(number)
+
+        def compare(totals: list[float]) -> None:
+            if totals != [self.size * each for each in own]:
+                raise refusal()
+
+        self.sum_with_next(own, compare)
 
     def any(self, flag: bool) -> bool:
         return self.sum([flag])[0] > 0
@@ -124,6 +134,11 @@ class World:
         if shared_refusal:
             raise refusal or shared_refusal
         return shared
+
+
+def _powers_of(number: int) -> list[int]:
+    """Small enough to be summed exactly. The mean of the squares is the square of the mean only for equal numbers."""
+    return [number % 2**20, (number % 2**20) ** 2]
 
 
 def _leave() -> None:

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from kubetrain.api.errors import MisconfigurationException
 from kubetrain.data.batches import Batch, Batches
@@ -134,9 +134,9 @@ class Passes:
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             found = f"a tensor of shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
             raise MisconfigurationException(f"The loss function must return a tensor with one element, not {found}.")
-        values = {name: loss}
+        values: dict[str, Any] = {name: loss.item() if loss.is_cpu else loss}
         for key, value in reported.items():
-            if isinstance(value, nn.Module) and is_metric(value):
+            if type(value) is not float and is_metric(value):
                 self.metrics[key] = value
             elif key != name:
                 values[key] = value

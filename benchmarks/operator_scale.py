@@ -101,17 +101,20 @@ async def time_creation(api, jobs, *, children):
 
 
 async def run_pods(api, iteration):
-    """Mark every pod running, and answer for its agent. Returns that server, and a pod of each job."""
+    """Mark every pod running, and answer for its agent. Returns that server, and a pod of each whole job."""
     pods, owners = (await api.call("GET", f"{CORE}/pods"))["items"], {}
+    whole = {pod["metadata"]["labels"]["kubetrain.dev/job"]: pod["metadata"]["name"] for pod in pods}
 
     async def heartbeat(request):
-        progress = {"iteration": iteration(), "iterations": 10**9}
-        beat = {"job": owners[request.url.host], "generation": 1, "state": "RUNNING", "progress": progress}
+        owner = owners[request.url.host]
+        # A job that has lost a pod stands still.
+        progress = {"iteration": iteration() if owner["name"] in whole else 1, "iterations": 10**9}
+        beat = {"job": owner["uid"], "generation": 1, "state": "RUNNING", "progress": progress}
         return web.json_response({**beat, "metrics": {"loss": "0.5"}})
 
     async def mark(index):
         ip, metadata = f"{POD_RANGE}.{index // 250}.{index % 250 + 1}", pods[index]["metadata"]
-        owners[ip] = metadata["ownerReferences"][0]["uid"]
+        owners[ip] = metadata["ownerReferences"][0]
         await set_status(api, metadata["name"], {"running": {}}, phase="Running", podIP=ip, podIPs=[{"ip": ip}])
 
     subprocess.run(["ip", "route", "add", "local", f"{POD_RANGE}.0.0/16", "dev", "lo"], check=True)
@@ -119,7 +122,7 @@ async def run_pods(api, iteration):
     await runner.setup()
     await web.TCPSite(runner, "0.0.0.0", AGENT_PORT).start()
     await in_parallel(mark, range(len(pods)))
-    return runner, {pod["metadata"]["labels"]["kubetrain.dev/job"]: pod["metadata"]["name"] for pod in pods}
+    return runner, whole
 
 
 async def keep_a_node_ready(api):

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import Subset, TensorDataset
 
-from kubetrain.data.transfer import transfer
+from kubetrain.data.transfer import is_plain_tensor, transfer
 
 
 def can_gather(dataset: Any) -> bool:
@@ -16,7 +16,7 @@ def can_gather(dataset: Any) -> bool:
         are_numbers = indices.ndim == 1 if hasattr(indices, "ndim") else type(next(iter(indices), 0)) is int
         return are_numbers and can_gather(dataset.dataset)
     tensors = dataset.tensors if type(dataset) is TensorDataset else [dataset]
-    return all(type(each) is Tensor and each.layout is torch.strided and not each.is_nested for each in tensors)
+    return all(map(is_plain_tensor, tensors))
 
 
 def gather(dataset: Any, indices: Tensor) -> Any:

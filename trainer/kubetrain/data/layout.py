@@ -17,7 +17,7 @@ class Layout:
     """Micro-batches are dealt to all devices in turn. A *pass* runs one on each device; a *lane* is a rank's device."""
 
     def __init__(self, batch_size: int, micro_batch_size: int | None, rank: int, ranks: int, lanes: int) -> None:
-        self.batch_size, self.lanes, self.devices = batch_size, lanes, ranks * lanes
+        self.batch_size, self.devices = batch_size, ranks * lanes
         self._micro_batch_size = micro_batch_size
         self._own_devices = range(rank * lanes, (rank + 1) * lanes)
         self._cuts: dict[int, Cut] = {}

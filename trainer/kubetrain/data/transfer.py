@@ -31,9 +31,12 @@ def transfer(data: Any, device: torch.device) -> Any:
     return data.to(device) if callable(getattr(data, "to", None)) else data
 
 
+def is_plain_tensor(value: Any) -> bool:
+    return type(value) is torch.Tensor and value.layout is torch.strided and not value.is_nested
+
+
 def _can_be_pinned(tensor: torch.Tensor) -> bool:
-    is_plain = type(tensor) is torch.Tensor and tensor.layout is torch.strided and not tensor.is_nested
-    return is_plain and tensor.is_cpu and not tensor.requires_grad and 0 not in tensor.stride()
+    return is_plain_tensor(tensor) and tensor.is_cpu and not tensor.requires_grad and 0 not in tensor.stride()
 
 
 def _upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:

@@ -28,6 +28,11 @@ class Entry:
         always = firing_of(self.trigger) == firing_of(make_trigger(Extension.trigger))
         self.is_routine = always and not (self.is_addition or self.evaluates)
 
+    @property
+    def needs_agreement(self) -> bool:
+        """Whether the extension or its trigger can do what the other ranks have to hear of."""
+        return self.is_addition or self.has_own_trigger
+
 
 def free_name(extension: Any, chosen: str | None, taken: set[str]) -> str:
     if chosen in taken:

@@ -38,9 +38,8 @@ class Pulse:
         self.tick()
 
     def begin(self, iteration: int, stage: Stage = Stage.TRAINING) -> None:
-        numbers = self._numbers
-        numbers[_ITERATION], numbers[_STAGE] = iteration, stage
-        numbers[_TICKS] += 1
+        self._numbers[_ITERATION] = iteration
+        self.enter(stage)
 
     @contextlib.contextmanager
     def slow(self) -> Iterator[None]:

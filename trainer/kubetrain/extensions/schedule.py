@@ -70,7 +70,7 @@ class Schedule:
 
     def compare_with_other_ranks(self, trainer: "Trainer") -> None:
         """So that `run` can tell, with no collective, when the user's code has run on any of them."""
-        users = [each for each in self.entries if each.is_addition or each.has_own_trigger]
+        users = [each for each in self.entries if each.needs_agreement]
         firings = [firing_of(each.trigger) for each in users]
         self._compared = {each.name for each in users}
         self._fires_alike = all(each == firings and None not in each for each in trainer.strategy.world.gather(firings))
@@ -80,7 +80,7 @@ class Schedule:
 
         So a survivor is ahead of a dead rank by one call at most, and knows which to make again.
         """
-        own = {each.name for each in self.entries if each.is_addition or each.has_own_trigger}
+        own = {each.name for each in self.entries if each.needs_agreement}
         self._kept_in_step, self._wait_for_all = own.intersection(*trainer.strategy.world.gather(own)), wait_for_all
 
     @property

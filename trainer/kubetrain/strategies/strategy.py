@@ -117,12 +117,8 @@ class Strategy(Plugin):
 
     def clear_gradients(self, optimizer: Optimizer) -> None:
         # Another objective's backward pass may have reached any parameter, and an optimizer may hold some of its own.
-        for parameter in self._parameters:
+        for parameter in (*self._parameters, *parameters_of(optimizer)):
             parameter.grad = None
-        for group in optimizer.param_groups:
-            for parameter in group["params"]:
-                if parameter.grad is not None:
-                    parameter.grad = None
 
     def train_pass(self, forward: Forward, last: bool) -> None:
         """Forward and backward. After the `last` pass, each gradient must be the mean over the ranks."""

@@ -42,6 +42,29 @@ def test_the_defaults_of_an_extension():
         extension(None)
 
 
+class OwnEvaluation(kt.Evaluation):
+    pass
+
+
+class RareEvaluation(kt.Evaluation):
+    trigger = (4, "iteration")
+
+
+@pytest.mark.parametrize(
+    ("extension", "evaluated_at"),
+    [
+        ({"type": "Evaluation"}, [2, 4, 6]),
+        (OwnEvaluation(), [2, 4, 6]),
+        ({"type": "Evaluation", "trigger": "3 iterations"}, [3, 6]),
+        (RareEvaluation(), [4, 6]),
+    ],
+)
+def test_one_that_replaces_a_default_keeps_its_trigger_unless_it_has_another(tmp_path, extension, evaluated_at):
+    validation = {"trigger": "2 iterations"}
+    fit(Line(evaluates=True), output=tmp_path, iterations=6, validation=validation, extensions=[extension])
+    assert sorted({line["iteration"] for line in log_of(tmp_path) if "val_loss" in line}) == evaluated_at
+
+
 def test_make_extension_gives_a_function_the_attributes():
     @kt.make_extension()
     def plain(trainer):

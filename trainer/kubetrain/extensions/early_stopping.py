@@ -33,4 +33,4 @@ class EarlyStopping(Extension):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._record.load_state_dict(state["record"])
-        self._bad_checks, self._checked_at = state["bad_checks"], state.get("checked_at")
+        self._bad_checks, self._checked_at = state["bad_checks"], state["checked_at"]

@@ -31,4 +31,4 @@ class KeepBest(Extension):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._record.load_state_dict(state)
-        self._best_at = state.get("best_at")
+        self._best_at = state["best_at"]

@@ -41,12 +41,17 @@ class Schedule:
         *,
         is_default: bool = False,
     ) -> None:
-        """A user's extension takes the place of a default one of its class."""
+        """A user's extension takes the place of a default one of its class, and its trigger unless it has another."""
         if isinstance(extension, type) or not callable(extension):
             raise MisconfigurationException(
                 f"{extension!r} is not an extension. Pass an instance of Extension, or a function of the trainer."
             )
-        kept = [each for each in self.entries if not (each.is_default and isinstance(extension, type(each.extension)))]
+        kept = []
+        for each in self.entries:
+            if not (each.is_default and isinstance(extension, type(each.extension))):
+                kept.append(each)
+            elif trigger is None and extension.trigger is each.extension.trigger:
+                trigger = each.trigger
         default_classes = {type(each.extension) for each in self.entries if each.is_default}
         entry = Entry(
             free_name(extension, name or getattr(extension, "name", None), {each.name for each in kept}),

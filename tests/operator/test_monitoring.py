@@ -26,8 +26,10 @@ SAVED = "kubetrain_checkpoint_timestamp_seconds{}"
 
 # The alert, whether it fires, at which minute, and the series, with one value a minute.
 CASES = [
-    ("KubetrainJobStalled", True, 35, RUNNING | STUCK),
-    ("KubetrainJobStalled", False, 20, RUNNING | STUCK),
+    ("KubetrainJobStalled", True, 26, RUNNING | STUCK),
+    ("KubetrainJobStalled", False, 23, RUNNING | STUCK),
+    ("KubetrainJobStalled", True, 16, RUNNING | {"kubetrain_iterations_total{}": "0x200"}),
+    ("KubetrainJobStalled", False, 13, RUNNING | {"kubetrain_iterations_total{}": "0x200"}),
     ("KubetrainJobStalled", False, 35, RUNNING | MOVING),
     ("KubetrainJobStalled", False, 35, ENDED | STUCK),
     ("KubetrainJobFailed", True, 11, FAILED),

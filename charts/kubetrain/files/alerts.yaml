@@ -7,7 +7,8 @@ groups:
         expr: |
           max by (namespace, trainingjob) (changes(kubetrain_iterations_total[5m])) == 0
           and on (namespace, trainingjob) kubetrain_job_state{state="RUNNING"} == 1
-        for: 15m
+          and on (namespace, trainingjob) kubetrain_job_state{state="RUNNING"} offset 5m == 1
+        for: 10m  # With the five minutes of the range, that makes fifteen.
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.namespace }}/{{ $labels.trainingjob }} runs, but has completed no iteration for 15 minutes."

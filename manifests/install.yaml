@@ -390,8 +390,8 @@ spec:
                       type: string
                       maxLength: 512
                       x-kubernetes-validations:
-                      - rule: self.matches("^(?:[A-Za-z_][A-Za-z0-9_]*|[A-Za-z_][A-Za-z0-9_.]*:[A-Za-z_][A-Za-z0-9_.]*)$")
-                        message: write a built-in's class name, or module:Name
+                      - rule: self.matches("^(?:[A-Za-z_][A-Za-z0-9_.]*:[A-Za-z_][A-Za-z0-9_.]*)$")
+                        message: write module:Name
                     options:
                       description: Arguments of its constructor.
                       type: object
@@ -439,7 +439,7 @@ spec:
                 type: string
                 maxLength: 16
                 x-kubernetes-validations:
-                - rule: self.matches("^(?:(?i:strict|allow_?changes))$")
+                - rule: self.matches("^(?:(?i:strict|allowchanges))$")
                   message: write strict or allowChanges
               suspend:
                 description: Stop the pods, and start no new ones until this is false again.
@@ -833,6 +833,9 @@ spec:
                     type: integer
                   fingerprint:
                     description: A hash of the pod fields that they were made from.
+                    type: string
+                  templateImage:
+                    description: The trainer's image in their `podTemplate`, as written.
                     type: string
                   created:
                     description: All pods have existed, so one that is missing was lost.

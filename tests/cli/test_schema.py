@@ -40,6 +40,8 @@ def test_each_example_passes(example):
         ({"batchsize": 8}, False),
         ({"replicas": 0}, False),
         ({"extensions": [{"type": "A", "trigger": "often"}]}, False),
+        ({"plugins": [{"type": "A"}]}, False),
+        ({"resume": "allow_changes"}, False),
         ({"extensions": [{"name": "a"}]}, False),
         ({"failurePolicy": {"maxRestart": 1}}, False),
         ({"output": "pvc://runs/../x"}, False),

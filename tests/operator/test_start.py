@@ -20,7 +20,7 @@ def test_a_new_job_gets_a_service_and_its_pods():
 
 
 def test_the_runtime_image_is_pinned_for_an_image_that_only_the_template_names():
-    world = World(TASK | {"podTemplate": {"spec": {"containers": [{"name": "trainer", "image": "mine"}]}}})
+    world = World(TASK | {"podTemplate": naming("mine")})
     assert world.status.runtime_image == world.pods[0]["spec"]["initContainers"][0]["image"] == SETTINGS.runtime_image
 
 
@@ -130,6 +130,27 @@ def test_the_image_is_pinned_to_the_digest_that_a_registry_gave(image, image_id,
         pod["status"]["containerStatuses"][0]["imageID"] = image_id
     world.step()
     assert world.status.image == pinned
+
+
+def naming(image):
+    return {"spec": {"containers": [{"name": "trainer", "image": image}]}}
+
+
+def test_an_image_that_the_template_names_is_pinned_until_the_template_names_another():
+    world = World(TASK | {"podTemplate": naming("mine:1")})
+    for pod in world.pods:
+        run(pod, world.now)
+        pod["status"]["containerStatuses"][0]["imageID"] = "docker.io/library/mine@sha256:1"
+    world.step()
+    for edit, image in [
+        ({"replicas": 3}, "mine:1@sha256:1"),
+        ({"podTemplate": naming("mine:2")}, "mine:2"),
+        ({"podTemplate": {}}, SETTINGS.trainer_image),
+    ]:
+        world.edit(suspend=True)
+        world.reap()
+        world.edit(suspend=False, **edit)
+        assert {pod["spec"]["containers"][0]["image"] for pod in world.pods} == {world.status.image} == {image}
 
 
 def check_out(pod, commit):

@@ -104,6 +104,7 @@ def test_a_wrapper_runs_the_loss_and_stays_out_of_the_keys():
     ("plugin", "message"),
     [
         (object(), "is not an instance of kubetrain.Plugin"),
+        ({"type": "Tracer"}, "write module:Name"),
         ({"type": "kubetrain:Plugin"}, "must define connect"),
         ({"type": "tests.training.test_plugins:Tracer", "options": {"x": 1}}, "Tracer has no such parameter"),
         (Replacing(lambda model, *_: (model, [], [])), "returned 0 optimizers"),

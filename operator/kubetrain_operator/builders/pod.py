@@ -42,9 +42,11 @@ def build_pod(job: Job, gang: Gang, replica: int, image: str, settings: Settings
     base = {"metadata": {"labels": labels}, "spec": _base_spec(job, replica, image, settings)}
     merged = merge(base, job.spec.pod_template, _TEMPLATE)
     pod, trainer = merged["spec"], merged["spec"]["containers"][0]
+    if image.startswith(f"{job.template_image}@"):  # The template's own, with the digest that it had at first.
+        trainer["image"] = image
 
     add_storage(job.spec, pod, trainer)
-    add_command(job.spec, trainer, add_code(job, pod, trainer, image, settings))
+    add_command(job.spec, trainer, add_code(job, pod, trainer, settings))
     for container in pod.get("initContainers", []):  # So that status can quote its log.
         container.setdefault("terminationMessagePolicy", "FallbackToLogsOnError")
     add_probes(job.spec, trainer)

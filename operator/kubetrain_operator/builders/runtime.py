@@ -19,7 +19,7 @@ _SOURCE_MOUNT = {"name": "kubetrain-source", "mountPath": SOURCE_FOLDER}
 _PROXIES = ("http_proxy", "https_proxy", "all_proxy", "no_proxy")
 
 
-def add_code(job: Job, pod: dict[str, Any], trainer: dict[str, Any], image: str, settings: Settings) -> list[str]:
+def add_code(job: Job, pod: dict[str, Any], trainer: dict[str, Any], settings: Settings) -> list[str]:
     """Complete a merged pod that has its volumes. Returns the words that run `kubetrain.boot` in it."""
     spec, source_mounts = job.spec, []
     if spec.source:
@@ -27,7 +27,7 @@ def add_code(job: Job, pod: dict[str, Any], trainer: dict[str, Any], image: str,
         if volume := _source_volume(spec.source):
             pod["volumes"].append({"name": _SOURCE_MOUNT["name"], **volume})
             source_mounts = [_SOURCE_MOUNT]
-    starts_in_our_image = not spec.image and trainer.get("image") == image and "command" not in trainer
+    starts_in_our_image = not (spec.image or job.template_image) and "command" not in trainer
     if starts_in_our_image and not spec.pip and not (spec.source and spec.source.git):
         trainer["volumeMounts"] += source_mounts
         return _INSTALLED

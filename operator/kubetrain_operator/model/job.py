@@ -8,6 +8,7 @@ from typing import Any
 from kubetrain.api.codec import decode
 from kubetrain.api.errors import FieldError
 from kubetrain.api.fields import camel_case
+from kubetrain.api.names import TRAINER_CONTAINER
 from kubetrain.api.spec import Spec
 from kubetrain.api.spec.lifecycle import LifecycleFields
 from kubetrain.api.spec.pods import PodFields
@@ -40,6 +41,16 @@ class Job:
     def starting(self) -> bool:
         gang = self.status.gang
         return gang is not None and not gang.closed and (not gang.started_at or bool(gang.waiting_since))
+
+    @property
+    def template_image(self) -> str | None:
+        """The trainer's image, if `podTemplate` names one. Nothing has checked the template's shape yet."""
+        pod = self.spec.pod_template.get("spec")
+        containers = pod.get("containers") if isinstance(pod, dict) else None
+        for each in containers if isinstance(containers, list) else ():
+            if isinstance(each, dict) and each.get("name") == TRAINER_CONTAINER and isinstance(each.get("image"), str):
+                return str(each["image"])
+        return None
 
     @staticmethod
     def parse(body: dict[str, Any], earlier: "Job | None" = None) -> "Job":

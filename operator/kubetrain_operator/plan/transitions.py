@@ -21,18 +21,18 @@ def open_gang(scene: Scene) -> Scene:
         generation=last.generation + 1,
         replicas=spec.replicas,
         fingerprint=scene.job.fingerprint,
+        template_image=scene.job.template_image,
         iteration=status.progress.iteration if status.progress else 0,
         setbacks=0 if changed else last.setbacks,
         placed_at=None if changed else last.placed_at,
         heard=last.heard,
         seed=last.heard,
     )
-    if not status.start_time:
+    if not status.start_time or gang.template_image != last.template_image:
+        scene = scene.with_status(image=gang.template_image or spec.image or scene.settings.trainer_image)
+    if not (status.start_time and status.runtime_image):
         may_need_runtime = spec.image or spec.pip or spec.pod_template or (spec.source and spec.source.git)
-        scene = scene.with_status(
-            image=spec.image or scene.settings.trainer_image,
-            runtime_image=scene.settings.runtime_image if may_need_runtime else None,
-        )
+        scene = scene.with_status(runtime_image=scene.settings.runtime_image if may_need_runtime else None)
     if status.phase is Phase.SUSPENDED or not status.reason:
         scene = scene.with_status(phase=Phase.PENDING, reason=reasons.STARTING, message="creating the pods")
     return scene.with_status(gang=gang, state=TrainerState.INITIALIZING)

@@ -20,6 +20,10 @@ _HEADER = """\
 
 `replicas` and the life-cycle fields can change at any time. The other pod fields can change while the job is suspended
 or has not yet started. The rest never change: apply a new job on the same `output`.
+
+A job has exactly one of `task`, `script` and `command`, and a `source` exactly one of its two keys. A `task` needs
+`epochs` or `iterations`. `params`, and the training and saving fields but `output`, need a `task`. `args` need a
+`script`, and `checkpoint` needs `output`.
 """
 _TITLES = {"Workload": "What runs", "Pod": "Pods", "Lifecycle": "Life cycle"}
 _WORDS = {bool: "true or false", int: "integer", float: "number", str: "text"}

@@ -80,6 +80,7 @@ class Gang:
     generation: int = described("Counts up from 1, whenever a pod is made anew. It is part of that pod's name.")
     replicas: int = described("The number of pods.")
     fingerprint: str = described("A hash of the pod fields that they were made from.")
+    template_image: str | None = described("The trainer's image in their `podTemplate`, as written.", None)
     created: bool = described("All pods have existed, so one that is missing was lost.", False)
     placed_at: str | None = described("When the start-up timeout began to run.", None)
     started_at: str | None = described("When all were first seen running.", None)

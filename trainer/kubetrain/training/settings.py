@@ -42,8 +42,6 @@ def plugin_from(given: Any, path: FieldPath) -> Plugin:
     plugin = given
     if isinstance(given, Mapping | PluginEntry):
         entry = decode(PluginEntry, given, path)
-        if ":" not in entry.type:
-            raise FieldError((*path, "type"), f'there is no built-in plugin "{entry.type}". Write module:Name.')
         plugin = _build(load(entry.type, (*path, "type")), entry.options, path)
     if not isinstance(plugin, Plugin):
         raise FieldError(path, f"{plugin!r} is not an instance of kubetrain.Plugin.")

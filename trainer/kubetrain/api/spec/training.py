@@ -12,7 +12,8 @@ TRIGGER = Pattern(
     rf"(?i: *(({_COUNT}|at +{_COUNT}(, *{_COUNT})*) +{_UNIT}|once|(min|max) +[^ ]+) *)",
     'write a trigger such as "100 iterations", "1 epoch", "5 minutes", "at 10, 50 epochs", "once" or "min val_loss"',
 )
-_TYPE = Pattern(rf"[A-Za-z_][A-Za-z0-9_]*|{IMPORT_PATH}", "write a built-in's class name, or module:Name")
+_PLUGIN_TYPE = Pattern(IMPORT_PATH, "write module:Name")
+_EXTENSION_TYPE = Pattern(rf"[A-Za-z_][A-Za-z0-9_]*|{IMPORT_PATH}", "write a built-in's class name, or module:Name")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,14 +39,14 @@ class GradientClip:
 
 @dataclass(frozen=True, kw_only=True)
 class PluginEntry:
-    type: str = described("The class, as `module:Name`.", max_length=512, pattern=_TYPE)
+    type: str = described("The class, as `module:Name`.", max_length=512, pattern=_PLUGIN_TYPE)
     options: dict[str, Any] = described("Arguments of its constructor.", dict)
 
 
 @dataclass(frozen=True, kw_only=True)
 class ExtensionEntry:
     type: str = described(
-        "A built-in's class name, or a class or function as `module:Name`.", max_length=512, pattern=_TYPE
+        "A built-in's class name, or a class or function as `module:Name`.", max_length=512, pattern=_EXTENSION_TYPE
     )
     name: str | None = described("Its name in messages and checkpoints. Default: its own.", None, max_length=128)
     trigger: str | None = described("When it runs. Default: its own trigger.", None, max_length=256, pattern=TRIGGER)
@@ -110,7 +111,7 @@ class SavingFields:
         "`strict` refuses an output that another task, params, batch size, seed or data made; `allowChanges` goes on.",
         "strict",
         max_length=16,
-        pattern=Pattern("(?i:strict|allow_?changes)", "write strict or allowChanges"),
+        pattern=Pattern("(?i:strict|allowchanges)", "write strict or allowChanges"),
     )
 
     RULES: ClassVar[tuple[Rule, ...]] = (

@@ -17,7 +17,7 @@ from kubetrain.conformance.ranks import on_ranks
 from kubetrain.strategies.gradients import unscale_and_check
 from kubetrain.strategies.world import World
 from kubetrain.training.means import Means
-from tests.support.tasks import Line, assert_same, fit, log_of, sigterm_at, weights_of
+from tests.support.tasks import Line, assert_same, fit, log_of, points, sigterm_at, weights_of
 
 LENGTH = {"params": {"size": 64}, "iterations": 6}
 
@@ -114,8 +114,8 @@ def test_the_collectives_of_an_iteration(settings, expected, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("added", "end"), [("before", 3), ("on initializing", 3), ("midway", 4)])
-def test_an_extension_that_only_one_rank_has_stops_all_together(added, end):
+@pytest.mark.parametrize("added", ["before", "on initializing", "midway"])
+def test_an_extension_that_only_one_rank_has_stops_all_together(added):
     def add(trainer):
         if trainer.rank == 1:
             trainer.extend(lambda trainer: trainer.stop(), trigger=(3, "iteration"))
@@ -131,7 +131,78 @@ def test_an_extension_that_only_one_rank_has_stops_all_together(added, end):
         trainer.fit()
         return trainer.iteration
 
-    assert on_ranks(train, 2) == [end, end]
+    assert on_ranks(train, 2) == [3, 3]
+
+
+@pytest.mark.slow
+def test_a_stop_from_a_plugin_ends_the_run_in_that_iteration_on_any_number_of_ranks():
+    def train():
+        class Stopping(kt.Plugin):
+            def connect(self, *_):
+                pass
+
+            def post_optimizer_step(self, *_):
+                if trainer.iteration == 2 and trainer.rank == trainer.world_size - 1:
+                    trainer.stop()
+
+        trainer = kt.Trainer(Line, batch_size=8, plugins=[Stopping()], **LENGTH)
+        trainer.fit()
+        return trainer.iteration
+
+    assert [train(), *on_ranks(train, 2)] == [3, 3, 3]
+
+
+def test_what_a_parameter_draws_in_the_step_is_the_same_whatever_the_forward_pass_drew():
+    class Dithered(torch.nn.Parameter):
+        def add_(self, other, alpha=1):
+            draws.append(torch.rand(()).item())
+            return super().add_(other, alpha=alpha)
+
+    class Dithering(Line):
+        def __init__(self, disturbs: int):
+            super().__init__()
+            self.disturbs, self.net.weight = disturbs, Dithered(self.net.weight.data)
+
+        def compute_loss(self, batch):
+            torch.rand(self.disturbs)
+            return super().compute_loss(batch)
+
+    draws = []
+    for disturbs in (0, 3):
+        fit(Dithering(disturbs))
+    assert (draws[:6], len(set(draws))) == (draws[6:], 6)
+
+
+@pytest.mark.slow
+def test_filler_is_collated_once_and_reaches_each_loss_whole():
+    def train():
+        class Stream(torch.utils.data.IterableDataset):
+            def __iter__(self):
+                return ({"point": point} for point in points(9))
+
+        class TakingApart(Line):
+            def train_data(self):
+                return Stream()
+
+            def collate(self, samples):
+                return {"points": torch.utils.data.default_collate([each.pop("point") for each in samples])}
+
+            def compute_loss(self, batch):
+                return super().compute_loss(batch.pop("points"))
+
+            def objectives(self):
+                return [kt.Objective(name, self.compute_loss, self.make_optimizer()) for name in "ab"]
+
+        return fit(TakingApart, epochs=1).iteration
+
+    assert on_ranks(train, 2) == [2, 2]
+
+
+def test_a_backward_that_was_replaced_on_torchs_class_is_called(monkeypatch):
+    calls, backward = [], torch.Tensor.backward
+    monkeypatch.setattr(torch.Tensor, "backward", lambda self: calls.append(backward(self)))
+    fit()
+    assert len(calls) == 6
 
 
 def test_what_a_plugins_context_and_loss_weight_draw_is_the_same_after_a_resume(tmp_path):

@@ -132,6 +132,20 @@ def test_validation_sees_what_an_extension_has_done_to_its_data():
     assert means == [3, 4, 5]
 
 
+def test_validation_sees_what_order_samples_has_done_to_its_data():
+    data = points(7)
+
+    class Shifting(Line):
+        def val_data(self):
+            return data
+
+        def order_samples(self, epoch, generator):
+            data.tensors = (*data.tensors[:2], torch.full((7,), epoch))
+            return range(self.size)
+
+    assert fit(Shifting(size=80), epochs=3, loader_workers=1).observation["val_index"] == 2
+
+
 def test_the_same_workers_load_every_epoch_and_every_validation_and_then_end():
     trainer = fit(Loaders, epochs=3, loader_workers=1)
     training, validating = trainer.task.loaders.values()

@@ -20,6 +20,7 @@ class Batch:
     end: Position
     micro_batches: dict[int, Any]
     """This rank's, by number."""
+    filler: Any = None
 
 
 class Batches:
@@ -52,6 +53,12 @@ class Batches:
         else:
             for draw in draws:
                 yield Batch(draw, draw.end, self.fetch.micro_batches(draw))
+
+    def filler(self, batch: Batch, number: int) -> Any:
+        """Another rank's micro-batch. It is fetched once, since `collate` may take a stream's samples apart."""
+        if batch.filler is None:
+            batch.filler = self.fetch.micro_batch(batch.draw, number)
+        return batch.filler
 
     def close(self) -> None:
         workers, self._workers = self._workers, None

@@ -1,19 +1,21 @@
 """`backward()` and `step()` without their wrappers, where those would do nothing. They are a fifth of a small step."""
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.autograd import profiler
 from torch.autograd.graph import _engine_run_backward
 from torch.optim import Optimizer
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.overrides import has_torch_function_unary
 
+_BACKWARD = Tensor.backward
 _WRAPPER = Optimizer.profile_hook_step(print).__code__
 _TORCHS_OWN = {kind for kind in vars(torch.optim).values() if isinstance(kind, type) and issubclass(kind, Optimizer)}
 
 
 def backward(loss: Tensor) -> None:
-    if has_torch_function_unary(loss) or not (loss.requires_grad and loss.dtype.is_floating_point):
+    is_plain = type(loss).backward is _BACKWARD and not has_torch_function_unary(loss)
+    if not (is_plain and loss.requires_grad and loss.dtype.is_floating_point):
         loss.backward()
     else:
         _engine_run_backward(
@@ -29,6 +31,11 @@ def is_only_torch(optimizer: Optimizer) -> bool:
         and not (optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
         and not (_global_optimizer_pre_hooks or _global_optimizer_post_hooks)
     )
+
+
+def has_plain_parameters(optimizer: Optimizer) -> bool:
+    """A subclass can run code of its own inside torch's step, such as stochastic rounding."""
+    return all(type(each) in (Tensor, nn.Parameter) for group in optimizer.param_groups for each in group["params"])
 
 
 def step(optimizer: Optimizer) -> None:

@@ -79,6 +79,7 @@ class Fit:
                 pulse.begin(run.position.iteration + 1)
 
     def _vote(self) -> None:
+        self._extensions.watch_for_additions(self._world)
         self._stop.vote(self._world)
         self._extensions.unconfirmed = None
 

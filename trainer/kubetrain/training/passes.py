@@ -69,7 +69,7 @@ class Passes:
         """The sum of each micro-batch's loss, times its weight, times `scale`."""
         total = None
         for number, weight in micro_batches:
-            data = batch.micro_batches[number] if weight else self._batches.fetch.micro_batch(batch.draw, number)
+            data = batch.micro_batches[number] if weight else self._filler(batch, number)
             value, reported = self._call(loss, data, number, place)
             self._record(name, value, reported, weight)
             if (factor := weight * scale) != 1:
@@ -99,6 +99,11 @@ class Passes:
             if not 0 <= weights[number] < math.inf:
                 raise MisconfigurationException(f"loss_weight() returned {weights[number]}. It must be 0 or more.")
         return self._strategy.world.sum(weights)
+
+    def _filler(self, batch: Batch, number: int) -> Any:
+        """It can serve several passes, so the loss function gets lists and dicts of its own, as `transfer` makes."""
+        data = self._batches.filler(batch, number)
+        return data if self._transfers else transfer(data, self._strategy.device)
 
     @contextlib.contextmanager
     def _as_filler(self, context: contextlib.AbstractContextManager[Any]) -> Iterator[None]:

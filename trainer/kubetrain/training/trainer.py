@@ -188,7 +188,7 @@ class Trainer(HasTrainerState):
     def _is_data_settled(self) -> bool:
         """Loader workers hold copies of the task and the data, which the user's own code might leave behind."""
         hooks = [*self._parts.plugins, *self._extensions.of_type(object)]
-        return not defined(self.task, "collate") and all(map(is_ours, hooks))
+        return not (defined(self.task, "collate") or defined(self.task, "order_samples")) and all(map(is_ours, hooks))
 
     def _evaluate(self, stage: str, *, keeps_workers: bool = False) -> dict[str, float]:
         with generators_kept(self.device):

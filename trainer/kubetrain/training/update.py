@@ -10,7 +10,7 @@ from kubetrain.data.batches import Batch
 from kubetrain.data.seeds import derive, seed_device
 from kubetrain.extensions.pulse import pulse
 from kubetrain.plugins.plugin import hooks_named, is_ours
-from kubetrain.strategies.shortcuts import is_only_torch
+from kubetrain.strategies.shortcuts import has_plain_parameters, is_only_torch
 from kubetrain.training.assembly import Assembly
 from kubetrain.training.buffers import BufferCopy
 from kubetrain.training.passes import MicroBatch, Passes
@@ -29,7 +29,11 @@ class Update:
         self._passes = Passes(parts, parts.train_batches, "train")
         self._before_step = hooks_named("pre_optimizer_step", parts.plugins)
         self._after_step = hooks_named("post_optimizer_step", parts.plugins)
-        self._may_draw = bool(parts.schedules.schedulers) or not all(map(is_ours, parts.plugins))
+        self._may_draw = (
+            bool(parts.schedules.schedulers)
+            or not all(map(is_ours, parts.plugins))
+            or not all(map(has_plain_parameters, parts.optimizers))
+        )
         self._before_objective = BufferCopy(parts.task)
         self._has_touched_buffers = False
         self._clock_start = time.monotonic() - run.counts.elapsed

@@ -7,7 +7,7 @@ import sys
 import pytest
 from safetensors.torch import load_file
 
-from tests.support.processes import children_of, is_gone, job_file, kubetrain, running, until
+from tests.support.processes import children_of, frozen, is_gone, job_file, kubetrain, running, until
 from tests.support.tasks import Noisy, assert_same, files_in, fit, log_of, status_of, weights_of
 
 pytestmark = pytest.mark.slow
@@ -175,6 +175,16 @@ def test_a_second_job_is_refused_and_killing_the_first_leaves_no_process_and_no_
     before = files_in(folder / "runs/job")
     refused = kubetrain("run", job_file(folder, seed=1, **JOB), cwd=folder)
     assert (refused.returncode, files_in(folder / "runs/job")) == (2, before)
+
+
+def test_a_stopped_worker_ends_with_its_agent(folder):
+    with running("run", job_file(folder, **HELD), cwd=folder) as process:
+        pids = workers(folder)
+        agents = children_of(process.pid)
+        with frozen(*agents, *pids):  # The agents first, or they would end the workers themselves.
+            for agent in agents:
+                os.kill(agent, signal.SIGKILL)
+            until(lambda: all(map(is_gone, pids)), 30)
 
 
 def test_a_command_runs_once_per_replica_as_written_with_torchruns_variables(folder):

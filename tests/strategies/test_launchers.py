@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 
 import kubetrain as kt
 from kubetrain.api.seat import ON_LOOPBACK, listen
-from tests.support.processes import ENVIRONMENT
+from tests.support.processes import ENVIRONMENT, children_of, frozen, is_gone, until
 from tests.support.tasks import Line, Noisy, assert_same, fit, log_of, sigterm_at, weights_of
 
 pytestmark = pytest.mark.slow
@@ -46,6 +46,21 @@ def test_a_spawned_ranks_own_error_is_raised_not_its_peers():
 def test_a_killed_spawned_rank_is_named():
     with pytest.raises(RuntimeError, match="rank 1 was killed by SIGKILL"):
         fit(devices=2, extensions=[lambda trainer: trainer.rank and os.kill(os.getpid(), 9)])
+
+
+def test_a_stopped_spawned_rank_ends_with_the_program_that_called_fit(tmp_path):
+    hold = "lambda trainer: (open(f'rank{trainer.rank}', 'w'), time.sleep(300))"
+    program = f"import time\nfrom tests.support.tasks import fit\nfit(devices=2, extensions=[{hold}])"
+    with subprocess.Popen([sys.executable, "-c", program], cwd=tmp_path, env=ENVIRONMENT) as caller:
+        try:
+            until(lambda: len(list(tmp_path.glob("rank*"))) == 2)
+            ranks = children_of(caller.pid)
+            assert len(ranks) == 2
+            with frozen(*ranks):
+                caller.kill()
+                until(lambda: all(map(is_gone, ranks)), 30)
+        finally:
+            caller.kill()
 
 
 def test_what_cannot_be_sent_to_a_spawned_rank_is_refused():

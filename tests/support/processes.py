@@ -10,6 +10,8 @@ from pathlib import Path
 
 import yaml
 
+from kubetrain.api.processes import is_stopped
+
 ROOT = Path(__file__).parents[2]
 EXAMPLES = ROOT / "manifests/examples"
 KUBETRAIN = [sys.executable, "-m", "kubetrain"]
@@ -42,6 +44,22 @@ def running(*arguments, cwd):
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()
+
+
+@contextlib.contextmanager
+def frozen(*pids):
+    """Stops them in that order, and leaves none behind."""
+    handles = [os.pidfd_open(pid) for pid in pids]
+    try:
+        for pid in pids:
+            os.kill(pid, signal.SIGSTOP)
+            until(lambda pid=pid: is_stopped(pid))
+        yield
+    finally:
+        for handle in handles:
+            with contextlib.suppress(ProcessLookupError):
+                signal.pidfd_send_signal(handle, signal.SIGKILL)
+            os.close(handle)
 
 
 def until(probe, seconds=180):

@@ -23,6 +23,7 @@ from kubetrain.api.enums import TrainerState
 from kubetrain.api.errors import MisconfigurationException
 from kubetrain.api.faults import fault_from
 from kubetrain.api.heartbeat import GPU_OUT_OF_MEMORY, PEER_LOST, WORKER_ERROR, Fault, Heartbeat
+from kubetrain.api.processes import kill_when_closed
 from kubetrain.api.seat import Seat
 from kubetrain.api.spec.training import CheckpointPolicy
 from kubetrain.checkpoints.claim import ClaimLost, holder_for
@@ -37,8 +38,11 @@ from kubetrain.training.settings import Settings
 from kubetrain.training.trainer import Trainer
 
 
-def main(round: Round, seat: Seat, pulse_file: Path, stack_file: Path, line: Any, store: socket.socket | None) -> None:
+def main(
+    round: Round, seat: Seat, pulse_file: Path, stack_file: Path, line: Any, tether: Any, store: socket.socket | None
+) -> None:
     os.setpgid(0, 0)
+    kill_when_closed(tether.fileno(), -os.getpid())
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
     for number in (signal.SIGINT, signal.SIGTTOU):  # Ctrl-C is the agent's, and the progress bar needs the terminal.
         signal.signal(number, signal.SIG_IGN)

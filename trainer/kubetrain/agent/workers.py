@@ -37,6 +37,7 @@ class _Worker:
     watched: Watched
     process: Any
     line: Any
+    tether: Any  # The worker is killed when this closes, as it does however the agent ends.
     beat: Heartbeat = field(default_factory=Heartbeat)
     samples: list[Sample] = field(default_factory=list)
     has_ended: bool = False
@@ -71,10 +72,12 @@ class Workers(Crew):
             pulse_file, stack_file = (round.folder / f"{name}-{seat.local_rank}" for name in ("pulse", "stack"))
             pulse_file.unlink(missing_ok=True)
             pulse, (ours, theirs) = Pulse().share(pulse_file), multiprocessing.Pipe()
-            with theirs:
-                process = fork("main", round, seat, pulse_file, stack_file, theirs, None if seat.rank else store)
+            their_tether, tether = multiprocessing.Pipe(duplex=False)
+            with theirs, their_tether:
+                hosted = None if seat.rank else store
+                process = fork("main", round, seat, pulse_file, stack_file, theirs, their_tether, hosted)
             never_wait_long_on(ours)
-            self._workers.append(_Worker(Watched(seat.rank, process.pid, pulse, stack_file), process, ours))
+            self._workers.append(_Worker(Watched(seat.rank, process.pid, pulse, stack_file), process, ours, tether))
 
     def waitables(self) -> list[Any]:
         running = self._running()
@@ -128,6 +131,7 @@ class Workers(Crew):
             worker.process.join(SECONDS_TO_EXPLAIN)
         for worker in self._workers:
             worker.line.close()
+            worker.tether.close()
 
     def heartbeat(self) -> Heartbeat:
         return self._workers[0].beat

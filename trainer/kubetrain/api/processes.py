@@ -1,6 +1,10 @@
-"""Another process on this machine, seen from outside: whether it lives, and how it ended."""
+"""A process on this machine, seen from outside: whether it lives, and how it ends."""
 
+import contextlib
+import fcntl
+import os
 import signal
+import sys
 from pathlib import Path
 from typing import NamedTuple
 
@@ -34,6 +38,18 @@ def is_alive(pid: int) -> bool:
 
 def is_stopped(pid: int) -> bool:
     return (stat := stat_of(pid)) is not None and stat.state == "T"
+
+
+def kill_when_closed(pipe: int, pid: int) -> None:
+    """Have the kernel kill `pid`, or the group `-pid`, once the pipe's other end closes. Nobody may write to the pipe.
+
+    A thread that watches cannot act in a process that is stopped, or stuck with the interpreter's lock.
+    """
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):  # A sandbox may refuse, which leaves the thread.
+            fcntl.fcntl(pipe, fcntl.F_SETOWN, pid)
+            fcntl.fcntl(pipe, fcntl.F_SETSIG, signal.SIGKILL)
+            fcntl.fcntl(pipe, fcntl.F_SETFL, fcntl.fcntl(pipe, fcntl.F_GETFL) | os.O_ASYNC)
 
 
 def as_in_a_shell(exit_code: int) -> int:

@@ -11,6 +11,7 @@ import cloudpickle
 import torch
 
 from kubetrain.api.faults import fault_from
+from kubetrain.api.processes import kill_when_closed
 from kubetrain.strategies import meeting
 from kubetrain.strategies.world import World
 from kubetrain.training.defaults import show_log
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 
 
 def _end_with_parent() -> None:
+    kill_when_closed(sys.stdin.fileno(), os.getpid())
     os.read(sys.stdin.fileno(), 1)
     os._exit(1)
 

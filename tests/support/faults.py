@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 import kubetrain as kt
+from kubetrain.api.processes import stat_of
 from tests.support.tasks import Noisy
 
 
@@ -36,7 +37,7 @@ def _freeze():
 
 
 def _agent():
-    return int(Path(f"/proc/{os.getppid()}/stat").read_text().rpartition(")")[2].split()[1])
+    return stat_of(os.getppid()).parent
 
 
 def _kill_agent():

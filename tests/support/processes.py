@@ -10,7 +10,7 @@ from pathlib import Path
 
 import yaml
 
-from kubetrain.api.processes import is_stopped
+from kubetrain.api.processes import is_alive, is_stopped
 
 ROOT = Path(__file__).parents[2]
 EXAMPLES = ROOT / "manifests/examples"
@@ -71,10 +71,7 @@ def until(probe, seconds=180):
 
 
 def is_gone(pid):
-    try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] == "Z"
-    except OSError:
-        return True
+    return not is_alive(pid)
 
 
 def children_of(pid):

@@ -50,13 +50,16 @@ USER 65532:65532
 
 
 FROM ${TRAINER_BASE} AS torch
-# torch.compile needs a compiler at run time, for GPUs too.
-RUN apt-get update && apt-get install -y --no-install-recommends g++ && rm -rf /var/lib/apt/lists/* \
+# torch.compile needs a compiler at run time, for GPUs too. Without the verbs library, NCCL leaves RDMA devices unused.
+RUN apt-get update && apt-get install -y --no-install-recommends g++ ibverbs-providers libibverbs1 \
+    && rm -rf /var/lib/apt/lists/* \
     && useradd --uid 65532 --user-group --home-dir /kubetrain/home kubetrain \
     && install -d -o kubetrain -g kubetrain /kubetrain/home /kubetrain/work
 # torch's Linux wheel brings its own CUDA libraries. It has a layer to itself, as it is large and seldom changes.
 COPY constraints.txt /opt/build/
-RUN pip install --no-cache-dir -r /opt/build/constraints.txt
+# To pick the CUDA release, give PyTorch's package index for it. The default wheel has CUDA 13, and needs driver 580.
+ARG TORCH_INDEX=
+RUN pip install --no-cache-dir ${TORCH_INDEX:+--index-url "$TORCH_INDEX"} -r /opt/build/constraints.txt
 
 
 FROM torch AS trainer

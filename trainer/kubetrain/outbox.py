@@ -32,10 +32,7 @@ class Outbox:
 
     def put(self, values: Mapping[str, Any]) -> None:
         with self._lock:
-            for name, value in values.items():
-                # A copy holds no graph, and does not follow a tensor that is later changed in place.
-                is_scalar_tensor = hasattr(value, "detach") and value.numel() == 1
-                self._unsent[name] = value.detach().clone() if is_scalar_tensor else value
+            self._unsent.update(values)
             if time.monotonic() >= self._due:
                 self._send()
             elif self._timer is None:

@@ -26,12 +26,28 @@ def report(values: Mapping[str, Any] | None = None, /, **named: Any) -> None:
     `epoch` are the job's progress. From the first report on, a pod that sends none for `stallTimeout` has stalled.
     Anywhere else, this does nothing.
     """
-    if destination.values is not None:
-        if values:
-            destination.values.update(values)
-        destination.values.update(named)
-    elif _outbox:
-        _outbox.put({**values, **named} if values else named)
+    if destination.values is not None or _outbox:
+        given = {**values, **named} if values else named
+        for name, value in given.items():
+            if type(value) is not float:
+                given[name] = _as_it_is_now(value)
+        if destination.values is not None:
+            destination.values.update(given)
+        elif _outbox:
+            _outbox.put(given)
+
+
+def _as_it_is_now(value: Any) -> Any:
+    """It is read later. By then it may have been changed in place, or FSDP2 may have freed its memory."""
+    if hasattr(value, "detach") and value.numel() == 1:
+        value = value.detach()
+        return (value.full_tensor() if hasattr(value, "full_tensor") else value).clone()
+    return value.copy() if getattr(value, "size", None) == 1 and hasattr(value, "copy") else value
+
+
+def is_metric(value: object) -> bool:
+    """Whether it is a torchmetrics object. By its methods, so that torchmetrics need not be installed."""
+    return all(hasattr(value, method) for method in ("update", "compute", "reset", "modules"))
 
 
 def as_number(name: object, value: Any) -> float:
@@ -64,8 +80,7 @@ class Observation(MutableMapping[str, float]):
 
     def __setitem__(self, name: str, value: Any) -> None:
         is_scalar_tensor = hasattr(value, "detach") and value.numel() == 1 and isinstance(name, str)
-        # A copy, or a tensor that is later changed in place would rewrite history.
-        self.unread[name] = value.detach().clone() if is_scalar_tensor else as_number(name, value)
+        self.unread[name] = _as_it_is_now(value) if is_scalar_tensor else as_number(name, value)
 
     def __delitem__(self, name: str) -> None:
         del self.unread[name]

@@ -6,6 +6,7 @@ from enum import IntEnum
 
 from kubetrain.api import heartbeat
 from kubetrain.api.assignment import EXIT_INTERRUPTED
+from kubetrain.api.faults import is_gpu_out_of_memory
 from kubetrain.api.status import Failure
 from kubetrain_operator.builders.names import pod_names
 from kubetrain_operator.builders.security import USER_ID
@@ -159,7 +160,7 @@ def _exited(scene: Scene, replica: int, ended: Exit) -> Blame:
     if scene.job.spec.has_agent and ended.code in (0, EXIT_INTERRUPTED):
         message = "a process in the pod was told to stop before the end"
         return Blame(Kind.PROGRAM, replace(failure, reason=heartbeat.WORKER_KILLED, message=message), time)
-    if "CUDA out of memory" in ended.why.message:
+    if is_gpu_out_of_memory(ended.why.message):
         failure = replace(failure, reason=heartbeat.GPU_OUT_OF_MEMORY)
     return Blame(Kind.PROGRAM, failure, time)
 

@@ -5,6 +5,7 @@ import time
 from typing import NamedTuple
 
 from kubetrain.api import heartbeat
+from kubetrain.api.faults import is_gpu_out_of_memory
 from kubetrain.api.processes import as_in_a_shell, signal_name
 
 _RANK_PREFIX = re.compile(r"\[rank([0-9]{1,9})\]: ?")  # torch puts it before each line of a traceback.
@@ -100,7 +101,7 @@ def _is_lost_peer(headline: str) -> bool:
 
 
 def _reason(headline: str) -> str:
-    if "CUDA out of memory" in headline:
+    if is_gpu_out_of_memory(headline):
         return heartbeat.GPU_OUT_OF_MEMORY
     return heartbeat.PEER_LOST if _is_lost_peer(headline) else heartbeat.WORKER_ERROR
 

@@ -22,6 +22,15 @@ from kubetrain.api.seat import usable_cpus
 from kubetrain.api.spec.lifecycle import seconds_in
 
 _LEAST_SECONDS_TO_SAVE = 120
+_NCCL_DEFAULTS = {
+    # With either on, torch's NCCL watchdog would end a survivor, and its state with it. Ours bounds a hang.
+    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
+    "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0",
+    # After an error it sleeps four times this long for each unfinished collective, and holds a lock that others need.
+    "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "10",
+    # The flight recorder then knows which collectives have started, which tells a hung GPU from those that wait for it.
+    "TORCH_NCCL_ENABLE_TIMING": "1",
+}
 
 _forks = multiprocessing.get_context("forkserver")
 
@@ -61,8 +70,8 @@ class Forks(Launcher):
     def __init__(self, assignment: Assignment, folder: Path) -> None:
         self._assignment, self._rescue_folder, self._watchdog = assignment, folder / RESCUE_FOLDER, Watchdog()
         self._rescue_folder.mkdir()
-        # Left on, NCCL's watchdog would end a survivor, and its state with it. Ours bounds a hang.
-        os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "0")
+        for name, value in _NCCL_DEFAULTS.items():
+            os.environ.setdefault(name, value)
         warm_up(assignment.spec.device_count)
         self._is_warm = False
         for duty in (self._wait_until_warm, _keep_parent_awake):

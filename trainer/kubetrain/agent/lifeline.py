@@ -8,16 +8,21 @@ import socket
 import stat
 import sys
 import threading
+import time
 from collections import deque
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from kubetrain.agent.stacks import is_waiting_in
-from kubetrain.extensions.pulse import Stage, pulse
-from kubetrain.training.rescue import abort_device_collectives
+from kubetrain.distributed import torch_internals
+from kubetrain.extensions.pulse import GPUActivity, Stage, pulse
+from kubetrain.strategies.world import abort_device_collectives
 
 _LOOK_SECONDS = 0.05
 _LOOKS_KEPT = 600
+_GPU_LOOK_SECONDS = 0.5
 _PR_SET_PDEATHSIG = 1
 
 
@@ -36,6 +41,21 @@ class Lifeline:
     def after_meeting(self) -> None:
         """Connections from before and after are the user's, such as a logger's, and are left alone."""
         self._to_peers = _sockets() - self._earlier
+
+    def watch(self, device: torch.device) -> None:
+        """Keep the agent told what a GPU is doing while the worker makes no progress."""
+
+        def watch() -> None:
+            # After a CUDA error the training thread has the better account of it.
+            with contextlib.suppress(RuntimeError):
+                while not self.is_broken_off:
+                    ticks = pulse.ticks
+                    time.sleep(_GPU_LOOK_SECONDS)
+                    pulse.gpu = gpu_activity(device) if pulse.ticks == ticks else GPUActivity.UNKNOWN
+
+        if self._has_peers and device.type == "cuda":
+            # In a thread of its own, because a call into a hung driver may never return.
+            threading.Thread(target=watch, name="gpu watch", daemon=True).start()
 
     def _listen(self) -> None:
         with contextlib.suppress(EOFError, OSError):
@@ -63,7 +83,22 @@ class Lifeline:
             with contextlib.suppress(OSError), socket.socket(fileno=os.dup(descriptor)) as connection:
                 if connection.family in (socket.AF_INET, socket.AF_INET6) and connection.getpeername():
                     connection.shutdown(socket.SHUT_RDWR)
-        abort_device_collectives()
+        try:
+            abort_device_collectives()
+        except Exception as error:
+            # The GPU may now spin until the agent kills this worker.
+            print(f"kubetrain: NCCL could not be aborted: {type(error).__name__}: {error}", file=sys.stderr)
+
+
+def gpu_activity(device: torch.device) -> GPUActivity:
+    """From the host, a hung GPU looks like those that wait for it. But only they have started the next collective."""
+    unfinished = torch_internals.unfinished_nccl_collectives()
+    if unfinished is None:
+        return GPUActivity.UNKNOWN
+    if "started" in unfinished:
+        return GPUActivity.WAITING
+    with torch.cuda.device(device):
+        return GPUActivity.UNKNOWN if torch.cuda.default_stream().query() else GPUActivity.COMPUTING
 
 
 def end_forks_with_this_process() -> None:

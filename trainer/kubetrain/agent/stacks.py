@@ -12,7 +12,7 @@ from pathlib import Path
 _SIGNAL = signal.SIGURG  # Ignored by a process that has not registered it yet, and seldom anyone else's.
 _ANSWER_SECONDS = 1.0
 _WAITING = re.compile(
-    r"/(torch/(distributed|autograd|nn/parallel|cuda)|horovod|deepspeed|torch_xla|kubetrain/strategies)/"
+    r"/(torch/(distributed|autograd|nn/parallel|cuda)|horovod|deepspeed|torch_xla|kubetrain/(strategies|distributed))/"
     r"|/kubetrain/training/means\.py"
 )
 _COMPILING = re.compile(

@@ -10,10 +10,12 @@ signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
 
 gc.disable()  # Imports make little garbage, and a fifth of their time would go to looking for it.
 
-import torch._dynamo  # noqa: E402, F401  Building the first optimizer would import it.
+import torch  # noqa: E402
 
 import kubetrain.agent.worker  # noqa: E402, F401
 from kubetrain.training.settings import Settings, read_settings  # noqa: E402
+
+torch.compiler.disable(print)  # This imports torch's compiler, as building the first optimizer would.
 
 # Reading settings compiles patterns and resolves annotations, which every round would otherwise pay for.
 read_settings(vars(Settings(output="output", epochs=1)))

@@ -10,7 +10,7 @@ from kubetrain.agent.stacks import is_compiling, is_waiting_in, stacks_of
 from kubetrain.api.heartbeat import MAX_MESSAGE, STALLED, Fault
 from kubetrain.api.processes import is_stopped
 from kubetrain.api.spec.lifecycle import FailurePolicy, seconds_in
-from kubetrain.extensions.pulse import Pulse, Stage
+from kubetrain.extensions.pulse import GPUActivity, Pulse, Stage
 
 
 class Watched(NamedTuple):
@@ -64,10 +64,11 @@ class Watchdog:
         if not stopped and self._quiet < long and any(map(is_compiling, stacks.values())):
             self._is_compiling = True
             return
-        waits = {pid: bool(stack) and not stopped and is_waiting_in(stack[0]) for pid, stack in stacks.items()}
+        waits = {each.pid: not stopped and _is_waiting(each.pulse.gpu, stacks[each.pid]) for each in asked}
         suspect = min(asked, key=lambda worker: (waits[worker.pid], worker.pulse.iteration or 0))
         limit = "stallTimeout" if stopped or allowed < long or long == short else "startupTimeout"
-        who = f"rank {suspect.rank} " + ("was stopped by a signal" if stopped else "is stuck")
+        where = " on its GPU" if suspect.pulse.gpu is GPUActivity.COMPUTING else ""
+        who = f"rank {suspect.rank} " + ("was stopped by a signal" if stopped else f"is stuck{where}")
         who = f"all ranks wait for each other. This is rank {suspect.rank}" if waits[suspect.pid] else who
         headline = f"no progress for {self._quiet:.0f} s (failurePolicy.{limit}): {who}."
         fault = Fault(
@@ -78,6 +79,13 @@ class Watchdog:
             time=time.time(),
         )
         self._stall, self.frozen = Stall(fault=fault, is_waiting=waits[suspect.pid]), fault if stopped else None
+
+
+def _is_waiting(gpu: GPUActivity, stack: list[str]) -> bool:
+    """For other ranks. The host runs ahead of a GPU, so its stack counts only where the GPU has nothing to say."""
+    if gpu is GPUActivity.UNKNOWN:
+        return bool(stack) and is_waiting_in(stack[0])
+    return gpu is GPUActivity.WAITING
 
 
 def _as_in_a_traceback(stack: list[str], room: int) -> list[str]:

@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import datetime
 import multiprocessing
 import os
 import signal
@@ -34,8 +35,13 @@ from kubetrain.extensions.pulse import pulse
 from kubetrain.strategies import meeting
 from kubetrain.strategies.registry import StrategyRegistry
 from kubetrain.strategies.selection import registered_name
+from kubetrain.strategies.world import World
 from kubetrain.training.settings import Settings
 from kubetrain.training.trainer import Trainer
+
+_COLLECTIVE_TIMEOUT = datetime.timedelta(days=21)
+"""The agent's watchdog bounds each wait by the job's failurePolicy, which can change while a worker runs. So torch must
+never give up first. This is close to the most milliseconds that fit in its 32 bits."""
 
 
 def main(
@@ -53,6 +59,7 @@ def main(
     pulse.share(pulse_file)
     offer_stack(stack_file)
     Storage.copies_folder = round.folder / COPIES_FOLDER
+    World.timeout = _COLLECTIVE_TIMEOUT
     worker = _Worker(round, seat, line)
     try:
         worker.send(Heartbeat(state=worker.train(store)))
@@ -123,6 +130,7 @@ class _Worker:
         settings = {field.name: getattr(spec, field.name) for field in fields(Settings)}
         with meeting.hosting(store.detach() if store else None):
             trainer = Trainer(task, params=spec.params, accelerator=spec.accelerator, devices=spec.devices, **settings)
+            self._lifeline.watch(trainer.device)
             self._lifeline.before_meeting()
             trainer.fit()
         if trainer._stop.was_signalled:

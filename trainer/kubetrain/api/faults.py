@@ -14,6 +14,10 @@ _LOST_PEER = re.compile(
     re.DOTALL,
 )
 _LOST_PEER_ERRORS = ("DistNetworkError", "DistStoreError", "HorovodInternalError")
+_GPU_OUT_OF_MEMORY = re.compile(
+    r"\b(CUDA|HIP)( error:| driver error:|\]:)? out of memory|\b(Cuda|HIP) failure( [0-9]+)? 'out of memory'"
+    r"|\b(CU|HIP|MIOPEN_)[A-Z_]*_ALLOC(ATION)?_FAILED\b|\bCUDA_ERROR_OUT_OF_MEMORY\b|\bcudaErrorMemoryAllocation\b"
+)
 _HEADLINE_LENGTH = 900
 
 
@@ -40,13 +44,18 @@ def in_a_line(fault: heartbeat.Fault) -> str:
     return f"a fault{on_rank}{in_iteration} ({fault.reason}): {headline}"
 
 
+def is_gpu_out_of_memory(text: str) -> bool:
+    """Only torch's allocator has an exception for it. The driver, NCCL and each CUDA library have their own words."""
+    return _GPU_OUT_OF_MEMORY.search(text) is not None
+
+
 def _reason(error: BaseException) -> str:
     if isinstance(error, MisconfigurationException):
         return heartbeat.MISCONFIGURED
     if isinstance(error, NonFiniteError):
         return heartbeat.NON_FINITE
     # By name, as this module does not import torch.
-    if type(error).__name__ == "OutOfMemoryError":
+    if type(error).__name__ == "OutOfMemoryError" or is_gpu_out_of_memory(str(error)):
         return heartbeat.GPU_OUT_OF_MEMORY
     if type(error).__name__ in _LOST_PEER_ERRORS or _LOST_PEER.search(str(error)):
         return heartbeat.PEER_LOST

@@ -22,6 +22,7 @@ from kubetrain.checkpoints.manifest import Damaged, Manifest, Piece
 from kubetrain.checkpoints.shards import assemble, own_elements
 from kubetrain.checkpoints.storage import Storage
 from kubetrain.checkpoints.writing import finished, first_cause
+from kubetrain.distributed import torch_internals
 
 
 def read_tensors(storage: Storage, folder: str, manifest: Manifest, like: Mapping[str, Any]) -> dict[str, Tensor]:
@@ -32,7 +33,7 @@ def read_tensors(storage: Storage, folder: str, manifest: Manifest, like: Mappin
     }
     reader = _Reader(storage, folder, manifest)
     try:
-        dcp.state_dict_loader._load_state_dict({}, reader, no_dist=True, planner=_Planner(spans, flats))
+        torch_internals.load_through(reader, _Planner(spans, flats))
     except dcp.CheckpointException as error:
         raise first_cause(error) from None
     return {key: assemble(flat, manifest.tensors[key].shape, like[key]) for key, flat in flats.items()}

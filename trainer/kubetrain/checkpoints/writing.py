@@ -17,6 +17,7 @@ from kubetrain.checkpoints.manifest import Manifest, Piece, StoredTensor
 from kubetrain.checkpoints.staging import Staged
 from kubetrain.checkpoints.status_file import utc_now
 from kubetrain.checkpoints.storage import Storage
+from kubetrain.distributed import torch_internals
 
 PIECE_BYTES = 32 * 2**20
 """A piece is read and checked whole, so this bounds what a resized rank reads beyond its own part."""
@@ -42,8 +43,7 @@ def write_checkpoint(
 
     writer = _Writer(storage, folder, part, staged, finish)
     try:
-        # The public `save` only adds a warning for single processes, which a thread cannot silence safely.
-        dcp.state_dict_saver._save_state_dict({}, writer, group, no_dist=group is None, planner=_Planner())
+        torch_internals.save_through(writer, _Planner(), group)
     except dcp.CheckpointException as error:
         raise first_cause(error) from None
 

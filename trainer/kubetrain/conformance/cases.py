@@ -6,19 +6,23 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from kubetrain.conformance.plain_loop import train_plainly
-from kubetrain.conformance.tasks import Adversaries, Classifier, OddParameters, Tokens
+from kubetrain.conformance.tasks import Adversaries, Classifier, Observed, OddParameters, OnlyCompiled, Tokens
 from kubetrain.training.task import Task
 from kubetrain.training.trainer import Trainer
 
 EXACT, FP32, FP16, BF16 = 0.0, 1e-5, 2e-3, 2e-2
 BATCH_SIZE, EPOCHS = 16, 2
 _BY_NORM, _BY_VALUE = {"algorithm": "norm", "value": 0.5}, {"algorithm": "value", "value": 0.05}
+
+
+class Mismatch(Exception):
+    """A fault that is no difference between numbers. All ranks raise it."""
 
 
 @dataclass(frozen=True)
@@ -53,7 +57,7 @@ def outcome_of(trainer: Trainer) -> dict[str, Tensor]:
 
 def largest_difference(found: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> float:
     if found.keys() != expected.keys():
-        raise AssertionError(f"the results differ in these keys: {sorted(found.keys() ^ expected.keys())}")
+        raise Mismatch(f"the results differ in these keys: {sorted(found.keys() ^ expected.keys())}")
     gaps = [(found[name].double() - value.double()).abs().max() for name, value in expected.items()]
     return float(torch.stack(gaps).nan_to_num(torch.inf, torch.inf).max())
 
@@ -64,10 +68,30 @@ def _plain(task: type[Task], params: Any = None, gradient_clip: Any = None) -> d
 
 
 def _against_plain(task: type[Task], params: Any, subject: Subject, **settings: Any) -> float:
-    trainer = subject.trainer(task, params, **settings)
-    if loss_scale := trainer.strategy.precision.loss_scale:
-        loss_scale.value = 2.0**10  # Low enough that no iteration overflows and is skipped.
-    return largest_difference(outcome_of(trainer), _plain(task, params, settings.get("gradient_clip")))
+    found = outcome_of(subject.trainer(task, params, **settings))
+    return largest_difference(found, _plain(task, params, settings.get("gradient_clip")))
+
+
+def _in_half(precision: str, amp: str, subject: Subject) -> float:
+    """Also without clipping, since clipping by norm would hide gradients that are still scaled."""
+    half, differences = {"bf16": torch.bfloat16, "fp16": torch.float16}[precision], []
+    for clip in (None, _BY_NORM):
+        trainer = subject.trainer(Observed, precision=precision, amp=amp, gradient_clip=clip)
+        if loss_scale := trainer.strategy.precision.loss_scale:
+            loss_scale.value = 2.0**10  # Low enough that no iteration overflows and is skipped.
+        differences.append(largest_difference(outcome_of(trainer), _plain(Classifier, None, clip)))
+        seen = cast(Observed, trainer.task).seen
+        if trainer.strategy.world.any(any(result is not half for _, result in seen)):
+            raise Mismatch(f"a linear layer did not compute in {precision}")
+        if trainer.strategy.world.any(amp == "apex" and any(weight is not half for weight, _ in seen)):
+            raise Mismatch(f"a linear layer's weights were not in {precision}")
+    return max(differences)
+
+
+def _compiled(subject: Subject) -> float:
+    """Whole batches on each device, as every further shape would be compiled anew."""
+    found = outcome_of(subject.trainer(OnlyCompiled, compile=True, micro_batch_size=None))
+    return largest_difference(found, _plain(Classifier))
 
 
 def _changed_while_unsharded(subject: Subject) -> float:
@@ -95,7 +119,7 @@ def _resumed(subject: Subject) -> float:
     interrupted.extend(lambda _: os.kill(os.getpid(), signal.SIGTERM), trigger=lambda trainer: trainer.iteration == 3)
     interrupted.fit()
     if interrupted.iteration != 3:
-        raise AssertionError(f"SIGTERM at iteration 3 stopped the run at {interrupted.iteration}")
+        raise Mismatch(f"SIGTERM at iteration 3 stopped the run at {interrupted.iteration}")
     return largest_difference(outcome_of(make(output=subject.folder / "resumed")), outcome_of(make()))
 
 
@@ -116,13 +140,11 @@ CASES = [
     Case("weights changed while unsharded", _changed_while_unsharded, EXACT),
     Case("a stop and a resume", _resumed, EXACT),
     *(
-        Case(
-            f"{precision} {amp}",
-            _like(Classifier, precision=precision, amp=amp, gradient_clip=_BY_NORM),
-            tolerance,
-            may_refuse=True,
-        )
+        Case(f"{precision} {amp}", partial(_in_half, precision, amp), tolerance, may_refuse=True)
         for precision, tolerance in (("bf16", BF16), ("fp16", FP16))
         for amp in ("native", "apex")
     ),
 ]
+
+COMPILE = Case("compile", _compiled)
+"""Not among the others, because it needs a compiler and takes longer than all of them."""

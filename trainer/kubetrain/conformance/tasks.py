@@ -1,6 +1,6 @@
 """Small tasks, each awkward for a strategy in its own way."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -60,6 +60,34 @@ class Classifier(Task):
 
     def make_scheduler(self, optimizer: torch.optim.Optimizer, iterations: int) -> Any:
         return torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.1, iterations)
+
+
+class Observed(Classifier):
+    """Its blocks note the types that they compute in. By its weights alone, fp32 would pass for any precision."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.seen: set[tuple[torch.dtype, torch.dtype]] = set()
+        """The types of a block's weights and of its results."""
+        for block in self.blocks:
+            cast(nn.Sequential, block)[0].register_forward_hook(self._note)
+
+    def _note(self, layer: Any, inputs: Any, output: Tensor) -> None:
+        self.seen.add((layer.weight.dtype, output.dtype))
+
+
+class _CompiledOrNaN(nn.Tanh):
+    def forward(self, hidden: Tensor) -> Tensor:
+        return hidden.tanh() if torch.compiler.is_compiling() or not self.training else hidden * torch.nan
+
+
+class OnlyCompiled(Classifier):
+    """It trains as a Classifier does if its blocks are compiled, and otherwise not at all."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        for block in self.blocks:
+            cast(nn.Sequential, block)[1] = _CompiledOrNaN()
 
 
 class Tokens(Classifier):

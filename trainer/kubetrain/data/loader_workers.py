@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader
 
 from kubetrain.data.fetch import Fetch
 from kubetrain.data.order import Draw
+from kubetrain.distributed import torch_internals
 
 
 class LoaderWorkers:
@@ -32,9 +33,8 @@ class LoaderWorkers:
             yield self._requests.under_way.popleft(), loaded
 
     def close(self) -> None:
-        """At once, even while a traceback holds on to a pass that failed."""
-        if (iterator := self._loader._iterator) is not None:
-            iterator._shutdown_workers()  # type: ignore[attr-defined]
+        torch_internals.end_workers(self._loader)
+        del self._loader
 
 
 class _Requests:

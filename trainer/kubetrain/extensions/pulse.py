@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from enum import IntEnum
 from pathlib import Path
 
-_TICKS, _STAGE, _ITERATION, _LOOKS, _LOOKS_AT_WORK = range(5)
+_TICKS, _STAGE, _ITERATION, _LOOKS, _LOOKS_AT_WORK, _GPU = range(6)
 _BYTES = 64
 
 
@@ -16,6 +16,14 @@ class Stage(IntEnum):
     TRAINING = 2
     SLOW = 3
     """An evaluation, a save, or the run's end."""
+
+
+class GPUActivity(IntEnum):
+    UNKNOWN = 0
+    """Also where there is no GPU, or it has nothing to do."""
+    COMPUTING = 1
+    WAITING = 2
+    """In a collective that another rank has not reached."""
 
 
 class Pulse:
@@ -71,6 +79,14 @@ class Pulse:
     @looks.setter
     def looks(self, counts: tuple[int, int]) -> None:
         self._numbers[_LOOKS_AT_WORK], self._numbers[_LOOKS] = counts
+
+    @property
+    def gpu(self) -> GPUActivity:
+        return GPUActivity(self._numbers[_GPU])
+
+    @gpu.setter
+    def gpu(self, activity: GPUActivity) -> None:
+        self._numbers[_GPU] = activity
 
 
 pulse = Pulse()

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from kubetrain.api.enums import AMPType
 from kubetrain.api.errors import FieldError
+from kubetrain.distributed.torch_internals import is_batch_norm, tensor_tables
 from kubetrain.plugins.loss_scale import LossScale
 from kubetrain.plugins.plugin import Plugin
 from kubetrain.plugins.stand_ins import stand_ins
@@ -63,14 +63,14 @@ class MasterWeights(Autocast):
     def pass_context(self, model: nn.Module) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             for layer in model.modules():
-                if layer._parameters and not any(layer.children()) and not isinstance(layer, _BatchNorm):
+                if any(tensor_tables(layer, buffers=False)) and not any(layer.children()) and not is_batch_norm(layer):
                     stack.enter_context(layer.register_forward_pre_hook(self._halve_inputs))
             with stand_ins(model, self._halve_weight):
                 yield
 
     def _halve_weight(self, module: nn.Module, weight: Tensor) -> Tensor:
         # A sharding strategy gathers its shards in half precision by itself.
-        return weight if hasattr(weight, "to_local") or isinstance(module, _BatchNorm) else self._halve(weight)
+        return weight if hasattr(weight, "to_local") or is_batch_norm(module) else self._halve(weight)
 
     def _halve_inputs(self, module: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
         return tuple(self._halve(each) if isinstance(each, Tensor) else each for each in inputs)

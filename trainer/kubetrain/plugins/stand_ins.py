@@ -6,6 +6,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from kubetrain.distributed.torch_internals import tensor_tables
+
 
 @contextmanager
 def stand_ins(
@@ -16,8 +18,7 @@ def stand_ins(
     originals: list[tuple[dict[str, Any], str, Tensor]] = []
     try:
         for module in model.modules():
-            tables: list[dict[str, Any]] = [module._parameters, module._buffers] if buffers else [module._parameters]
-            for table in tables:
+            for table in tensor_tables(module, buffers=buffers):
                 for name, tensor in table.items():
                     if tensor is not None:
                         if id(tensor) not in made:

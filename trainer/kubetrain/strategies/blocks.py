@@ -1,12 +1,15 @@
-"""Finds the parts of a model that are gathered and released as one."""
+"""The parts of a model that are gathered, recomputed and compiled as one."""
 
+import contextlib
+import random
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from functools import partial
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy
+import torch
 from torch import nn
-from torch.utils.checkpoint import checkpoint, noop_context_fn
+from torch.utils.checkpoint import checkpoint
 
 from kubetrain.api.errors import FieldError, did_you_mean
 from kubetrain.plugins.stand_ins import stand_ins
@@ -39,17 +42,52 @@ def _uses(module: nn.Module) -> Counter[int]:
     return Counter(id(parameter) for _, parameter in module.named_parameters(remove_duplicate=False))
 
 
-def recompute_activations(block: nn.Module) -> None:
-    """In place, so that the keys of the state stay as they are."""
+def recomputing(block: nn.Module, forward: Callable[..., Any], device: torch.device) -> Callable[..., Any]:
+    """The block's `forward`, keeping no activations: the backward pass runs it again."""
+    # torch keeps a GPU's generator only if a positional argument is on that GPU.
+    on_device = torch.empty(0, device=device)
 
     def contexts() -> tuple[Any, Any]:
-        # The second run gets copies of the buffers, or BatchNorm would count each batch twice.
-        copies = stand_ins(
-            block, lambda _, each: each if isinstance(each, nn.Parameter) else each.clone(), buffers=True
-        )
-        return noop_context_fn()[0], copies
+        return contextlib.nullcontext(), _SecondRun(block)
 
-    has_buffers = next(block.buffers(), None) is not None
-    block.forward = partial(
-        checkpoint, block.forward, use_reentrant=False, context_fn=contexts if has_buffers else noop_context_fn
-    )
+    def run(*args: Any, **kwargs: Any) -> Any:
+        # The keywords stay out of `checkpoint`, which would take some for its own.
+        return checkpoint(
+            lambda _, *given: forward(*given, **kwargs), on_device, *args, use_reentrant=False, context_fn=contexts
+        )
+
+    return run
+
+
+class _SecondRun(contextlib.ExitStack):
+    """Made before the first run. torch puts its own generators back, and this does the rest."""
+
+    def __init__(self, block: nn.Module) -> None:
+        super().__init__()
+        self._block, self._states = block, (random.getstate(), numpy.random.get_state())
+
+    def __enter__(self) -> "_SecondRun":
+        self.callback(random.setstate, random.getstate())
+        self.callback(numpy.random.set_state, numpy.random.get_state())
+        random.setstate(self._states[0])
+        numpy.random.set_state(self._states[1])
+        # It gets copies of the buffers, or BatchNorm would count each batch twice.
+        if buffers := set(self._block.buffers()):
+            copies = stand_ins(self._block, lambda _, each: each.clone() if each in buffers else each, buffers=True)
+            self.enter_context(copies)
+        return self
+
+
+@contextlib.contextmanager
+def forwards_replaced(forwards: Mapping[nn.Module, Callable[..., Any]]) -> Iterator[None]:
+    """Only for a while, so that the task keeps its state's keys, and can be copied and exported as it was written."""
+    own = {block: vars(block)["forward"] for block in forwards if "forward" in vars(block)}
+    for block, forward in forwards.items():
+        vars(block)["forward"] = forward
+    try:
+        yield
+    finally:
+        for block in forwards:
+            del vars(block)["forward"]
+        for block, forward in own.items():
+            vars(block)["forward"] = forward

@@ -61,6 +61,10 @@ class DDPStrategy(Strategy):
         ddp(lambda: sum(each.sum() for each in self._parameters if each.requires_grad)).backward()
 
     def _wrap(self) -> DistributedDataParallel:
+        if not self.world.all_have(hash(tuple(tuple(each.shape) for each in self._parameters))):
+            raise self.refusal("needs parameters of the same shapes, in the same order, on all ranks.")
+        # DDP's constructor would broadcast straight into the weights, which a survivor may have to hand on.
+        self.share_confirmed([*self._parameters, *self.model.buffers()])
         root = Root(self.model)
         if self.find_unused_parameters and self.device.type == "cpu":
             # Keeps DDP from advising against a flag that the user never set. On a GPU this would cost a device wait.
@@ -70,6 +74,7 @@ class DDPStrategy(Strategy):
             find_unused_parameters=self.find_unused_parameters,
             bucket_cap_mb=self.bucket_cap_mb,
             gradient_as_bucket_view=True,
+            init_sync=False,
         )
         # The trainer shares the saved buffers. The others are caches, which may have another size on each rank.
         ddp.broadcast_buffers = False

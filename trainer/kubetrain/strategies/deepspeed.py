@@ -110,6 +110,7 @@ class DeepSpeedStrategy(Strategy):
     @contextlib.contextmanager
     def unsharded(self, *, only_first: bool = False) -> Iterator[None]:
         with self._state.whole() if self._engine else contextlib.nullcontext():
+            self.world.confirm_device_collectives()
             yield
 
     def weights(self, task: nn.Module) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from kubetrain.api.enums import GradClipAlgorithmType
 from kubetrain.api.spec.training import GradientClip
+from kubetrain.distributed import torch_internals
 
 _LEAST_SUMMED = 2**15
 
@@ -27,12 +28,12 @@ class _Verdict(threading.local):
         for each in gradients:
             if type(each) is not Tensor or not each.is_cpu or each.dtype is not torch.float32 or each.is_sparse:
                 return None
-            # A sum only reads, where the kernel also writes. Finite numbers can overflow it, so it can only acquit.
+            # If the sum is finite, so is every element. If not, check each one: finite elements can overflow a sum.
             if each.numel() < _LEAST_SUMMED or not math.isfinite(each.sum().item()):
                 unsure.append(each)
         self._number[0] = 0.0
         if unsure:
-            torch._amp_foreach_non_finite_check_and_unscale_(unsure, self._found, self._one)
+            torch_internals.multiply_and_check(unsure, self._one, self._found)
         return float(self._number[0])
 
 
@@ -41,9 +42,13 @@ _verdict = _Verdict()
 
 def local_part(tensor: Tensor) -> Tensor:
     """The elements that this rank holds, as a plain dense tensor that shares their memory."""
-    if type(tensor) is not Tensor and hasattr(tensor, "_local_tensor"):  # `to_local` takes ten times as long.
-        tensor = tensor._local_tensor.detach()
-    return tensor._values() if tensor.is_sparse else tensor
+    if type(tensor) is not Tensor and hasattr(tensor, "device_mesh"):
+        tensor = torch_internals.local_shard(tensor)
+    return _dense(tensor)
+
+
+def _dense(tensor: Tensor) -> Tensor:
+    return torch_internals.sparse_values(tensor) if tensor.is_sparse else tensor
 
 
 def unscale_and_check(gradients: Sequence[Tensor], scale: float) -> Tensor | float:
@@ -58,8 +63,7 @@ def unscale_and_check(gradients: Sequence[Tensor], scale: float) -> Tensor | flo
         (fused if part.dtype is torch.float32 and part.device == device else others).append(part)
     found = torch.zeros((), device=device, dtype=torch.float32)
     if fused:
-        # The kernel behind GradScaler: a tenth of the cost of isfinite on each tensor.
-        torch._amp_foreach_non_finite_check_and_unscale_(fused, found, torch.full_like(found, 1 / scale))
+        torch_internals.multiply_and_check(fused, torch.full_like(found, 1 / scale), found)
     for part in others:
         found += ~part.div_(scale).isfinite().all().to(device)
     return found
@@ -80,7 +84,7 @@ def whole(tensor: Tensor) -> Tensor:
 
 
 def norm_of(gradients: Sequence[Tensor]) -> Tensor:
-    return whole(torch.nn.utils.get_total_norm([each._values() if each.is_sparse else each for each in gradients]))
+    return whole(torch.nn.utils.get_total_norm([_dense(each) for each in gradients]))
 
 
 def clip(gradients: Sequence[Tensor], how: GradientClip, global_norm: Callable[[], Tensor]) -> None:
@@ -89,4 +93,4 @@ def clip(gradients: Sequence[Tensor], how: GradientClip, global_norm: Callable[[
             local_part(gradient).clamp_(-how.value, how.value)
     elif gradients:
         factor = (how.value / (global_norm() + 1e-6)).clamp(max=1.0)
-        torch._foreach_mul_([local_part(gradient) for gradient in gradients], factor)
+        torch_internals.multiply([local_part(gradient) for gradient in gradients], factor)

@@ -7,13 +7,7 @@ from typing import Any
 
 from torch import nn
 
-_TABLES = (
-    "_forward_pre_hooks",
-    "_forward_hooks",
-    "_state_dict_pre_hooks",
-    "_load_state_dict_pre_hooks",
-    "_load_state_dict_post_hooks",
-)
+from kubetrain.distributed.torch_internals import HOOK_TABLES
 
 
 @contextlib.contextmanager
@@ -23,7 +17,7 @@ def without_hooks_from(model: nn.Module, *packages: str) -> Iterator[None]:
     def is_theirs(hook: Any) -> bool:
         return (getattr(getattr(hook, "hook", hook), "__module__", None) or "").startswith(packages)
 
-    tables = [(module, name, getattr(module, name)) for module in model.modules() for name in _TABLES]
+    tables = [(module, name, getattr(module, name)) for module in model.modules() for name in HOOK_TABLES]
     tables = [(module, name, hooks) for module, name, hooks in tables if any(map(is_theirs, hooks.values()))]
     for module, name, hooks in tables:
         setattr(module, name, OrderedDict((key, hook) for key, hook in hooks.items() if not is_theirs(hook)))

@@ -13,6 +13,7 @@ from kubetrain.api.enums import DistributedType
 from kubetrain.strategies.averaging import AveragingStrategy
 from kubetrain.strategies.horovod_meeting import rendezvous
 from kubetrain.strategies.registry import Registry
+from kubetrain.strategies.strategy import buckets_of
 
 _BUCKET_BYTES = 2**26
 _LOST_PEER = re.compile(r"has been shut down|has not been initialized|gloo/transport")
@@ -48,7 +49,8 @@ class HorovodStrategy(AveragingStrategy):
             # Horovod fuses whatever is ready at the same moment, so the order of its sums would depend on timing.
             os.environ["HOROVOD_FUSION_THRESHOLD"] = "0"
             # As long as torch waits. Telling a slow peer from a hung one is the stall watchdog's job.
-            os.environ.setdefault("HOROVOD_GLOO_TIMEOUT_SECONDS", "1800")
+            timeout = self.world.timeout or dist.default_pg_timeout
+            os.environ.setdefault("HOROVOD_GLOO_TIMEOUT_SECONDS", str(int(timeout.total_seconds())))
             with rendezvous(self.world) as variables:
                 os.environ.update(variables)
                 hvd.init()
@@ -58,7 +60,7 @@ class HorovodStrategy(AveragingStrategy):
     def sum_over_ranks(self, tensors: list[Tensor]) -> list[Tensor]:
         import horovod.torch as hvd
 
-        buckets, totals = list(_buckets(tensors)), []
+        buckets, totals = list(buckets_of(tensors, _BUCKET_BYTES)), []
         with _lost_peers_told_apart():
             handles = [
                 hvd.allreduce_async_(_flat(bucket), name=f"kubetrain.{number}", op=hvd.Sum)
@@ -68,19 +70,6 @@ class HorovodStrategy(AveragingStrategy):
                 parts = hvd.synchronize(handle).split([each.numel() for each in bucket])
                 totals += [each.copy_(part.view(each.shape)) for each, part in zip(bucket, parts, strict=True)]
         return totals
-
-
-def _buckets(tensors: list[Tensor]) -> Iterator[list[Tensor]]:
-    bucket: list[Tensor] = []
-    size = 0
-    for tensor in tensors:
-        if bucket and (size + tensor.nbytes > _BUCKET_BYTES or tensor.dtype != bucket[0].dtype):
-            yield bucket
-            bucket, size = [], 0
-        bucket.append(tensor)
-        size += tensor.nbytes
-    if bucket:
-        yield bucket
 
 
 def _flat(bucket: list[Tensor]) -> Tensor:

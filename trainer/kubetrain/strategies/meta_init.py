@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from kubetrain.api.errors import FieldError
+from kubetrain.distributed.torch_internals import reset_method, tensor_tables, writes_to
 
 
 def materialize(model: nn.Module, blocks: Collection[nn.Module], shard: Callable[[nn.Module], None]) -> None:
@@ -45,20 +46,19 @@ def _children_first(module: nn.Module, seen: set[nn.Module] | None = None) -> It
 
 
 def _own_tensors(module: nn.Module) -> list[tuple[dict[str, Tensor], str, Tensor]]:
-    tables: list[dict[str, Tensor]] = [module._parameters, module._buffers]  # type: ignore[list-item]
+    tables = tensor_tables(module, buffers=True)
     return [
         (table, name, each) for table in tables for name, each in table.items() if each is not None and each.is_meta
     ]
 
 
 def _reset(module: nn.Module) -> None:
-    reset = getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None)
-    if reset:
+    if reset := reset_method(module):
         sharded = [each for each in module.parameters() if hasattr(each, "device_mesh")]
-        versions = [each._version for each in sharded]
+        writes = [writes_to(each) for each in sharded]
         with torch.no_grad():
             reset()
-        if versions != [each._version for each in sharded]:
+        if writes != [writes_to(each) for each in sharded]:
             raise _refusal(
                 f"{type(module).__name__}.reset_parameters() sets weights inside a block. Do that in the block's own"
             )
@@ -67,11 +67,11 @@ def _reset(module: nn.Module) -> None:
 def _refuse_what_would_be_lost(model: nn.Module) -> None:
     """A tensor counts its writes. If the constructors wrote it more often than the resets do, a write would be lost."""
     tensors = dict((*model.named_parameters(), *model.named_buffers()))
-    built = {name: tensor._version for name, tensor in tensors.items()}
+    built = {name: writes_to(tensor) for name, tensor in tensors.items()}
     for module in _children_first(model):
         _reset(module)
     for name, tensor in tensors.items():
-        if built[name] > tensor._version - built[name]:
+        if built[name] > writes_to(tensor) - built[name]:
             raise _refusal(
                 f"a constructor sets {name}, which is lost on the meta device. Do that in a reset_parameters()"
             )

@@ -16,7 +16,7 @@ from kubetrain.api.enums import DeviceType, DistributedType
 from kubetrain.api.errors import FieldError, did_you_mean
 from kubetrain.api.spec.training import TrainingFields
 from kubetrain.plugins.precision import precision_for
-from kubetrain.strategies import mig
+from kubetrain.strategies import cuda
 from kubetrain.strategies.registry import StrategyRegistry, call_register_strategies
 from kubetrain.strategies.strategy import Strategy
 from kubetrain.strategies.world import World
@@ -69,10 +69,11 @@ def select(settings: TrainingFields, accelerator: DeviceType, devices: int | Non
     precision = precision_for(settings.precision, settings.amp, device_type)
     strategy.configure(name, world, precision, settings.gradient_clip)
     strategy.check()
-    _check_gpus(world)
+    if device_type == "cuda":
+        cuda.check_count(world.local_size, len(world.devices))
     _check_launch(strategy, devices)
     if device_type == "cuda" and (World.is_launched() or world.size == 1):
-        torch.cuda.set_device(world.device)  # Before the task is built, for it may call .cuda() itself.
+        cuda.start(world.device)  # Before the task is built, for it may call .cuda() itself.
         if precision.dtype is torch.bfloat16 and not torch.cuda.is_bf16_supported(including_emulation=False):
             raise FieldError(("precision",), "this GPU has no bf16. Write fp16 or fp32.")
     return strategy
@@ -113,21 +114,6 @@ def _check_accelerator(name: str, kind: type, accelerator: DeviceType) -> None:
             ("strategy",),
             "a task on an IPU needs a strategy registered by your image, and the built-in ones would leave the IPU "
             "idle. Register one that uses Graphcore's PopTorch and name it here, or write script or command.",
-        )
-
-
-def _check_gpus(world: World) -> None:
-    if world.device.type != "cuda":
-        return
-    needed, present = world.local_size * len(world.devices), torch.cuda.device_count()
-    if present and len(world.devices) == 1:
-        present = len(mig.slices()) or present
-    if present < needed:
-        why = "" if torch.backends.cuda.is_built() else f" This torch ({torch.__version__}) was built without CUDA."
-        raise FieldError(
-            ("accelerator",),
-            f"the job asks for {needed} GPU(s) here, but torch finds {present or 'no'} CUDA device(s).{why} "
-            "Check the node's driver and device plugin and the image, or write cpu.",
         )
 
 

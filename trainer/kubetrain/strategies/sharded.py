@@ -1,20 +1,22 @@
 """The strategies that run on FSDP2."""
 
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
+from torch.distributed.device_mesh import DeviceMesh
 from torch.optim import Optimizer
 
 from kubetrain.api.enums import DistributedType
-from kubetrain.strategies.blocks import find_blocks, recompute_activations
+from kubetrain.distributed.torch_internals import is_batch_norm, reduce_unused_too
+from kubetrain.reporting import is_metric
+from kubetrain.strategies.blocks import find_blocks, forwards_replaced, recomputing
+from kubetrain.strategies.half_gather import kept_in_fp32, widen_outside_autocast
 from kubetrain.strategies.meta_init import materialize
 from kubetrain.strategies.registry import Registry
 from kubetrain.strategies.strategy import Forward, Root, Strategy
-from kubetrain.strategies.unused_shards import reduce_unused_too
 from kubetrain.strategies.usage import Usage
 from kubetrain.strategies.whole_weights import whole_weights, whole_weights_on_first
 
@@ -39,6 +41,7 @@ class FullyShardedStrategy(Strategy):
         self._root: Any = None
         self._units: list[Any] = []
         self._called: list[int] = []
+        self._compiles_blocks = False
 
     @classmethod
     def register_strategies(cls, registry: Registry) -> None:
@@ -54,20 +57,21 @@ class FullyShardedStrategy(Strategy):
         for name, parameter in model.named_parameters():
             if parameter.ndim == 0:
                 raise self.refusal(f"cannot shard the scalar parameter {name}. Give it the shape (1,).")
-        blocks = find_blocks(model, self.blocks)
+        blocks = self._blocks = find_blocks(model, self.blocks)
         if self.activation_checkpointing and not blocks:
             raise self.refusal("found no block for activationCheckpointing. Name their classes in the option `blocks`.")
-        self._mesh = self._make_mesh()
+        self._mesh, self._root = self._make_mesh(), Root(model)
+        self._root.kept_in_fp32 = nn.ParameterList()
         if self.meta_init:
             if not any(parameter.is_meta for parameter in model.parameters()):
                 raise self.refusal("cannot apply metaInit to a task that is built already. Pass the task's class.")
             materialize(model, blocks, self._shard_block)
         else:
+            self._place_metrics(model)
             self.share([*model.parameters(), *model.buffers()])
             for block in blocks:
                 self._shard_block(block)
-        self._root = Root(model)
-        self._shard(self._root, releases=False)
+        self._shard(self._root, self.precision.model_dtype, releases=False)
         reduce_unused_too(self._root, self._units)
         self._track_usage(model)
 
@@ -77,11 +81,22 @@ class FullyShardedStrategy(Strategy):
         if any(type(optimizer).__name__ == "Adafactor" for optimizer in optimizers):
             raise self.refusal("cannot shard Adafactor's factored state. Use another optimizer, or write ddp.")
         super().bind(model, optimizers)
+        self._training_forwards = {
+            block: self._training_forward(block)
+            for block in self._blocks
+            if self._compiles_blocks or self.activation_checkpointing
+        }
+
+    def compiled(self, loss: Callable[[Any], Tensor]) -> Callable[[Any], Tensor]:
+        """Block by block. FSDP2's hooks would cut a graph of the whole loss apart, and like blocks share one graph."""
+        self._compiles_blocks = bool(self._blocks)
+        return loss if self._compiles_blocks else super().compiled(loss)
 
     def train_pass(self, forward: Forward, last: bool) -> None:
         # Every pass is reduced, so that gradients stay sharded. Only the sum between pods waits for the last.
         self._root.set_requires_all_reduce(last)
-        self._forward(forward).backward()
+        with forwards_replaced(self._training_forwards):
+            self._forward(forward).backward()
         if last:
             self._usage.find_unused(self._sharded, self.world, _drop_gradients)
 
@@ -90,12 +105,24 @@ class FullyShardedStrategy(Strategy):
         for unit in self._units:
             unit.reshard()  # No backward pass comes to do it.
 
-    def unsharded(self, *, only_first: bool = False) -> AbstractContextManager[Any]:
-        if self._root is None:
-            return nullcontext()
-        if only_first:
-            return whole_weights_on_first(self._root, self.device, self.world.rank)
-        return whole_weights(self._root, self.device)
+    @contextmanager
+    def unsharded(self, *, only_first: bool = False) -> Iterator[None]:
+        if not self._units:
+            yield
+            return
+        root, device = self._root, self.device
+        with whole_weights_on_first(root, device, self.world.rank) if only_first else whole_weights(root, device):
+            self.world.confirm_device_collectives()  # The caller may write them to a file.
+            yield
+
+    def _place_metrics(self, model: nn.Module) -> None:
+        """FSDP2 moves only parameters and buffers, and a metric's state is neither."""
+        for module in filter(is_metric, model.modules()):
+            module.to(self.device)
+
+    def _training_forward(self, block: nn.Module) -> Callable[..., Any]:
+        forward = torch.compile(block.forward) if self._compiles_blocks else block.forward
+        return recomputing(block, forward, self.device) if self.activation_checkpointing else forward
 
     def _forward(self, forward: Forward) -> Tensor:
         """Ranks that call different blocks of one shape would gather each other's weights, and nothing would say so."""
@@ -115,34 +142,42 @@ class FullyShardedStrategy(Strategy):
         return torch.distributed.init_device_mesh(self.device.type, (self.world.size,))
 
     def _shard_block(self, block: nn.Module) -> None:
-        if self.activation_checkpointing:
-            recompute_activations(block)
-        self._shard(block, releases=self._releases_blocks)
+        half, is_autocast = self.precision.model_dtype, self.precision.dtype is not torch.float32
+        kept = kept_in_fp32(block, self.precision.dtype) if is_autocast and not half else None
+        if kept is not None:
+            half = self.precision.dtype
+            widen_outside_autocast(block, kept)
+            self._root.kept_in_fp32.extend(kept)
+        self._shard(block, half, releases=self._releases_blocks, without=kept or ())
 
-    def _shard(self, unit: nn.Module, *, releases: bool) -> None:
+    def _shard(
+        self, unit: nn.Module, half: torch.dtype | None, *, releases: bool, without: Sequence[nn.Parameter] = ()
+    ) -> None:
+        """`half` is the type to gather in, if not the stored one. Gradients are always reduced in fp32."""
         from torch.distributed import fsdp
 
         offload = fsdp.CPUOffloadPolicy(self.device.type == "cuda") if self.cpu_offload else fsdp.OffloadPolicy()
         shared = {"mesh": self._mesh, "reshard_after_forward": releases, "offload_policy": offload}
-        half = self.precision.model_dtype
+        is_apex = self.precision.model_dtype is not None
         # As in apex, BatchNorm stays in fp32.
-        in_fp32 = [each for each in unit.modules() if half and isinstance(each, _BatchNorm) and each.affine]
+        in_fp32 = [each for each in unit.modules() if is_apex and is_batch_norm(each) and each.affine]
         for module in dict.fromkeys([*in_fp32, unit]):
             if not isinstance(module, fsdp.FSDPModule):
                 dtype = None if module in in_fp32 else half
                 policy = fsdp.MixedPrecisionPolicy(dtype, dtype and torch.float32, cast_forward_inputs=False)
-                self._units.append(fsdp.fully_shard(module, mp_policy=policy, **shared))
+                self._units.append(fsdp.fully_shard(module, mp_policy=policy, ignored_params=set(without), **shared))
 
     def _track_usage(self, model: nn.Module) -> None:
         self._sharded = list(model.parameters())
         self._usage = Usage(len(self._sharded))
         numbers = {parameter: number for number, parameter in enumerate(self._sharded)}
+        of_root = set(self._root.kept_in_fp32)
         for position, unit in enumerate(self._units):  # Inner units come first, and take their own.
             places = [
                 (numbers.pop(parameter), module, name)
                 for module in unit.modules()
                 for name, parameter in module.named_parameters(recurse=False)
-                if parameter in numbers
+                if parameter in numbers and (unit is self._root or parameter not in of_root)
             ]
 
             def watch_gathered(*_: Any, places: Any = places, position: int = position) -> None:
@@ -164,8 +199,10 @@ class HybridShardedStrategy(FullyShardedStrategy):
         registry.register("hsdp", cls, "ddp_fully_sharded inside each pod, replicated between pods")
 
     def _make_mesh(self) -> Any:
-        shape = self.world.size // self.world.local_size, self.world.local_size
-        return torch.distributed.init_device_mesh(self.device.type, shape, mesh_dim_names=("replicate", "shard"))
+        # torch would give groups of its own making its default timeout.
+        ranks = torch.arange(self.world.size, device="cpu").view(-1, self.world.local_size)
+        groups = [self.world.subgroup(each.tolist()) for each in (ranks.T, ranks)]
+        return DeviceMesh.from_group(groups, self.device.type, ranks, mesh_dim_names=("replicate", "shard"))
 
 
 class ShardedStrategy(FullyShardedStrategy):

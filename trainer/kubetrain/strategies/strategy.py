@@ -1,6 +1,6 @@
 """The base of all strategies. By itself it trains on one device."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any
 
@@ -12,10 +12,10 @@ from torch.optim import Optimizer
 from kubetrain.api.enums import DeviceType
 from kubetrain.api.errors import FieldError
 from kubetrain.api.spec.training import GradientClip
+from kubetrain.distributed import torch_internals
 from kubetrain.plugins.plugin import Plugin, Replacement
 from kubetrain.plugins.precision import Precision
 from kubetrain.strategies.gradients import clip, gradients_of, norm_of, unscale_and_check
-from kubetrain.strategies.shortcuts import backward, step
 from kubetrain.strategies.world import World
 
 if TYPE_CHECKING:
@@ -40,6 +40,20 @@ class Root(nn.Module):
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def buckets_of(tensors: Sequence[Tensor], most_bytes: int) -> Iterator[list[Tensor]]:
+    """Runs of one type. A tensor that is too large has a bucket to itself."""
+    bucket: list[Tensor] = []
+    size = 0
+    for tensor in tensors:
+        if bucket and (size + tensor.nbytes > most_bytes or tensor.dtype != bucket[0].dtype):
+            yield bucket
+            bucket, size = [], 0
+        bucket.append(tensor)
+        size += tensor.nbytes
+    if bucket:
+        yield bucket
 
 
 class Strategy(Plugin):
@@ -108,8 +122,23 @@ class Strategy(Plugin):
     def share(self, tensors: Sequence[Tensor]) -> None:
         """Give every rank the values that rank 0 has."""
         if self.world.size > 1 and tensors:
-            everyone: Any = dist.group.WORLD
-            dist._broadcast_coalesced(everyone, [each.data for each in tensors], _BUCKET_BYTES, 0)
+            torch_internals.broadcast([each.data for each in tensors], 0, dist.group.WORLD, _BUCKET_BYTES)
+
+    def share_confirmed(self, tensors: Sequence[Tensor]) -> None:
+        """Like `share`, for state that a survivor may hand on. No value is adopted until it is known to be whole."""
+        by_type = sorted(tensors, key=lambda each: str(each.dtype))
+        for bucket in buckets_of(by_type, _BUCKET_BYTES) if self.world.size > 1 else ():
+            received = [each.detach().clone() for each in bucket]
+            self.share(received)
+            self.world.confirm_device_collectives()
+            for tensor, value in zip(bucket, received, strict=True):
+                # A write would end a large constant buffer's lazy copy, and double its memory.
+                if tensor.device.type == "xla" or not torch.equal(tensor, value):
+                    tensor.data.copy_(value)
+
+    def compiled(self, loss: Callable[[Any], Tensor]) -> Callable[[Any], Tensor]:
+        """The loss function to train with under `compile`. Called between `connect` and `bind`."""
+        return torch.compile(loss)
 
     def on_lane(self, lane: int) -> AbstractContextManager[Any]:
         """Entered around the forward pass on each device of this process but the first."""
@@ -122,7 +151,7 @@ class Strategy(Plugin):
 
     def train_pass(self, forward: Forward, last: bool) -> None:
         """Forward and backward. After the `last` pass, each gradient must be the mean over the ranks."""
-        backward(forward())
+        torch_internals.backward(forward())
 
     def evaluation_pass(self, forward: Forward) -> None:
         forward()
@@ -144,7 +173,7 @@ class Strategy(Plugin):
             clip(self.gradients(optimizer), self.gradient_clip, lambda: self.gradient_norm(optimizer))
 
     def step(self, optimizer: Optimizer) -> None:
-        step(optimizer)
+        torch_internals.step(optimizer)
 
     def skip(self, optimizer: Optimizer) -> None:
         """Called instead of `clip` and `step` when the gradients are not finite."""

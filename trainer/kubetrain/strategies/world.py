@@ -4,22 +4,31 @@ import atexit
 import datetime
 import functools
 import os
+import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import torch
 import torch.distributed as dist
 
 from kubetrain.api.errors import MisconfigurationException
-from kubetrain.strategies import mig
+from kubetrain.distributed import torch_internals
+from kubetrain.strategies import cuda, mig
 
 T = TypeVar("T")
+
+_aborting = threading.Lock()
+_device_groups: list[Any] = []
+"""Those that this process has made beside the default group."""
 
 
 @dataclass
 class World:
     """Agreements go through gloo on the host, so they never wait for a device."""
+
+    timeout: ClassVar[datetime.timedelta | None] = None
+    """How long a collective, or the ranks' meeting, may wait. None leaves it to torch."""
 
     devices: list[torch.device]
     """This process's devices: one, unless the strategy drives several."""
@@ -57,20 +66,29 @@ class World:
     def join(self, *, even_alone: bool = False) -> None:
         on_gpu = self.device.type == "cuda"
         if on_gpu:
-            torch.cuda.set_device(self.device)
+            cuda.start(self.device)
         if not dist.is_initialized() and (self.size > 1 or even_alone):
             meeting: dict[str, Any] = {} if self.size > 1 else {"store": dist.HashStore()}
             # gloo beside NCCL serves the tensors that a strategy offloads to the host.
             backend = "cpu:gloo,cuda:nccl" if on_gpu and not mig.slices() else "gloo"
-            dist.init_process_group(backend, rank=self.rank, world_size=self.size, **meeting)
+            dist.init_process_group(backend, rank=self.rank, world_size=self.size, timeout=self.timeout, **meeting)
             atexit.register(_leave)
+            if on_gpu and self.size > self.local_size:
+                cuda.warn_if_rdma_is_unusable()
         if self.size > 1 and self._host_group is None and dist.get_backend() != "gloo":
-            self._host_group = dist.new_group(backend="gloo")
+            self._host_group = dist.new_group(backend="gloo", timeout=self.timeout)
+
+    def subgroup(self, members: list[list[int]]) -> Any:
+        """All ranks give the same partition of the ranks, and each gets the group of its own part."""
+        group, _ = dist.new_subgroups_by_enumeration(members, timeout=self.timeout)
+        _device_groups.append(group)
+        return group
 
     @functools.cached_property
     def background_group(self) -> Any:
         """For a thread's collectives, which would cross with training's in any other group. None for one rank."""
-        return dist.new_group(backend="gloo", timeout=datetime.timedelta(days=1)) if self.size > 1 else None
+        timeout = self.timeout or datetime.timedelta(days=1)
+        return dist.new_group(backend="gloo", timeout=timeout) if self.size > 1 else None
 
     def sum(self, numbers: Sequence[float]) -> list[float]:
         if self.size == 1:
@@ -95,6 +113,17 @@ class World:
         """Waits for as long as a download or an export may take, which is longer than any step."""
         if self.size > 1:
             dist.all_reduce(torch.zeros(1, device="cpu"), group=self.background_group)
+
+    def confirm_device_collectives(self) -> None:
+        """Raise unless the device's collectives so far were whole, on all ranks.
+
+        An aborted NCCL collective ends without an error, and leaves stale bytes. A rank shuts its host connections
+        before it aborts, so a vote that follows the collective fails everywhere.
+        """
+        if self.size > 1:
+            if self.device.type == "cuda":
+                torch.cuda.current_stream(self.device).synchronize()
+            self.sum([0])
 
     def all_have(self, number: int) -> bool:
         """Whether the number is the same on all ranks, but for a chance of one in a million."""
@@ -134,6 +163,14 @@ class World:
         if shared_refusal:
             raise refusal or shared_refusal
         return shared
+
+
+def abort_device_collectives() -> None:
+    """NCCL does not notice that a peer has died: its kernels spin until their communicator is aborted."""
+    with _aborting:
+        if dist.is_initialized() and "nccl" in dist.get_backend():
+            torch_internals.abort_process_groups([dist.group.WORLD, *_device_groups])
+            atexit.unregister(_leave)
 
 
 def _powers_of(number: int) -> list[int]:

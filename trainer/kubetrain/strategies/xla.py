@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from kubetrain.api.enums import DeviceType, DistributedType
+from kubetrain.distributed.torch_internals import tensor_tables
 from kubetrain.strategies import xla_runtime
 from kubetrain.strategies.averaging import AveragingStrategy
 from kubetrain.strategies.registry import Registry
@@ -111,7 +112,7 @@ def _sync() -> None:
 
 def _move_with_ties(model: nn.Module, device: torch.device) -> None:
     """On the way to an XLA device, `Module.to` makes a new tensor for each name of a tied one."""
-    tables: list[dict[str, Any]] = [table for each in model.modules() for table in (each._parameters, each._buffers)]
+    tables = [table for each in model.modules() for table in tensor_tables(each, buffers=True)]
     places = [(table, name, tensor) for table in tables for name, tensor in table.items() if tensor is not None]
     model.to(device)
     moved: dict[int, Tensor] = {}

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import nn
 from torch.optim import Optimizer
 
@@ -185,6 +184,6 @@ class Assembly:
             self.objectives[index] = replace(
                 objective,
                 name=objective.name if objective.name.endswith("loss") else f"{objective.name}_loss",
-                loss=torch.compile(loss) if self.settings.compile else loss,
+                loss=self.strategy.compiled(loss) if self.settings.compile else loss,
                 optimizer=optimizer,
             )

@@ -1,47 +1,95 @@
-"""Undoes what a forward pass did to a model's state, such as BatchNorm's statistics or a metric's counts."""
+"""Undoes what a forward pass did to a model's state, such as BatchNorm's statistics or a metric's counts.
+
+A small buffer is copied before each pass, and sent from rank 0 after it. A large one is most often a constant, such as
+a mask or a table. So it is only watched, and is treated like a small one once it has changed on any rank.
+"""
 
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from kubetrain.data.transfer import is_plain_tensor
+from kubetrain.distributed import torch_internals
+from kubetrain.reporting import is_metric
 from kubetrain.strategies.strategy import Strategy
-from kubetrain.training.whole_set_metrics import is_metric
+
+_LEAST_WATCHED_BYTES = 2**16
+
+_Place = tuple[nn.Module, str]
+"""A buffer is known by its place, because a module may put a new tensor under the same name."""
 
 
-def _saved_buffers(model: nn.Module) -> list[tuple[nn.Module, str]]:
-    """By place and not by tensor, for a module may put a new tensor under the same name."""
-    return [
-        (module, name)
-        for module in model.modules()
-        for name, buffer in module._buffers.items()
-        if buffer is not None and name not in module._non_persistent_buffers_set
-    ]
+def _saved_places(model: nn.Module) -> list[_Place]:
+    return [(module, name) for module in model.modules() for name in torch_internals.saved_buffer_names(module)]
+
+
+def saved_buffers(model: nn.Module) -> list[Tensor]:
+    return [getattr(*place) for place in _saved_places(model)]
+
+
+def _is_worth_watching(buffer: Tensor) -> bool:
+    return is_plain_tensor(buffer) and buffer.device.type != "xla" and buffer.nbytes >= _LEAST_WATCHED_BYTES
+
+
+def _is_unchanged(buffer: Any, copy: Tensor) -> bool:
+    """A tensor's own count of its writes would not do: it misses BatchNorm's, and all that go through `.data`."""
+    if not is_plain_tensor(buffer) or (buffer.dtype, buffer.device) != (copy.dtype, copy.device):
+        return False
+    has_same_layout = (buffer.shape, buffer.stride()) == (copy.shape, copy.stride())
+    is_same_view = has_same_layout and buffer.storage_offset() == copy.storage_offset()
+    return (is_same_view and torch_internals.is_still_shared(buffer, copy)) or torch.equal(buffer, copy)
 
 
 class BufferCopy:
     def __init__(self, model: nn.Module) -> None:
-        self._buffers = _saved_buffers(model)
+        self._buffers = _saved_places(model)
         self._places = self._buffers + [
             (each, name) for each in model.modules() if is_metric(each) for name in vars(each).get("_defaults", ())
         ]
-        self._copies: list[Any] = []
-
-    def share(self, strategy: Strategy) -> None:
-        """Rank 0's buffers are the ones that get saved, so they are the ones to train and to judge with."""
-        if self._buffers:
-            strategy.share([getattr(module, name) for module, name in self._buffers])
+        self._copies: dict[_Place, Any] = {}
+        self._constants: dict[_Place, Tensor] | None = None
+        """The large buffers that have not changed since the first `take`, each with a copy."""
+        self._unshared: list[_Place] = []
+        """The large buffers that no rank had changed at the last `share`. The same on all ranks."""
 
     def take(self) -> None:
-        if self._places:
-            values = (getattr(module, name) for module, name in self._places)
-            self._copies = [each.detach().clone() if isinstance(each, Tensor) else list(each) for each in values]
+        if not self._places:
+            return
+        if self._constants is None:
+            self._unshared = [place for place in self._buffers if _is_worth_watching(getattr(*place))]
+            self._constants = {place: torch_internals.lazy_copy(getattr(*place)) for place in self._unshared}
+        self._notice_changes()
+        values = {place: getattr(*place) for place in self._places if place not in self._constants}
+        self._copies = {
+            place: each.detach().clone() if isinstance(each, Tensor) else list(each) for place, each in values.items()
+        }
+
+    def share(self, strategy: Strategy) -> None:
+        """Rank 0's buffers are the ones that get saved, so they are the ones to train with.
+
+        Call this between `take` and the vote. If the broadcast is aborted, the vote fails and `put_back` follows.
+        """
+        if strategy.world.size == 1 or not self._buffers:
+            return
+        if self._unshared:
+            self._notice_changes()
+            changes = strategy.world.sum([place in self._copies for place in self._unshared])
+            self._unshared = [place for place, count in zip(self._unshared, changes, strict=True) if not count]
+        unshared = set(self._unshared)
+        strategy.share([getattr(*place) for place in self._buffers if place not in unshared])
 
     def put_back(self) -> None:
+        self._notice_changes()
         with torch.no_grad():
-            for (module, name), copy in zip(self._places, self._copies, strict=True):
+            for (module, name), copy in self._copies.items():
                 now = getattr(module, name)
                 if isinstance(now, Tensor) and now.shape == copy.shape:
                     now.copy_(copy)
                 else:
                     setattr(module, name, copy)
+
+    def _notice_changes(self) -> None:
+        constants = self._constants or {}
+        for place in [place for place, copy in constants.items() if not _is_unchanged(getattr(*place), copy)]:
+            self._copies[place] = constants.pop(place)

@@ -9,7 +9,7 @@ from kubetrain.data.batches import Batches
 from kubetrain.data.order import Position
 from kubetrain.extensions.pulse import pulse
 from kubetrain.training.assembly import Assembly
-from kubetrain.training.buffers import BufferCopy
+from kubetrain.training.buffers import saved_buffers
 from kubetrain.training.modes import evaluating
 from kubetrain.training.passes import Passes
 from kubetrain.training.stop import CutShort, StopVote
@@ -24,7 +24,7 @@ def evaluate(parts: Assembly, batches: Batches, stage: str, stop: StopVote) -> d
     """`stage` is "val" or "test", and starts each name in the result."""
     task, strategy = parts.task, parts.strategy
     passes, losses, started = Passes(parts, batches, stage), parts.evaluated_losses, time.monotonic()
-    BufferCopy(task).share(strategy)
+    strategy.share_confirmed(saved_buffers(task))  # Rank 0's get saved, so they are the ones to judge.
     try:
         with evaluating(parts.model), torch.no_grad():
             for batch in batches.starting_at(Position(), lambda position: position.epoch > 0):

@@ -31,7 +31,7 @@ class Means:
             if type(value) is float and type(name) is str:
                 sums[0] += value * weight
             elif isinstance(value, Tensor) and not value.is_cpu and value.numel() == 1:
-                self._unread.append((sums, value.detach(), weight))
+                self._unread.append((sums, value.detach().clone(), weight))
             else:
                 sums[0] += as_number(name, value) * weight
         if len(self._unread) > _MOST_UNREAD:

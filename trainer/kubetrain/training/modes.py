@@ -4,7 +4,6 @@ import contextlib
 from collections.abc import Iterator
 
 from torch import nn
-from torch.nn.modules.batchnorm import _NormBase
 
 
 def start_training(model: nn.Module) -> None:
@@ -13,7 +12,7 @@ def start_training(model: nn.Module) -> None:
         child
         for parent in model.modules()
         for child in parent.children()
-        if not child.training and (_is_frozen(child) or (parent.training and isinstance(child, _NormBase)))
+        if not child.training and (_is_frozen(child) or (parent.training and hasattr(child, "track_running_stats")))
     ]
     was_training = model.training
     model.train()

@@ -12,12 +12,11 @@ from kubetrain.data.batches import Batch, Batches
 from kubetrain.data.seeds import derive, seed_device, seed_host
 from kubetrain.data.transfer import transfer
 from kubetrain.plugins.plugin import hooks_named, is_ours
-from kubetrain.reporting import destination
+from kubetrain.reporting import destination, is_metric
 from kubetrain.training.assembly import Assembly
 from kubetrain.training.buffers import BufferCopy
 from kubetrain.training.means import Means
 from kubetrain.training.task import Loss, defined
-from kubetrain.training.whole_set_metrics import is_metric
 
 
 class MicroBatch(NamedTuple):

@@ -1,21 +1,20 @@
 """Hands a survivor's last whole iteration to the next round, so that nothing is done twice."""
 
-import contextlib
 import logging
-import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
-import torch.distributed as dist
 
 from kubetrain.api.heartbeat import RESCUE, Resumption
 from kubetrain.checkpoints import parcel, tree
+from kubetrain.distributed import torch_internals
 from kubetrain.extensions import outlet
 from kubetrain.extensions.log import Log
 from kubetrain.extensions.pulse import pulse
+from kubetrain.strategies.world import abort_device_collectives
 from kubetrain.training.capture import joined, load_trainer_state
 from kubetrain.training.run import position_in
 
@@ -23,7 +22,6 @@ if TYPE_CHECKING:
     from kubetrain.training.trainer import Trainer
 
 _BUCKET_BYTES = 2**26
-_aborting = threading.Lock()
 
 log = logging.getLogger("kubetrain")
 
@@ -65,7 +63,7 @@ class Rescue:
             undo()
             parcel.write(self._folder, standing, lambda: capture() | {"rescue": extras}, pulse.tick)
         except Exception as error:
-            log.info(f"Rank {trainer.rank} could not hand on its state: {type(error).__name__}: {error}")
+            log.warning(f"Rank {trainer.rank} could not hand on its state: {type(error).__name__}: {error}")
 
     def best_offer(self) -> Offer | None:
         label = None
@@ -93,7 +91,7 @@ class Rescue:
                 target.numpy().data[:] = piece
         if self._world.size > 1:
             filled = [each for each in raw if len(each)]
-            dist._broadcast_coalesced(self._world.background_group, filled, _BUCKET_BYTES, offer.rank)
+            torch_internals.broadcast(filled, offer.rank, self._world.background_group, _BUCKET_BYTES)
         load_trainer_state(trainer, joined(label.state, tensors, trainer.device), changed=())
         self._run.resumed = Resumption(source=RESCUE, iteration=label.iteration)
         if trainer.rank == 0:
@@ -106,10 +104,3 @@ class Rescue:
         """Once the run has moved on, they would pass for a rescue and be none."""
         if self._world.local_rank == 0:
             parcel.discard(self._folder, (self._trainer.iteration,))
-
-
-def abort_device_collectives() -> None:
-    """NCCL does not notice that a peer has died: its kernels spin until their communicator is aborted."""
-    with _aborting, contextlib.suppress(Exception):
-        if dist.is_initialized() and "nccl" in dist.get_backend():
-            dist.distributed_c10d._abort_process_group()

@@ -30,7 +30,8 @@ class Saver:
         self, output: Output, parts: Assembly, run: Run, capture: Callable[[], dict[str, Any]], keep: int
     ) -> None:
         self._output, self._parts, self._run, self._capture, self._keep = output, parts, run, capture, keep
-        self._world, self._shelf, self._stage = parts.strategy.world, Shelf(output.storage), Stage()
+        self._world, self._shelf = parts.strategy.world, Shelf(output.storage)
+        self._stage = Stage(self._world.device)
         self._pending: Future[None] | None = None
         self.damaged: set[int] = set()
         run.meter.saved_at = time.time()

@@ -15,8 +15,9 @@ _METHODS = [name for name in vars(Task) if not name.startswith("_")]
 
 def check_task(task: Task, *, needs_shapes: bool) -> None:
     owner = type(task).__name__
+    attributes = dict(task.named_modules(remove_duplicate=False)) | dict(task.named_parameters(remove_duplicate=False))
     for name in _METHODS:
-        if name in task._modules or name in task._parameters or not callable(getattr(task, name)):
+        if name in attributes or not callable(getattr(task, name)):
             raise MisconfigurationException(
                 f"{owner}.{name} is an attribute, and hides the Task method {name}(). Rename it."
             )

@@ -5,12 +5,16 @@ import math
 import time
 from functools import partial
 
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
 from kubetrain.api.errors import NonFiniteError
 from kubetrain.data.batches import Batch
 from kubetrain.data.seeds import derive, seed_device
+from kubetrain.distributed.torch_internals import is_only_torch
 from kubetrain.extensions.pulse import pulse
 from kubetrain.plugins.plugin import hooks_named, is_ours
-from kubetrain.strategies.shortcuts import has_plain_parameters, is_only_torch
+from kubetrain.strategies.strategy import parameters_of
 from kubetrain.training.assembly import Assembly
 from kubetrain.training.buffers import BufferCopy
 from kubetrain.training.passes import MicroBatch, Passes
@@ -23,6 +27,11 @@ MOST_SKIPPED_IN_A_ROW = 10
 log = logging.getLogger("kubetrain")
 
 
+def _has_plain_parameters(optimizer: Optimizer) -> bool:
+    """A subclass can run code of its own inside torch's step, such as stochastic rounding."""
+    return all(type(each) in (Tensor, nn.Parameter) for each in parameters_of(optimizer))
+
+
 class Update:
     def __init__(self, parts: Assembly, run: Run, stop: StopVote) -> None:
         self._parts, self._run, self._stop, self._strategy = parts, run, stop, parts.strategy
@@ -32,7 +41,7 @@ class Update:
         self._may_draw = (
             bool(parts.schedules.schedulers)
             or not all(map(is_ours, parts.plugins))
-            or not all(map(has_plain_parameters, parts.optimizers))
+            or not all(map(_has_plain_parameters, parts.optimizers))
         )
         self._before_objective = BufferCopy(parts.task)
         self._has_touched_buffers = False

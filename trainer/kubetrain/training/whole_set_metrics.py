@@ -11,11 +11,6 @@ from kubetrain.api.errors import MisconfigurationException
 from kubetrain.strategies.world import World
 
 
-def is_metric(value: object) -> bool:
-    """By its methods, so that torchmetrics need not be installed."""
-    return isinstance(value, nn.Module) and all(hasattr(value, method) for method in ("update", "compute", "reset"))
-
-
 def compute_over_ranks(task: nn.Module, reported: Mapping[str, Any], world: World) -> dict[str, float]:
     """A rank that had no samples has reported nothing, so the ranks name their objects by their place in the task."""
     places = {module: place for place, module in task.named_modules()}

@@ -1,0 +1,1 @@
+"""What ties kubetrain to torch.distributed, and to particular releases of torch."""

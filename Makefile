@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: help bench demo test test-backends quick lint generate cluster-test cluster-demo
+.PHONY: help bench demo test test-backends test-versions quick lint generate cluster-test cluster-demo
 
 help:  ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-14s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -32,18 +32,20 @@ lint: .venv/installed  ## ruff, mypy and import-linter
 	$(BIN)/lint-imports
 
 quick: .venv/installed  ## The tests for everyday work, in under a minute
-	$(BIN)/pytest -q -m 'not slow and not cluster'
+	$(BIN)/pytest -q -n auto -m 'not slow and not cluster'
 
-test: lint  ## Everything, the cluster's tests included where a cluster can run
-	$(BIN)/pytest -q -m 'not cluster'
-	$(MAKE) --no-print-directory cluster-test
+test: .venv/installed  ## Everything, the cluster's tests included where a cluster can run
+	hack/test
+
+test-versions:  ## The quick tests on other releases of Python and torch. Not part of `make test`
+	hack/versions
 
 test-backends: .venv/installed  ## Horovod and torch_xla, which it builds and caches first. Not part of `make test`
 	hack/backends python horovod -m pytest -q tests/backends/test_horovod.py
 	hack/backends python xla -m pytest -q tests/backends/test_xla.py tests/checkpoints/test_resuming.py
 
 cluster-test: .venv/installed  ## Only the cluster's tests
-	hack/with-cluster $(BIN)/pytest -q tests/cluster
+	hack/test cluster
 
 bench: .venv/installed  ## kubetrain beside its peers; options go in BENCH, such as BENCH='--device cpu'
 	hack/with-cluster $(BIN)/python -m benchmarks.speed $(BENCH)

@@ -1,9 +1,23 @@
 import os
+from pathlib import Path
 
 import pytest
 
 # No test, and no process that one starts, may look for credentials or a bucket anywhere but on this machine.
 os.environ.update(AWS_EC2_METADATA_DISABLED="true", AWS_ENDPOINT_URL="http://127.0.0.1:9")
+# The tests' ranks share a few cores, where idle OpenMP threads spin and make a test several times as slow.
+os.environ["OMP_NUM_THREADS"] = "1"
+if hasattr(os, "SCHED_BATCH"):
+    # So does gloo's thread, if it is woken while the sender holds their lock. This policy lets the sender finish first.
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+CUDA_TESTS = Path(__file__).with_name("cuda")
+
+
+def pytest_ignore_collect(collection_path, config):
+    """`pytest -m cuda` runs on a GPU's machine, which need not have what the other tests import."""
+    wants_only_cuda = config.option.markexpr.partition(" and ")[0] == "cuda"
+    return True if wants_only_cuda and collection_path.is_file() and collection_path.parent != CUDA_TESTS else None
 
 
 @pytest.fixture

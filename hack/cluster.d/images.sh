@@ -69,13 +69,22 @@ build_target() {
 # For the tests. They hold none of our code, so they are built again only when their recipe has changed.
 build_users_images() {
   local recipe
-  recipe=$(cat "$REPO/constraints.txt" "$HERE/Dockerfile.tests")
+  recipe=$(cat "$REPO/constraints.txt" "$REPO/Dockerfile" "$HERE/Dockerfile.tests")
   [[ $(cat "$CACHE/buildah/recipe" 2> /dev/null) != "$recipe" ]] || return 0
   build_target torch "$TORCH_IMAGE"
   build_target bare "$BARE_IMAGE" --file "$HERE/Dockerfile.tests"
   build_target frameworks "$FRAMEWORKS_IMAGE" --file "$HERE/Dockerfile.tests"
   echo "$recipe" > "$CACHE/buildah/recipe"
 }
+
+# A second build waits for the first, and then finds its layers.
+build_and_unpack_images() (
+  mkdir -p "$CACHE"
+  exec 9> "$CACHE/images.lock"
+  flock 9
+  build_images
+  fill_image_store
+)
 
 build_images() {
   say "building the images (minutes the first time)"

@@ -7,76 +7,17 @@ import random
 import signal
 import time
 from collections import Counter
-from typing import NamedTuple
 
 import pytest
-import torch
-from safetensors.torch import load_file
 
 from tests.support.faults import notes
-from tests.support.processes import children_of, job_file, kubetrain, running, until
-from tests.support.tasks import assert_same, log_of, status_of
+from tests.support.faulty_runs import HERE, JOB, Run, assert_same_run, run, write_job
+from tests.support.processes import children_of, is_gone, running, until
+from tests.support.tasks import log_of, status_of
 
 pytestmark = pytest.mark.slow
 
-HERE = "tests.support.faults"
-JOB = {
-    "task": f"{HERE}:Fragile",
-    "replicas": 2,
-    "batchSize": 8,
-    "epochs": 4,
-    "output": "out",
-    "checkpoint": {"trigger": "5 iterations"},
-    "extensions": [
-        {"type": f"{HERE}:shrink", "name": "before"},
-        {"type": f"{HERE}:Witness"},
-        {"type": f"{HERE}:shrink", "name": "after"},
-        {"type": "WeightAverage", "options": {"decay": 0.5}},
-        {"type": "KeepBest"},
-    ],
-}
 ITERATIONS = range(1, 17)
-
-
-class Run(NamedTuple):
-    folder: object
-    code: int
-    printed: str
-
-    @property
-    def failures(self):
-        return status_of(self.folder / "out").get("failures", [])
-
-    def story(self):
-        return [(each["reason"], each.get("rank"), *each["resumed"].values()) for each in self.failures]
-
-    def steps(self, rank):
-        return Counter(iteration for of_rank, iteration in notes(self.folder, "step") if of_rank == rank)
-
-    def results(self):
-        files = {path.name: load_file(path) for path in (self.folder / "out").glob("*.safetensors")}
-        rows = [
-            {name: value for name, value in row.items() if name != "elapsed"} for row in log_of(self.folder / "out")
-        ]
-        return files, rows
-
-
-def write_job(folder, plan="", policy=None, **changes):
-    spec = JOB | {"failurePolicy": {"maxRestarts": 20} | (policy or {}), "env": [{"name": "PLAN", "value": plan}]}
-    return job_file(folder, **{key: value for key, value in (spec | changes).items() if value is not None})
-
-
-def run(folder, plan="", policy=None, **changes):
-    folder.mkdir(exist_ok=True)
-    done = kubetrain("run", write_job(folder, plan, policy, **changes), cwd=folder)
-    return Run(folder, done.returncode, done.stderr)
-
-
-def assert_same_run(found, expected):
-    assert found.code == 0, found.printed
-    (files, rows), (expected_files, expected_rows) = found.results(), expected.results()
-    assert_same(files, expected_files)
-    assert rows == expected_rows
 
 
 @pytest.fixture(scope="module")
@@ -111,6 +52,7 @@ def test_faults_at_the_start_in_a_recovery_and_at_the_end_are_survived(tmp_path,
     assert [each[2:] for each in found.story()] == [("Beginning", 0), ("Rescue", 2), ("Rescue", 2), ("Checkpoint", 16)]
 
 
+@pytest.mark.serial
 def test_a_hang_names_the_rank_with_its_stack_and_slow_steps_are_no_hang(tmp_path, unbroken):
     slow = "dawdle 0 start 0,dawdle 1 forward 1,dawdle 1 evaluation 4,dawdle 0 save 5"
     found = run(tmp_path, f"{slow},hang 1 forward 7,stop 0 forward 10", {"stallTimeout": "3s"})
@@ -121,6 +63,7 @@ def test_a_hang_names_the_rank_with_its_stack_and_slow_steps_are_no_hang(tmp_pat
     assert ("rank 0 was stopped by a signal" in stopped[0], "faults.py" in stopped[-1]) == (True, True), stopped
 
 
+@pytest.mark.serial
 def test_an_agent_that_is_killed_or_frozen_is_replaced_alone(tmp_path, unbroken):
     found = run(tmp_path, "kill-agent 0 forward 3,freeze-agent 1 forward 9", {"stallTimeout": "3s"})
     assert_same_run(found, unbroken)
@@ -180,6 +123,7 @@ def test_a_job_with_no_output_is_rescued_too(tmp_path):
     assert (found.code, found.steps(1)) == (0, Counter(ITERATIONS)), found.printed
 
 
+@pytest.mark.serial
 def test_a_rank_that_is_steadily_slower_is_named(tmp_path):
     environment = [{"name": "SLOW", "value": "1"}]
     job = write_job(
@@ -193,24 +137,15 @@ def test_a_rank_that_is_steadily_slower_is_named(tmp_path):
     assert warning.startswith("Rank 1 (replica 1) is steadily slower")
 
 
-@pytest.mark.cuda
-@pytest.mark.parametrize(("replicas", "plan"), [(1, "raise 0 forward 7"), (2, "kill 0 forward 3,stop 1 forward 7")])
-def test_a_survivor_is_rescued_from_the_gpu(tmp_path, replicas, plan):
-    if torch.cuda.device_count() < replicas:
-        pytest.skip(f"needs {replicas} GPUs")
-    on_gpus = {"accelerator": "gpu", "replicas": replicas}
-    found = run(tmp_path / "broken", plan, {"stallTimeout": "10s"}, **on_gpus)
-    assert_same_run(found, run(tmp_path / "unbroken", **on_gpus))
-    assert {each[2] for each in found.story()} == {"Rescue"}
-
-
 def test_workers_killed_at_random_moments_leave_the_same_model_and_log(tmp_path):
     """Not at planned places: in a collective, between two lines, while handing on, while starting again."""
     chance, broken = random.Random(0), tmp_path / "broken"
     changes = {"epochs": 10**6, "checkpoint": {"trigger": "7 iterations"}, "extensions": JOB["extensions"][1::2]}
+    kills, landed = int(os.environ.get("KILLS", 20)), set()
     broken.mkdir()
     with running("run", write_job(broken, policy={"maxRestarts": 1000}, **changes), cwd=broken) as process:
-        for _ in range(int(os.environ.get("KILLS", 20))):
+        for _ in range(kills):
+            until(lambda: all(map(is_gone, landed)))
             steps = len(notes(broken, "step"))
             until(lambda steps=steps: len(notes(broken, "step")) > steps + 4 or process.poll())
             for pause in [0.05, 0.3][: chance.choice([1, 1, 2])]:
@@ -218,9 +153,14 @@ def test_workers_killed_at_random_moments_leave_the_same_model_and_log(tmp_path)
                 agent = chance.choice(children_of(process.pid))
                 for worker in [each for parent in children_of(agent) for each in children_of(parent)]:
                     with contextlib.suppress(ProcessLookupError):
-                        os.kill(worker, signal.SIGKILL)
+                        if not is_gone(worker):
+                            os.kill(worker, signal.SIGKILL)
+                            landed.add(worker)
         (broken / "enough").touch()
         found = Run(broken, process.wait(200), (broken / "printed").read_text())
     assert found.code == 0, found.printed
+    # Each turn waits for training to go on, so its first kill costs a restart. A second may share that restart.
+    assert kills <= status_of(broken / "out")["restarts"] <= len(landed)
+    assert {failure["reason"] for failure in found.failures} == {"WorkerKilled"}
     last = status_of(broken / "out")["progress"]["iteration"]
     assert_same_run(found, run(tmp_path / "unbroken", **changes, env=[{"name": "ENOUGH", "value": str(last)}]))

@@ -19,6 +19,11 @@ def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
     for item in items:
         if item.path.is_relative_to(HERE):
             item.add_marker(pytest.mark.cluster)
+            # With `--dist loadgroup`, the tests that set a node's devices take turns, and a module's jobs start once.
+            if "gpu_node" in item.fixturenames or item.path.name == "test_accelerators.py":
+                item.add_marker(pytest.mark.xdist_group("nodes"))
+            elif "bad_jobs" in item.fixturenames:
+                item.add_marker(pytest.mark.xdist_group("bad jobs"))
 
 
 @pytest.fixture(scope="package", autouse=True)

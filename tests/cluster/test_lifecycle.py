@@ -41,6 +41,7 @@ def test_scaling_lets_the_old_pods_finish_stopping_before_it_starts_the_new_ones
     assert job.exec(job.live_pods()[2], "echo $PET_NODE_RANK of $PET_NNODES") == "2 of 3\n"
 
 
+@pytest.mark.serial
 def test_a_deadline_of_30_s_and_a_ttl_of_5_s_fire_on_time_with_no_other_event(start):
     job = start(shell("sleep inf", activeDeadlineSeconds=30, ttlSecondsAfterFinished=5))
     began = seconds(job.until(phase="Running")["activeSince"])

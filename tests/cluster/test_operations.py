@@ -74,6 +74,7 @@ def test_a_job_in_the_operators_own_namespace_gets_no_pod(start):
 
 
 @needs_own_cluster
+@pytest.mark.serial
 def test_a_job_trains_on_while_the_leader_is_killed_the_api_server_restarts_and_the_chart_is_upgraded(
     start, name, tasks
 ):
@@ -109,6 +110,7 @@ def test_a_job_trains_on_while_the_leader_is_killed_the_api_server_restarts_and_
     assert uids(job.pods()) == uids(pods)
 
 
+@pytest.mark.serial
 def test_uninstalling_leaves_jobs_running_and_a_namespaced_install_goes_away_with_its_namespace(start, namespace):
     outside = start(shell(WAITS, replicas=2))
     outside.until(phase="Running")

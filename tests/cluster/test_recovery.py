@@ -25,6 +25,8 @@ from tests.cluster.kube import (
 )
 from tests.cluster.processes import first_process, processes_of
 
+pytestmark = pytest.mark.serial
+
 
 def endless(tasks, name, **policy):
     """It saves only when it is told to stop, so whatever else it keeps was rescued."""

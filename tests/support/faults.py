@@ -10,6 +10,7 @@ from torch import nn
 
 import kubetrain as kt
 from kubetrain.api.processes import stat_of
+from kubetrain.extensions.pulse import GPUActivity, pulse
 from tests.support.tasks import Noisy
 
 
@@ -50,7 +51,34 @@ def _freeze_agent():
     hang_for_ever()
 
 
+def _exhaust_memory():
+    if (device := Now.trainer.device).type == "cuda":
+        torch.empty(2**44, dtype=torch.uint8, device=device)
+    raise RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`")
+
+
+def _index_out_of_range():
+    """On a GPU this is a device-side assert, after which every call into CUDA fails."""
+    device = Now.trainer.device
+    torch.zeros(2, device=device)[torch.tensor([7], device=device)].item()
+
+
+def _hang_device():
+    """On a GPU the host goes on, until it waits for the device as every other rank's host does."""
+    torch.cuda._sleep(10**13) if Now.trainer.device.type == "cuda" else hang_for_ever()
+
+
+def _act_hung_gpu():
+    """With no GPU: the host waits in torch.distributed as its peers do, and only the pulse says otherwise."""
+    pulse.gpu = GPUActivity.COMPUTING
+    torch.distributed.recv(torch.zeros(1), 0)
+
+
 INJURIES = {
+    "act-hung-gpu": _act_hung_gpu,
+    "exhaust": _exhaust_memory,
+    "assert": _index_out_of_range,
+    "hang-device": _hang_device,
     "kill": lambda: os.kill(os.getpid(), signal.SIGKILL),
     "stop": _freeze,
     "raise": _raise,
@@ -102,6 +130,8 @@ class Fragile(Noisy):
     def compute_loss(self, batch):
         loss = super().compute_loss(batch)
         injure("forward" if self.training else "evaluation", Now.trainer.iteration + self.training)
+        if self.training:
+            loss.register_hook(lambda _: injure("backward", Now.trainer.iteration + 1))
         if os.environ.get("SLOW") == str(Now.trainer.rank):
             time.sleep(0.05)
         return loss

@@ -1,9 +1,7 @@
 """What an iteration may cost, counted and not timed; and that saving on it changes nothing that users see."""
 
 import contextlib
-import itertools
 import random
-import warnings
 
 import pytest
 import torch
@@ -17,23 +15,8 @@ from kubetrain.conformance.ranks import on_ranks
 from kubetrain.strategies.gradients import unscale_and_check
 from kubetrain.strategies.world import World
 from kubetrain.training.means import Means
+from tests.support.costs import BUSY, LENGTH, per_iteration
 from tests.support.tasks import Line, assert_same, fit, log_of, points, sigterm_at, weights_of
-
-LENGTH = {"params": {"size": 64}, "iterations": 6}
-
-
-def per_iteration(count, task=Line, **settings):
-    """What `count` grows by in each iteration but the first two, which set things up."""
-    counts = {}
-
-    class Counting(task):
-        def compute_loss(self, batch):
-            counts.setdefault(trainer.iteration, count())
-            return super().compute_loss(batch)
-
-    trainer = kt.Trainer(Counting, batch_size=8, **LENGTH, **settings)
-    trainer.fit()
-    return [after - before for before, after in itertools.pairwise(list(counts.values())[2:])]
 
 
 class AsIfOnADevice(TorchFunctionMode):
@@ -49,32 +32,10 @@ class AsIfOnADevice(TorchFunctionMode):
         return function(*args, **kwargs or {})
 
 
-BUSY = {"micro_batch_size": 2, "gradient_clip": {"algorithm": "norm", "value": 0.1}, "precision": "fp16"}
-
-
 @pytest.mark.parametrize("settings", [{}, BUSY])
 def test_an_iteration_reads_the_device_once(settings, tmp_path):
     with AsIfOnADevice() as device:
         assert per_iteration(lambda: device.reads, output=tmp_path, **settings) == [1, 1, 1]
-
-
-@pytest.mark.cuda
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("settings", [{}, BUSY])
-def test_an_iteration_waits_for_a_gpu_once(settings, tmp_path):
-    class Quiet(Line):
-        def compute_loss(self, batch):
-            kt.report(mean=batch[1].mean())
-            return (self.net(batch[0]) - batch[1]).square().mean()
-
-    with warnings.catch_warnings(record=True) as said:
-        warnings.simplefilter("always")
-        torch.cuda.set_sync_debug_mode("warn")
-        try:
-            waits = per_iteration(lambda: len(said), Quiet, accelerator="gpu", devices=1, output=tmp_path, **settings)
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-    assert waits == [1, 1, 1]
 
 
 class Blocks(Line):

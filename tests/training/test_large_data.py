@@ -13,7 +13,6 @@ import kubetrain as kt
 from kubetrain.data.gather import can_gather, gather
 from kubetrain.data.order import IndexOrder, Position
 from kubetrain.data.permutation import MOST_HELD, Permutation
-from kubetrain.data.transfer import transfer
 from tests.support.tasks import Line, assert_same, fit, points
 
 
@@ -162,14 +161,3 @@ def test_workers_end_with_a_run_that_fails():
     loaders = task.loaders[True] | task.loaders[False]
     assert len(loaders) == 2
     assert not loaders & {each.pid for each in multiprocessing.active_children()}
-
-
-@pytest.mark.cuda
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_uploads_arrive_whole_while_the_device_is_busy():
-    device, sums = torch.device("cuda", 0), []
-    for number in range(50):
-        batch = transfer([torch.full((2**20,), float(number)), torch.ones(1).expand(3)], device)
-        torch.cuda._sleep(10**6)
-        sums.append(batch[0].double().mean() + batch[1].sum())
-    assert torch.stack(sums).tolist() == [number + 3 for number in range(50)]

@@ -16,7 +16,8 @@ _LOST_PEER = re.compile(
 _LOST_PEER_ERRORS = ("DistNetworkError", "DistStoreError", "HorovodInternalError")
 _GPU_OUT_OF_MEMORY = re.compile(
     r"\b(CUDA|HIP)( error:| driver error:|\]:)? out of memory|\b(Cuda|HIP) failure( [0-9]+)? 'out of memory'"
-    r"|\b(CU|HIP|MIOPEN_)[A-Z_]*_ALLOC(ATION)?_FAILED\b|\bCUDA_ERROR_OUT_OF_MEMORY\b|\bcudaErrorMemoryAllocation\b"
+    r"|\b(CU|HIP|MIOPEN_)[A-Z_]*(?<!HOST)_ALLOC(ATION)?_FAILED\b"
+    r"|\bCUDA_ERROR_OUT_OF_MEMORY\b|\bcudaErrorMemoryAllocation\b"
 )
 _HEADLINE_LENGTH = 900
 

@@ -6,7 +6,8 @@ needs no copy. The weights that autocast leaves in fp32, those of norms and embe
 FSDP2 unit has only one type. They are handed to the root, which is in fp32.
 """
 
-import contextlib
+from collections.abc import Callable
+from types import MethodType
 from typing import Any
 
 import torch
@@ -33,22 +34,22 @@ def kept_in_fp32(block: nn.Module, half: torch.dtype) -> list[nn.Parameter] | No
     return list(kept) if halved - kept.keys() else None
 
 
-def widen_outside_autocast(block: nn.Module, kept: list[nn.Parameter]) -> None:
-    """A router or a head is often called in fp32 with autocast off, where half-precision weights would be an error."""
+def halved_layers(block: nn.Module, kept: list[nn.Parameter]) -> list[nn.Module]:
     stay = set(kept)
-    for layer in block.modules():
-        is_halved = any(each.dtype is torch.float32 and each not in stay for each in layer.parameters(recurse=False))
-        if is_halved and not any(layer.children()):
-            layer.register_forward_pre_hook(_widen)
-            layer.register_forward_hook(_narrow, prepend=True, always_call=True)
+    layers = [each for each in block.modules() if not any(each.children())]
+    return [layer for layer in layers if any(w.dtype is torch.float32 and w not in stay for w in layer.parameters())]
 
 
-def _widen(layer: nn.Module, inputs: Any) -> None:
-    if not (torch.is_autocast_enabled("cuda") or torch.is_autocast_enabled("cpu")):
-        vars(layer)["kubetrain_widened"] = stack = contextlib.ExitStack()
-        stack.enter_context(stand_ins(layer, lambda _, weight: weight.float()))
+def widening(layer: nn.Module) -> Callable[..., Any]:
+    """The layer's `forward`, which also works in fp32 with autocast off, as routers and heads are often called.
+
+    It is a method because torch.compile would take each block's hook or closure for another program.
+    """
+    return layer.forward if "forward" in vars(layer) else MethodType(_widened_outside_autocast, layer)
 
 
-def _narrow(layer: nn.Module, inputs: Any, output: Any) -> None:
-    if hasattr(layer, "kubetrain_widened"):
-        vars(layer).pop("kubetrain_widened").close()
+def _widened_outside_autocast(layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    if torch.is_autocast_enabled("cuda") or torch.is_autocast_enabled("cpu"):
+        return type(layer).forward(layer, *args, **kwargs)
+    with stand_ins(layer, lambda _, weight: weight.float()):
+        return type(layer).forward(layer, *args, **kwargs)

@@ -13,7 +13,7 @@ from kubetrain.api.enums import DistributedType
 from kubetrain.distributed.torch_internals import is_batch_norm, reduce_unused_too
 from kubetrain.reporting import is_metric
 from kubetrain.strategies.blocks import find_blocks, forwards_replaced, recomputing
-from kubetrain.strategies.half_gather import kept_in_fp32, widen_outside_autocast
+from kubetrain.strategies.half_gather import halved_layers, kept_in_fp32, widening
 from kubetrain.strategies.meta_init import materialize
 from kubetrain.strategies.registry import Registry
 from kubetrain.strategies.strategy import Forward, Root, Strategy
@@ -41,6 +41,7 @@ class FullyShardedStrategy(Strategy):
         self._root: Any = None
         self._units: list[Any] = []
         self._called: list[int] = []
+        self._halved_layers: list[nn.Module] = []
         self._compiles_blocks = False
 
     @classmethod
@@ -81,7 +82,8 @@ class FullyShardedStrategy(Strategy):
         if any(type(optimizer).__name__ == "Adafactor" for optimizer in optimizers):
             raise self.refusal("cannot shard Adafactor's factored state. Use another optimizer, or write ddp.")
         super().bind(model, optimizers)
-        self._training_forwards = {
+        self._forwards = {layer: widening(layer) for layer in self._halved_layers}
+        self._training_forwards = self._forwards | {
             block: self._training_forward(block)
             for block in self._blocks
             if self._compiles_blocks or self.activation_checkpointing
@@ -101,7 +103,8 @@ class FullyShardedStrategy(Strategy):
             self._usage.find_unused(self._sharded, self.world, _drop_gradients)
 
     def evaluation_pass(self, forward: Forward) -> None:
-        self._forward(forward)
+        with forwards_replaced(self._forwards):
+            self._forward(forward)
         for unit in self._units:
             unit.reshard()  # No backward pass comes to do it.
 
@@ -121,7 +124,8 @@ class FullyShardedStrategy(Strategy):
             module.to(self.device)
 
     def _training_forward(self, block: nn.Module) -> Callable[..., Any]:
-        forward = torch.compile(block.forward) if self._compiles_blocks else block.forward
+        forward = self._forwards.get(block, block.forward)
+        forward = torch.compile(forward) if self._compiles_blocks else forward
         return recomputing(block, forward, self.device) if self.activation_checkpointing else forward
 
     def _forward(self, forward: Forward) -> Tensor:
@@ -146,7 +150,7 @@ class FullyShardedStrategy(Strategy):
         kept = kept_in_fp32(block, self.precision.dtype) if is_autocast and not half else None
         if kept is not None:
             half = self.precision.dtype
-            widen_outside_autocast(block, kept)
+            self._halved_layers += halved_layers(block, kept)
             self._root.kept_in_fp32.extend(kept)
         self._shard(block, half, releases=self._releases_blocks, without=kept or ())
 

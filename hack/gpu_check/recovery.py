@@ -1,0 +1,103 @@
+"""Jobs of two replicas that share the GPU, under `kubetrain run`, each with a plan of faults."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch.distributed as dist
+
+from hack.gpu_check.row import Row, verdict
+from kubetrain.conformance.suite import pose_as_own_host
+from tests.support import faults, faulty_runs
+
+_OF_A_FAILED_ABORT = ("NCCL could not be aborted", "has not left its round")
+
+
+class SharingAGPU(faults.Fragile):
+    def __init__(self) -> None:
+        super().__init__()
+        pose_as_own_host()
+
+    def prepare(self) -> None:
+        assert os.environ["ACCELERATOR"] == "cpu" or "nccl" in dist.get_backend()
+
+
+class Fault(NamedTuple):
+    injury: str
+    rank: int
+    place: str
+    iteration: int
+    reason: str
+
+    @property
+    def last_whole(self) -> int:
+        """An evaluation comes after its iteration's step."""
+        return self.iteration - (self.place != "evaluation")
+
+
+# An epoch has four iterations, and ends with an evaluation.
+WORKER_FAULTS = {
+    "killed": [(1, "forward", 2), (0, "backward", 3), (1, "evaluation", 4)],
+    "frozen": [(0, "forward", 6), (1, "backward", 7), (0, "evaluation", 8)],
+    "raising": [(1, "forward", 10), (0, "backward", 11), (1, "evaluation", 12)],
+}
+INJURIES = {"killed": ("kill", "WorkerKilled"), "frozen": ("stop", "Stalled"), "raising": ("raise", "WorkerError")}
+
+
+def check_workers(strategy: str, accelerator: str, folder: Path) -> Iterator[Row]:
+    plans = {
+        f"a worker {how} in a forward pass, a backward pass and an evaluation": [
+            Fault(INJURIES[how][0], *where, INJURIES[how][1]) for where in places
+        ]
+        for how, places in WORKER_FAULTS.items()
+    }
+    return _check(plans, strategy, accelerator, folder)
+
+
+def check_device(accelerator: str, folder: Path) -> Iterator[Row]:
+    acted = "" if accelerator == "gpu" else ", acted on the CPU"
+    plans = {
+        f"out of memory{acted}": [Fault("exhaust", 1, "forward", 3, "GPUOutOfMemory")],
+        f"a device-side assert{acted}": [Fault("assert", 1, "forward", 6, "WorkerError")],
+        f"a GPU that hangs{acted}": [Fault("hang-device", 1, "forward", 10, "Stalled")],
+    }
+    return _check(plans, "ddp", accelerator, folder)
+
+
+def _check(plans: dict[str, list[Fault]], strategy: str, accelerator: str, folder: Path) -> Iterator[Row]:
+    planned = [fault for plan in plans.values() for fault in plan]
+    unbroken = _run(folder / "unbroken", [], strategy, accelerator)
+    broken = _run(folder / "broken", planned, strategy, accelerator)
+    story = dict(zip(planned, broken.story(), strict=False))
+    for name, plan in plans.items():
+        found = [story.get(fault, ("no failure",)) for fault in plan]
+        is_named = [each[:2] for each in found] == [(fault.reason, fault.rank) for fault in plan]
+        is_rescued = [each[2:] for each in found] == [("Rescue", fault.last_whole) for fault in plan]
+        detail = "; ".join("{} on rank {}, {} {}".format(*each) if len(each) > 1 else each[0] for each in found)
+        yield Row(f"{strategy}: {name}", verdict(is_named and (is_rescued or strategy != "ddp")), detail)
+    faulty_runs.assert_same_run(broken, unbroken)
+    complaints = [words for words in _OF_A_FAILED_ABORT if words in broken.printed]
+    is_clean = not complaints and (len(broken.failures), unbroken.failures) == (len(planned), [])
+    detail = "; ".join([f"bit-identical after {len(broken.failures)} faults", *complaints])
+    yield Row(f"{strategy}: the unbroken run's weights and log", verdict(is_clean), detail)
+
+
+def _run(folder: Path, plan: list[Fault], strategy: str, accelerator: str) -> faulty_runs.Run:
+    first = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+    variables = {
+        "PLAN": ",".join(" ".join(map(str, fault[:4])) for fault in plan),
+        "ACCELERATOR": accelerator,
+        "CUDA_VISIBLE_DEVICES": f"{first},{first}",
+    }
+    spec: dict[str, Any] = {
+        "task": f"{__name__}:SharingAGPU",
+        "strategy": strategy,
+        "accelerator": accelerator,
+        "checkpoint": {"trigger": "3 iterations"},
+        "extensions": [{"type": f"{faults.__name__}:Witness"}],
+        "env": [{"name": name, "value": value} for name, value in variables.items()],
+    }
+    run = faulty_runs.run(folder, policy={"stallTimeout": "10s" if accelerator == "gpu" else "4s"}, **spec)
+    print(f"== {folder.name}: exit code {run.code}", run.printed, sep="\n")
+    return run

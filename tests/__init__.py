@@ -1,0 +1,1 @@
+"""A regular package, so that a package called `tests` in some image cannot take its place."""

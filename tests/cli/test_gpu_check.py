@@ -1,0 +1,49 @@
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from tests.support.processes import ROOT
+
+pytestmark = pytest.mark.slow
+
+
+def gpu_check(*arguments):
+    return subprocess.run([ROOT / "hack/gpu-check", *arguments], capture_output=True, text=True)
+
+
+@pytest.mark.serial
+def test_on_the_cpu_every_check_runs_and_passes(tmp_path):
+    done = gpu_check("--device", "cpu", "--output", tmp_path)
+    assert done.returncode == 0, done.stdout + done.stderr
+    rows = [line.split(" | ") for line in (tmp_path / "results.md").read_text().splitlines()[4:-2]]
+    assert [row[1] for row in rows] == ["passed"] * 24
+    assert len(list(tmp_path.glob("*.log"))) == 9
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no GPU")
+def test_with_no_gpu_it_says_so_and_does_not_pass():
+    done = gpu_check()
+    assert (done.returncode, "finds no GPU" in done.stderr) == (2, True)
+
+
+def test_the_cuda_tests_are_collected_without_the_packages_for_development(tmp_path):
+    absent = [
+        "hypothesis",
+        "jsonschema",
+        "s3fs",
+        "deepspeed",
+        "transformers",
+        "lightning",
+        "kopf",
+        "kubernetes",
+        "grafana_foundation_sdk",
+    ]
+    program = f"import sys, pytest; sys.modules.update(dict.fromkeys({absent})); sys.exit(pytest.main(sys.argv[1:]))"
+    command = [sys.executable, "-c", program, "-m", "cuda", "--collect-only", "-q"]
+    environment = os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout
+    assert "test_the_strategy_conforms_on_gpus[fsdp-2]" in done.stdout

@@ -1,9 +1,10 @@
 """Bytes of parameters, gradients and optimizer state on a rank, under each strategy, beside the arithmetic.
 
-    python benchmarks/sharding.py [STRATEGY ...]
+    python benchmarks/sharding.py [STRATEGY[:PRECISION] ...]
 
 The storage behind each tensor is counted once, between the forward and the backward pass of an iteration's second
-micro-batch: the moment at which all three exist. Exits 1 if a figure is more than 10% off.
+micro-batch: the moment at which all three exist. The half-precision copies that autocast makes of the weights count as
+parameters for as long as they live. Exits 1 if a figure is more than 10% off.
 """
 
 import argparse
@@ -15,6 +16,8 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import kubetrain as kt
 from kubetrain.cli.table import print_table
@@ -32,6 +35,10 @@ ARITHMETIC = {
     "ddp_sharded": (1 + 1 / N, 1 / N, 2 / N),
     "ddp_fully_sharded": (1 / N, 1 / N, 2 / N),
     "hsdp": (1 / DEVICES, 1 / DEVICES, 2 / DEVICES),
+    "ddp:bf16": (1 + 1 / 2, 1, 2),
+    "ddp_sharded:bf16": (1 / 2 + 1 / N, 1 / N, 2 / N),
+    "ddp_fully_sharded:bf16": (1 / N, 1 / N, 2 / N),
+    "hsdp:bf16": (1 / DEVICES, 1 / DEVICES, 2 / DEVICES),
     "deepspeed_stage_1": (1, 1, 3 / N),
     "deepspeed_stage_2": (1, 1 / N, 3 / N),
     "deepspeed_stage_3": (1 / N, 1 / N, 3 / N),
@@ -58,6 +65,23 @@ def bytes_behind(tensors: Iterable[Any]) -> int:
     return sum({each.untyped_storage().data_ptr(): each.untyped_storage().nbytes() for each in plain}.values())
 
 
+class HalfCopies(TorchDispatchMode):
+    """No module refers to them: only autocast and the backward pass do."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._made: list[tuple[StorageWeakRef, int]] = []
+
+    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = function(*args, **kwargs or {})
+        if function is torch.ops.aten._to_copy.default and result.shape in ((WIDTH, WIDTH), (WIDTH,)):
+            self._made.append((StorageWeakRef(result.untyped_storage()), result.nbytes))
+        return result
+
+    def bytes_alive(self) -> int:
+        return sum(size for storage, size in self._made if not storage.expired())
+
+
 class Scales(kt.Plugin):
     trainer: kt.Trainer
     reading: tuple[int, int, int]
@@ -67,8 +91,10 @@ class Scales(kt.Plugin):
 
     @contextlib.contextmanager
     def train_step_context(self) -> Iterator[None]:
-        yield
-        self.reading = self.weigh()
+        with HalfCopies() as copies:
+            yield
+        parameters, gradients, state = self.weigh()
+        self.reading = parameters + copies.bytes_alive(), gradients, state
 
     def weigh(self) -> tuple[int, int, int]:
         strategy: Any = self.trainer.strategy
@@ -91,11 +117,13 @@ class Scales(kt.Plugin):
         return bytes_behind(parameters), bytes_behind(gradients), bytes_behind(state)
 
 
-def measure(strategy: str, devices: int | None) -> tuple[int, int, int]:
+def measure(row: str, devices: int | None) -> tuple[int, int, int]:
+    strategy, _, precision = row.partition(":")
     scales = Scales()
     scales.trainer = kt.Trainer(
         Stack,
         strategy=strategy,
+        precision=precision or "fp32",
         devices=devices,
         batch_size=2 * N,
         micro_batch_size=1,

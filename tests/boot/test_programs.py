@@ -59,6 +59,7 @@ def test_one_ranks_exception_restarts_all_and_is_named_with_its_traceback(tmp_pa
     assert 'train.py", line 8' in failure["message"]
 
 
+@pytest.mark.serial
 def test_silence_is_a_stall_only_after_a_report_and_status_says_where(tmp_path):
     code = """
         time.sleep(2)
@@ -75,6 +76,7 @@ def test_silence_is_a_stall_only_after_a_report_and_status_says_where(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.serial
 def test_under_torch_the_rank_that_fails_or_hangs_is_blamed_and_not_the_one_that_waits_for_it(tmp_path):
     code = """
         from torch import distributed

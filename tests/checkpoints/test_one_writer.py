@@ -27,6 +27,7 @@ def held(tmp_path):
     holder.release()
 
 
+@pytest.mark.serial
 def test_a_second_writer_is_refused_with_the_holders_name(tmp_path, held):
     with pytest.raises(kt.MisconfigurationException, match="in use by the job team/first"):
         fit(output=tmp_path)
@@ -48,6 +49,7 @@ def test_an_older_generation_is_refused_even_after_the_newer_has_let_go(tmp_path
     another.release()
 
 
+@pytest.mark.serial
 def test_a_newer_generation_takes_over_even_from_a_holder_that_still_renews(tmp_path, held):
     newer = Claim(open_storage(str(tmp_path)), Holder(name="restarted", job="uid", generation=3))
     newer.take()
@@ -67,12 +69,14 @@ def elsewhere(**changes):
 @pytest.mark.parametrize(
     "content", [elsewhere(), elsewhere(renewed=time.time() + 10**6), ""], ids=["lost", "fast clock", "torn"]
 )
+@pytest.mark.serial
 def test_a_dead_holders_claim_expires(tmp_path, monkeypatch, content):
     monkeypatch.setattr(claim, "EXPIRY_SECONDS", 0.2)
     (tmp_path / ".claim.json").write_text(content)
     assert (fit(output=tmp_path).state, (tmp_path / ".claim.json").exists()) == ("FINISHED", False)
 
 
+@pytest.mark.serial
 def test_of_many_that_start_at_once_exactly_one_gets_the_output(tmp_path):
     winners, start = [], threading.Barrier(6)
 

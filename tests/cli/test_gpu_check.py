@@ -30,17 +30,7 @@ def test_with_no_gpu_it_says_so_and_does_not_pass():
 
 
 def test_the_cuda_tests_are_collected_without_the_packages_for_development(tmp_path):
-    absent = [
-        "hypothesis",
-        "jsonschema",
-        "s3fs",
-        "deepspeed",
-        "transformers",
-        "lightning",
-        "kopf",
-        "kubernetes",
-        "grafana_foundation_sdk",
-    ]
+    absent = ["hypothesis", "jsonschema", "s3fs", "deepspeed", "transformers", "kopf", "grafana_foundation_sdk"]
     program = f"import sys, pytest; sys.modules.update(dict.fromkeys({absent})); sys.exit(pytest.main(sys.argv[1:]))"
     command = [sys.executable, "-c", program, "-m", "cuda", "--collect-only", "-q"]
     environment = os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}

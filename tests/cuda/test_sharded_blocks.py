@@ -15,7 +15,7 @@ from torch.utils.data import TensorDataset
 import kubetrain as kt
 from kubetrain.examples.gpt import GPT
 from tests.support.devices import on_two_ranks
-from tests.support.tasks import Line, assert_same, fit, weights_of
+from tests.support.tasks import Line, assert_same, at, fit, weights_of
 
 pytestmark = pytest.mark.versions
 
@@ -129,6 +129,49 @@ def test_a_layer_of_a_block_may_be_called_in_fp32_with_autocast_off(accelerator)
         return [on_the_host(fit(Routed, strategy=name, **settings)) for name in ("fsdp", "ddp")]
 
     assert_same(*on_two_ranks(train)[0], 5e-3)
+
+
+class Decaying(nn.Module):
+    """Its table is used in fp32, in no product, as a state-space layer's decay rates are."""
+
+    def __init__(self, rows):
+        super().__init__()
+        self.table = nn.Parameter(torch.rand(rows, 4))
+        self.mlp = nn.Sequential(nn.Linear(4, 256), nn.Linear(256, 1))
+
+    def forward(self, inputs):
+        assert self.table.dtype is torch.float32
+        return self.mlp(inputs * self.table.exp().mean(0))
+
+
+@pytest.mark.parametrize(("rows", "options"), [(2, {}), (64, {"gatherInFp32": True})])
+def test_a_small_matrix_of_an_unknown_layer_stays_in_fp32_and_a_large_one_can(accelerator, rows, options):
+    class Decayed(Line):
+        def __init__(self):
+            super().__init__(lr=0.001)
+            self.net = nn.Sequential(Decaying(rows))
+
+    def train():
+        settings = {"accelerator": accelerator, "precision": "bf16"}
+        sharded = fit(Decayed, strategy="fsdp", strategy_options=options, **settings)
+        return on_the_host(sharded), on_the_host(fit(Decayed, strategy="ddp", **settings))
+
+    assert_same(*on_two_ranks(train)[0], 1e-6 if accelerator == "cpu" else 2e-4)
+
+
+@pytest.mark.parametrize("amp", ["native", "apex"])
+def test_a_frozen_block_that_is_gathered_in_half_precision_can_be_unfrozen(accelerator, amp):
+    class Thawing(Line):
+        def __init__(self):
+            super().__init__()
+            self.net = nn.Sequential(nn.Linear(4, 4).requires_grad_(False), nn.Linear(4, 1))
+
+    def train(strategy):
+        thaw = kt.make_extension(at(2))(lambda trainer: trainer.task.requires_grad_(True))
+        settings = {"accelerator": accelerator, "precision": "bf16", "amp": amp, "extensions": [thaw]}
+        return on_the_host(fit(Thawing, strategy=strategy, **settings))
+
+    assert_same(*on_two_ranks(lambda: (train("fsdp"), train("ddp")))[0], 1e-6 if accelerator == "cpu" else 2e-4)
 
 
 def test_a_block_that_is_called_with_keywords_draws_the_same_in_its_second_run(accelerator):

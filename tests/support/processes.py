@@ -15,7 +15,9 @@ from kubetrain.api.processes import is_alive, is_stopped
 ROOT = Path(__file__).parents[2]
 EXAMPLES = ROOT / "manifests/examples"
 KUBETRAIN = [sys.executable, "-m", "kubetrain"]
-ENVIRONMENT = os.environ | {"PYTHONPATH": str(ROOT)}
+ENVIRONMENT = os.environ | {
+    "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), str(ROOT / "trainer"), os.environ.get("PYTHONPATH")]))
+}
 
 
 def job_file(folder, name="job", **spec):

@@ -16,6 +16,14 @@ def test_a_finding_over_its_target_says_so():
 
 
 @pytest.mark.slow
+def test_under_fsdp_in_bf16_a_rank_holds_what_the_arithmetic_says_half_precision_copies_included():
+    """These are counts of bytes, and the same on any machine. Under ddp the copies must show."""
+    command = [sys.executable, "benchmarks/sharding.py", "ddp:bf16", "ddp_fully_sharded:bf16"]
+    result = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+
+
+@pytest.mark.slow
 def test_every_peer_ends_with_the_trainers_weights(tmp_path):
     """The benchmark checks that, and would end early. Its times are not judged here."""
     measures = ["--only", "iteration", "ranks", "memory", "workers"]

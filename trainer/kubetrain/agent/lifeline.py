@@ -42,19 +42,24 @@ class Lifeline:
         """Connections from before and after are the user's, such as a logger's, and are left alone."""
         self._to_peers = _sockets() - self._earlier
 
-    def watch(self, device: torch.device) -> None:
-        """Keep the agent told what a GPU is doing while the worker makes no progress."""
+    def watch(self, device: torch.device, stall_seconds: float) -> None:
+        """Keep the agent told what a GPU is doing, once the worker is halfway to a stall.
+
+        It must not ask sooner, because a query from another thread spoils the capture of a CUDA graph.
+        """
 
         def watch() -> None:
-            # After a CUDA error the training thread has the better account of it.
-            with contextlib.suppress(RuntimeError):
-                while not self.is_broken_off:
-                    ticks = pulse.ticks
-                    time.sleep(_GPU_LOOK_SECONDS)
-                    pulse.gpu = gpu_activity(device) if pulse.ticks == ticks else GPUActivity.UNKNOWN
+            ticks, moved_at = pulse.ticks, time.monotonic()
+            while not self.is_broken_off:
+                time.sleep(_GPU_LOOK_SECONDS)
+                if pulse.ticks != ticks:
+                    ticks, moved_at, pulse.gpu = pulse.ticks, time.monotonic(), GPUActivity.UNKNOWN
+                elif time.monotonic() - moved_at > stall_seconds / 2:
+                    with contextlib.suppress(RuntimeError):  # The training thread reports a CUDA error better.
+                        pulse.gpu = gpu_activity(device)
 
         if self._has_peers and device.type == "cuda":
-            # In a thread of its own, because a call into a hung driver may never return.
+            # It has a thread of its own, because a call into a hung driver may never return.
             threading.Thread(target=watch, name="gpu watch", daemon=True).start()
 
     def _listen(self) -> None:

@@ -12,6 +12,14 @@ _EPILOG = "Exit codes: 0 success, 1 the job or the cluster failed, 2 a bad file 
 _A_JOB = f"a job's name, or its file; default: {DEFAULT_FILE}"
 
 
+class _PrintVersion(argparse.Action):
+    """Looks it up only when asked, so that the commands also work from a checkout that is not installed."""
+
+    def __call__(self, parser: argparse.ArgumentParser, *unused: Any) -> None:  # type: ignore[override]
+        print(importlib.metadata.version("kubetrain"))
+        parser.exit()
+
+
 def build_parser() -> argparse.ArgumentParser:
     is_plugin = Path(sys.argv[0]).stem == "kubectl-kubetrain"
     parser = argparse.ArgumentParser(
@@ -20,7 +28,7 @@ def build_parser() -> argparse.ArgumentParser:
         epilog=_EPILOG,
         allow_abbrev=False,
     )
-    parser.add_argument("--version", action="version", version=importlib.metadata.version("kubetrain"))
+    parser.add_argument("--version", action=_PrintVersion, nargs=0, help="show the version and exit")
     _add_cluster_options(parser, default=None)
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for add in (_add_local_commands, _add_cluster_commands, _add_tools):

@@ -15,29 +15,41 @@ from torch import Tensor, nn
 
 from kubetrain.plugins.stand_ins import stand_ins
 
+_MULTIPLYING = (
+    *(nn.Linear, nn.Bilinear, nn.MultiheadAttention, nn.RNNBase, nn.RNNCellBase),
+    *(nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d),
+)
 _USED_IN_FP32 = (nn.Embedding, nn.EmbeddingBag, nn.LayerNorm, nn.RMSNorm)
+_MOST_SPARED = 0.01
+"""Of a block. The matrices of other layers are spared up to this, smallest first: they may be tables, decay rates or a
+router's, which want fp32. The large ones, such as experts', are what must not stay whole."""
 
 
 def kept_in_fp32(block: nn.Module, half: torch.dtype) -> list[nn.Parameter] | None:
     """The block's parameters that the root must gather, or None if the block is to be gathered as it is stored."""
-    halved, kept = set[Tensor](), dict[nn.Parameter, None]()
+    parameters = list(block.parameters())
+    if any(each.dtype not in (torch.float32, half) for each in parameters):
+        return None
+    kept, unknown = set[Tensor](), dict[Tensor, None]()
     for layer in block.modules():
-        own = dict(layer.named_parameters(recurse=False))
-        multiplies = not isinstance(layer, _USED_IN_FP32) and any(each.ndim > 1 for each in own.values())
-        for name, parameter in own.items():
-            if parameter.dtype is torch.float32 and multiplies and (parameter.ndim > 1 or "bias" in name):
-                halved.add(parameter)
-            elif parameter.dtype is torch.float32:
-                kept[parameter] = None
-            elif parameter.dtype is not half:
-                return None
-    return list(kept) if halved - kept.keys() else None
+        for name, parameter in layer.named_parameters(recurse=False):
+            if isinstance(layer, _MULTIPLYING) and (parameter.ndim > 1 or "bias" in name):
+                continue
+            if parameter.ndim > 1 and not isinstance(layer, _USED_IN_FP32):
+                unknown[parameter] = None
+            else:
+                kept.add(parameter)
+    room = _MOST_SPARED * sum(each.numel() for each in parameters)
+    for parameter in sorted(unknown, key=Tensor.numel):
+        if (room := room - parameter.numel()) >= 0:
+            kept.add(parameter)
+    in_fp32 = [each for each in parameters if each.dtype is torch.float32]
+    return None if kept.issuperset(in_fp32) else [each for each in in_fp32 if each in kept]
 
 
 def halved_layers(block: nn.Module, kept: list[nn.Parameter]) -> list[nn.Module]:
-    stay = set(kept)
-    layers = [each for each in block.modules() if not any(each.children())]
-    return [layer for layer in layers if any(w.dtype is torch.float32 and w not in stay for w in layer.parameters())]
+    halved = {each for each in block.parameters() if each.dtype is torch.float32}.difference(kept)
+    return [layer for layer in block.modules() if not halved.isdisjoint(layer.parameters(recurse=False))]
 
 
 def widening(layer: nn.Module) -> Callable[..., Any]:

@@ -35,14 +35,15 @@ class FullyShardedStrategy(Strategy):
         activation_checkpointing: bool = False,
         cpu_offload: bool = False,
         meta_init: bool = False,
+        gather_in_fp32: bool = False,
     ) -> None:
         self.blocks, self.activation_checkpointing = blocks, activation_checkpointing
-        self.cpu_offload, self.meta_init = cpu_offload, meta_init
+        self.cpu_offload, self.meta_init, self.gather_in_fp32 = cpu_offload, meta_init, gather_in_fp32
         self._root: Any = None
         self._units: list[Any] = []
         self._called: list[int] = []
         self._halved_layers: list[nn.Module] = []
-        self._compiles_blocks = False
+        self._compiles_blocks = self._has_begun = False
 
     @classmethod
     def register_strategies(cls, registry: Registry) -> None:
@@ -50,6 +51,10 @@ class FullyShardedStrategy(Strategy):
             "ddp_fully_sharded", cls, "FSDP2: parameters, gradients and optimizer state sharded, by block"
         )
         registry.register("fsdp", cls, "Another name for ddp_fully_sharded")
+
+    def check(self) -> None:
+        if self.gather_in_fp32 and self.precision.model_dtype:
+            raise self.refusal("cannot gather in fp32 under apex. Set amp to native, or remove gatherInFp32.")
 
     def building(self) -> AbstractContextManager[Any]:
         return torch.device("meta") if self.meta_init else nullcontext()
@@ -130,11 +135,32 @@ class FullyShardedStrategy(Strategy):
 
     def _forward(self, forward: Forward) -> Tensor:
         """Ranks that call different blocks of one shape would gather each other's weights, and nothing would say so."""
+        if not self._has_begun:
+            self._settle_types()
         self._called = []
         loss: Tensor = self._root(forward)
         if len(self._units) > 1:
             self.world.require_same(hash(tuple(self._called)), self._blocks_differ)  # Known before any step.
         return loss
+
+    def _settle_types(self) -> None:
+        """At its first pass, FSDP2 notes a unit's stored type from its trainable parameters alone.
+
+        If it has none, a gradient would stay in half precision once the unit is unfrozen. So an empty pass comes first.
+        """
+        self._has_begun = True
+        frozen = [own for own in self._own_parameters if not any(each.requires_grad for each in own)]
+        thawed = [each for own in frozen for each in own if each.dtype is torch.float32]
+        if thawed and self.precision.dtype is not torch.float32:
+            for parameter in thawed:
+                parameter.requires_grad_(True)
+            try:
+                with torch.no_grad():
+                    self._root(lambda: torch.zeros(()))
+                self._root.reshard()
+            finally:
+                for parameter in thawed:
+                    parameter.requires_grad_(False)
 
     def _blocks_differ(self) -> Exception:
         return self.refusal(
@@ -146,8 +172,9 @@ class FullyShardedStrategy(Strategy):
         return torch.distributed.init_device_mesh(self.device.type, (self.world.size,))
 
     def _shard_block(self, block: nn.Module) -> None:
-        half, is_autocast = self.precision.model_dtype, self.precision.dtype is not torch.float32
-        kept = kept_in_fp32(block, self.precision.dtype) if is_autocast and not half else None
+        half = self.precision.model_dtype
+        is_native_half = self.precision.dtype is not torch.float32 and not half
+        kept = kept_in_fp32(block, self.precision.dtype) if is_native_half and not self.gather_in_fp32 else None
         if kept is not None:
             half = self.precision.dtype
             self._halved_layers += halved_layers(block, kept)
@@ -175,7 +202,7 @@ class FullyShardedStrategy(Strategy):
         self._sharded = list(model.parameters())
         self._usage = Usage(len(self._sharded))
         numbers = {parameter: number for number, parameter in enumerate(self._sharded)}
-        of_root = set(self._root.kept_in_fp32)
+        of_root, self._own_parameters = set(self._root.kept_in_fp32), []
         for position, unit in enumerate(self._units):  # Inner units come first, and take their own.
             places = [
                 (numbers.pop(parameter), module, name)
@@ -183,6 +210,7 @@ class FullyShardedStrategy(Strategy):
                 for name, parameter in module.named_parameters(recurse=False)
                 if parameter in numbers and (unit is self._root or parameter not in of_root)
             ]
+            self._own_parameters.append([self._sharded[number] for number, _, _ in places])
 
             def watch_gathered(*_: Any, places: Any = places, position: int = position) -> None:
                 self._called.append(position)
@@ -215,8 +243,10 @@ class ShardedStrategy(FullyShardedStrategy):
     distributed_backend = DistributedType.DDP_SHARDED
     _releases_blocks = False
 
-    def __init__(self, blocks: list[str] | None = None, activation_checkpointing: bool = False) -> None:
-        super().__init__(blocks, activation_checkpointing)
+    def __init__(
+        self, blocks: list[str] | None = None, activation_checkpointing: bool = False, gather_in_fp32: bool = False
+    ) -> None:
+        super().__init__(blocks, activation_checkpointing, gather_in_fp32=gather_in_fp32)
 
     @classmethod
     def register_strategies(cls, registry: Registry) -> None:

@@ -17,7 +17,8 @@ CUDA_TESTS = Path(__file__).with_name("cuda")
 def pytest_ignore_collect(collection_path, config):
     """`pytest -m cuda` runs on a GPU's machine, which need not have what the other tests import."""
     wants_only_cuda = config.option.markexpr.partition(" and ")[0] == "cuda"
-    return True if wants_only_cuda and collection_path.is_file() and collection_path.parent != CUDA_TESTS else None
+    is_elsewhere = collection_path.parent == CUDA_TESTS.parent and collection_path != CUDA_TESTS
+    return True if wants_only_cuda and is_elsewhere else None
 
 
 @pytest.fixture

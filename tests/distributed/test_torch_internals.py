@@ -36,7 +36,7 @@ def names_in(tree):
             dotted = [getattr(node, "module", None) or "", *(each.name for each in node.names)]
             yield from ((part, False) for name in dotted for part in name.split("."))
         elif isinstance(node, ast.Call) and getattr(node.func, "id", None) in ("getattr", "hasattr"):
-            yield str(getattr(node.args[1], "value", "")), False
+            yield from ((str(each.value), False) for each in node.args[1:2] if isinstance(each, ast.Constant))
 
 
 def test_no_other_module_uses_a_private_name_of_torch():

@@ -3,6 +3,7 @@
 import json
 import re
 import subprocess
+import sys
 from dataclasses import dataclass
 from typing import Literal
 
@@ -27,6 +28,7 @@ def render(helm, *options, **values):
     return [document for document in yaml.load_all(done.stdout, yaml.CSafeLoader) if document]
 
 
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="Grafana's SDK needs Python 3.11")
 def test_the_crd_the_references_and_the_dashboards_have_not_drifted_from_the_code():
     assert [path.name for path, text in generated_files().items() if path.read_text() != text] == [], "make generate"
 

@@ -26,7 +26,7 @@ def test_a_stopped_output_resumes_and_ends_with_the_weights_of_the_release(name,
     output, end = shutil.copytree(OUTPUTS / name / "stopped", tmp_path / "output"), OUTPUTS / name / "end"
     done = run_job(name, tmp_path)
     assert done.returncode == 0, done.stderr
-    assert f"Resuming from {output}/checkpoints/iteration-{STOPPED_AT:09}." in done.stderr
+    assert f"Resuming from output/checkpoints/iteration-{STOPPED_AT:09}." in done.stderr
     tolerance = 0 if platform.machine() == "x86_64" else 1e-6
     for file in ("model.safetensors", "averaged.safetensors"):
         assert_same(load_file(output / file), load_file(end / file), tolerance)

@@ -94,7 +94,7 @@ def _run(folder: Path, plan: list[Fault], strategy: str, accelerator: str) -> fa
         "task": f"{__name__}:SharingAGPU",
         "strategy": strategy,
         "accelerator": accelerator,
-        "checkpoint": {"trigger": "3 iterations"},
+        "checkpoint": {"trigger": "at 3, 7, 11 iterations"},  # A fault follows none of these, so each needs a rescue.
         "extensions": [{"type": f"{faults.__name__}:Witness"}],
         "env": [{"name": name, "value": value} for name, value in variables.items()],
     }

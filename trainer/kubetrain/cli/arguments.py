@@ -15,7 +15,7 @@ _A_JOB = f"a job's name, or its file; default: {DEFAULT_FILE}"
 class _PrintVersion(argparse.Action):
     """Looks it up only when asked, so that the commands also work from a checkout that is not installed."""
 
-    def __call__(self, parser: argparse.ArgumentParser, *unused: Any) -> None:  # type: ignore[override]
+    def __call__(self, parser: argparse.ArgumentParser, *unused: Any) -> None:
         print(importlib.metadata.version("kubetrain"))
         parser.exit()
 

@@ -30,7 +30,7 @@ def kept_in_fp32(block: nn.Module, half: torch.dtype) -> list[nn.Parameter] | No
     parameters = list(block.parameters())
     if any(each.dtype not in (torch.float32, half) for each in parameters):
         return None
-    kept, unknown = set[Tensor](), dict[Tensor, None]()
+    kept, unknown = set[nn.Parameter](), dict[nn.Parameter, None]()
     for layer in block.modules():
         for name, parameter in layer.named_parameters(recurse=False):
             if isinstance(layer, _MULTIPLYING) and (parameter.ndim > 1 or "bias" in name):

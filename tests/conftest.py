@@ -1,3 +1,4 @@
+import contextlib
 import os
 from pathlib import Path
 
@@ -7,7 +8,7 @@ import pytest
 os.environ.update(AWS_EC2_METADATA_DISABLED="true", AWS_ENDPOINT_URL="http://127.0.0.1:9")
 # The tests' ranks share a few cores, where idle OpenMP threads spin and make a test several times as slow.
 os.environ["OMP_NUM_THREADS"] = "1"
-if hasattr(os, "SCHED_BATCH"):
+with contextlib.suppress(AttributeError, OSError):  # Only Linux has it, and a sandbox may refuse.
     # So does gloo's thread, if it is woken while the sender holds their lock. This policy lets the sender finish first.
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from hack.gpu_check.row import SKIPPED, Row, verdict
-from kubetrain.conformance.cases import CASES, COMPILE, Case
+from kubetrain.conformance.cases import CASES, COMPILE, COMPILE_IN_BF16, Case
 from kubetrain.conformance.suite import run_suite
 
 
@@ -28,3 +28,5 @@ def check(strategy: str, ranks: int, accelerator: str, folder: Path) -> Iterator
         yield Row(f"{subject}: compile", SKIPPED, "needs g++")
     else:
         yield row("compile", [COMPILE])
+        if (strategy, ranks) == ("fsdp", 2):  # Only there do compiled blocks get weights of another type.
+            yield row("compile in bf16", [COMPILE_IN_BF16])

@@ -11,8 +11,6 @@ from hack.gpu_check.row import Row, verdict
 from kubetrain.conformance.suite import pose_as_own_host
 from tests.support import faults, faulty_runs
 
-_OF_A_FAILED_ABORT = ("NCCL could not be aborted", "has not left its round")
-
 
 class SharingAGPU(faults.Fragile):
     def __init__(self) -> None:
@@ -77,7 +75,10 @@ def _check(plans: dict[str, list[Fault]], strategy: str, accelerator: str, folde
         detail = "; ".join("{} on rank {}, {} {}".format(*each) if len(each) > 1 else each[0] for each in found)
         yield Row(f"{strategy}: {name}", verdict(is_named and (is_rescued or strategy != "ddp")), detail)
     faulty_runs.assert_same_run(broken, unbroken)
-    complaints = [words for words in _OF_A_FAILED_ABORT if words in broken.printed]
+    # After a device-side assert every call into CUDA fails, an abort included.
+    healthy = {0, 1} - {fault.rank for fault in planned if fault.injury == "assert"}
+    of_a_failed_abort = ["has not left its round", *(f"NCCL could not be aborted on rank {rank}" for rank in healthy)]
+    complaints = [words for words in of_a_failed_abort if words in broken.printed]
     is_clean = not complaints and (len(broken.failures), unbroken.failures) == (len(planned), [])
     detail = "; ".join([f"bit-identical after {len(broken.failures)} faults", *complaints])
     yield Row(f"{strategy}: the unbroken run's weights and log", verdict(is_clean), detail)

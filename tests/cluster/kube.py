@@ -1,9 +1,15 @@
 """Drives a cluster as a user would: through kubectl."""
 
+import atexit
 import base64
+import contextlib
+import functools
+import http.client
 import json
 import os
+import socket
 import subprocess
+import tempfile
 import time
 import urllib.parse
 import urllib.request
@@ -44,6 +50,29 @@ def kubectl(*arguments: str, stdin: str | None = None) -> str:
 
 def get(*arguments: str) -> Object:
     return json.loads(kubectl("get", *arguments, "-o", "json"))
+
+
+@functools.cache
+def _proxy() -> str:
+    """The socket of a `kubectl proxy` that lasts as long as this process."""
+    folder = tempfile.TemporaryDirectory()
+    path = f"{folder.name}/socket"
+    proxy = subprocess.Popen(["kubectl", "proxy", "--unix-socket", path], stdout=subprocess.PIPE)
+    atexit.register(lambda: (proxy.kill(), proxy.communicate(), folder.cleanup()))
+    assert proxy.stdout.readline().startswith(b"Starting to serve")
+    return path
+
+
+def read(path: str) -> Object:
+    """For what is polled. Starting kubectl each time would take a quarter of a small machine."""
+    with contextlib.closing(http.client.HTTPConnection("localhost")) as connection:
+        connection.sock = socket.socket(socket.AF_UNIX)
+        connection.sock.connect(_proxy())
+        connection.request("GET", path)
+        answer = connection.getresponse()
+        if answer.status != 200:
+            raise Refused(answer.read().decode())
+        return json.load(answer)
 
 
 def apply(*objects: Object, options: tuple[str, ...] = ()) -> None:
@@ -96,7 +125,7 @@ class Job:
     @property
     def status(self) -> Object:
         path = f"/apis/kubetrain.dev/v1alpha1/namespaces/{self.namespace}/trainingjobs/{self.name}"
-        return json.loads(kubectl("get", "--raw", path)).get("status", {})
+        return read(path).get("status", {})
 
     def until(self, holds: Callable[[Object], object] = bool, **fields: object) -> Object:
         """The first status for which `holds` is true and the fields are as given. Fails early if the job ends."""
@@ -118,7 +147,8 @@ class Job:
         return get(kind, "--namespace", self.namespace, "-l", f"kubetrain.dev/job={self.name}")["items"]
 
     def pods(self) -> list[Object]:
-        return sorted(self.children("pods"), key=lambda pod: int(pod["metadata"]["labels"]["kubetrain.dev/replica"]))
+        pods = read(f"/api/v1/namespaces/{self.namespace}/pods?labelSelector=kubetrain.dev/job={self.name}")["items"]
+        return sorted(pods, key=lambda pod: int(pod["metadata"]["labels"]["kubetrain.dev/replica"]))
 
     def live_pods(self) -> list[Object]:
         return [pod for pod in self.pods() if is_live(pod)]

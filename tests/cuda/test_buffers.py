@@ -82,6 +82,36 @@ def test_any_write_to_a_large_buffer_is_undone(device, write, is_tested, monkeyp
         assert torch.equal(task.table, before)
 
 
+def test_filler_leaves_a_large_buffer_at_its_address(accelerator):
+    """A CUDA graph goes on writing to the address that it was captured with."""
+
+    def train():
+        class Queued(Tabled):
+            def compute_loss(self, batch):
+                self.table.add_(1)
+                addresses.append(self.table.data_ptr())
+                return super().compute_loss(batch)
+
+        addresses = []
+        fit(Queued, strategy="ddp", accelerator=accelerator, batch_size=47)  # The last batch has one sample.
+        return len(addresses), len(set(addresses))
+
+    assert on_two_ranks(train) == [(4, 1)] * 2
+
+
+def test_a_cache_may_have_another_size_on_each_rank_when_a_layer_is_frozen(accelerator):
+    def train():
+        class Caching(Line):
+            def compute_loss(self, batch):
+                self.register_buffer("cache", batch[0].new_ones(5 + torch.distributed.get_rank()), persistent=False)
+                return super().compute_loss(batch)
+
+        freeze = kt.make_extension(at(2))(lambda trainer: trainer.task.net.bias.requires_grad_(False))
+        return len(fit(Caching, strategy="ddp", accelerator=accelerator, extensions=[freeze]).task.cache)
+
+    assert on_two_ranks(train) == [5, 6]
+
+
 def test_a_write_through_numpy_is_undone_too():
     task = Tabled()
     array, before, copy = task.table.numpy(), task.table.clone(), BufferCopy(task)

@@ -131,6 +131,27 @@ def test_a_layer_of_a_block_may_be_called_in_fp32_with_autocast_off(accelerator)
     assert_same(*on_two_ranks(train)[0], 5e-3)
 
 
+def test_a_bilinear_layer_gets_the_weights_that_autocast_gives_it(accelerator):
+    class Pairing(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.pair, self.out = nn.Bilinear(4, 4, 4), nn.Linear(4, 1)
+
+        def forward(self, inputs):
+            return self.out(self.pair(inputs, inputs))
+
+    class Paired(Line):
+        def __init__(self):
+            super().__init__(lr=0.01)
+            self.net = nn.Sequential(Pairing())
+
+    def train():
+        settings = {"accelerator": accelerator, "precision": "bf16"}
+        return [on_the_host(fit(Paired, strategy=name, **settings)) for name in ("fsdp", "ddp")]
+
+    assert_same(*on_two_ranks(train)[0], 1e-6 if accelerator == "cpu" else 2e-4)
+
+
 class Decaying(nn.Module):
     """Its table is used in fp32, in no product, as a state-space layer's decay rates are."""
 

@@ -16,6 +16,7 @@ from typing import Any
 import torch
 
 from kubetrain.agent.stacks import is_waiting_in
+from kubetrain.api.spec.lifecycle import FailurePolicy, seconds_in
 from kubetrain.distributed import torch_internals
 from kubetrain.extensions.pulse import GPUActivity, Stage, pulse
 from kubetrain.strategies.world import abort_device_collectives
@@ -42,7 +43,7 @@ class Lifeline:
         """Connections from before and after are the user's, such as a logger's, and are left alone."""
         self._to_peers = _sockets() - self._earlier
 
-    def watch(self, device: torch.device, stall_seconds: float) -> None:
+    def watch(self, device: torch.device, policy: FailurePolicy) -> None:
         """Keep the agent told what a GPU is doing, once the worker is halfway to a stall.
 
         It must not ask sooner, because a query from another thread spoils the capture of a CUDA graph.
@@ -52,9 +53,10 @@ class Lifeline:
             ticks, moved_at = pulse.ticks, time.monotonic()
             while not self.is_broken_off:
                 time.sleep(_GPU_LOOK_SECONDS)
+                limit = policy.stall_timeout if pulse.stage is Stage.TRAINING else policy.startup_timeout
                 if pulse.ticks != ticks:
                     ticks, moved_at, pulse.gpu = pulse.ticks, time.monotonic(), GPUActivity.UNKNOWN
-                elif time.monotonic() - moved_at > stall_seconds / 2:
+                elif time.monotonic() - moved_at > seconds_in(limit) / 2:
                     with contextlib.suppress(RuntimeError):  # The training thread reports a CUDA error better.
                         pulse.gpu = gpu_activity(device)
 
@@ -92,7 +94,8 @@ class Lifeline:
             abort_device_collectives()
         except Exception as error:
             # The GPU may now spin until the agent kills this worker.
-            print(f"kubetrain: NCCL could not be aborted: {type(error).__name__}: {error}", file=sys.stderr)
+            said = f"NCCL could not be aborted on rank {os.environ.get('RANK')}: {type(error).__name__}: {error}"
+            print(f"kubetrain: {said}", file=sys.stderr)
 
 
 def gpu_activity(device: torch.device) -> GPUActivity:

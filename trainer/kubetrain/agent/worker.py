@@ -26,7 +26,6 @@ from kubetrain.api.faults import fault_from
 from kubetrain.api.heartbeat import GPU_OUT_OF_MEMORY, PEER_LOST, WORKER_ERROR, Fault, Heartbeat
 from kubetrain.api.processes import kill_when_closed
 from kubetrain.api.seat import Seat
-from kubetrain.api.spec.lifecycle import seconds_in
 from kubetrain.api.spec.training import CheckpointPolicy
 from kubetrain.checkpoints.claim import ClaimLost, holder_for
 from kubetrain.checkpoints.parcel import save_as_checkpoint
@@ -92,7 +91,7 @@ class _Worker:
         self._lifeline = Lifeline(line, has_peers=seat.replicas * seat.local_size > 1)
         self._fault: Fault | None = None
         assignment, membership = round.assignment, round.membership
-        self._stall_seconds = seconds_in(membership.failure_policy.stall_timeout)
+        self._policy = membership.failure_policy
         outlet.current = outlet.Outlet(
             job=assignment.job,
             name=assignment.name,
@@ -132,7 +131,7 @@ class _Worker:
         settings = {field.name: getattr(spec, field.name) for field in fields(Settings)}
         with meeting.hosting(store.detach() if store else None):
             trainer = Trainer(task, params=spec.params, accelerator=spec.accelerator, devices=spec.devices, **settings)
-            self._lifeline.watch(trainer.device, self._stall_seconds)
+            self._lifeline.watch(trainer.device, self._policy)
             self._lifeline.before_meeting()
             trainer.fit()
         if trainer._stop.was_signalled:

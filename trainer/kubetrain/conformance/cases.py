@@ -88,9 +88,9 @@ def _in_half(precision: str, amp: str, subject: Subject) -> float:
     return max(differences)
 
 
-def _compiled(subject: Subject) -> float:
+def _compiled(subject: Subject, precision: str = "fp32") -> float:
     """Whole batches on each device, as every further shape would be compiled anew."""
-    found = outcome_of(subject.trainer(OnlyCompiled, compile=True, micro_batch_size=None))
+    found = outcome_of(subject.trainer(OnlyCompiled, compile=True, micro_batch_size=None, precision=precision))
     return largest_difference(found, _plain(Classifier))
 
 
@@ -148,3 +148,4 @@ CASES = [
 
 COMPILE = Case("compile", _compiled)
 """Not among the others, because it needs a compiler and takes longer than all of them."""
+COMPILE_IN_BF16 = Case("compile in bf16", partial(_compiled, precision="bf16"), BF16)

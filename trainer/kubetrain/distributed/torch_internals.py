@@ -190,7 +190,7 @@ def end_workers(loader: DataLoader[Any]) -> None:
         loader._iterator._shutdown_workers()  # type: ignore[attr-defined]
 
 
-# What torch has no public way to do. These names are the same from 2.9 to 2.14.
+# What torch has no public way to do. These are used on every release.
 
 HOOK_TABLES = (
     "_forward_pre_hooks",

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from kubetrain.api.enums import DistributedType
 from kubetrain.strategies.registry import Registry
-from kubetrain.strategies.strategy import Forward, Root, Strategy
+from kubetrain.strategies.strategy import Forward, Root, Strategy, saved_buffers
 
 
 class DDPStrategy(Strategy):
@@ -64,7 +64,7 @@ class DDPStrategy(Strategy):
         if not self.world.all_have(hash(tuple(tuple(each.shape) for each in self._parameters))):
             raise self.refusal("needs parameters of the same shapes, in the same order, on all ranks.")
         # DDP's constructor would broadcast straight into the weights, which a survivor may have to hand on.
-        self.share_confirmed([*self._parameters, *self.model.buffers()])
+        self.share_confirmed([*self._parameters, *saved_buffers(self.model)])
         root = Root(self.model)
         if self.find_unused_parameters and self.device.type == "cpu":
             # Keeps DDP from advising against a flag that the user never set. On a GPU this would cost a device wait.

@@ -16,10 +16,10 @@ from torch import Tensor, nn
 from kubetrain.plugins.stand_ins import stand_ins
 
 _MULTIPLYING = (
-    *(nn.Linear, nn.Bilinear, nn.MultiheadAttention, nn.RNNBase, nn.RNNCellBase),
+    *(nn.Linear, nn.MultiheadAttention, nn.RNNBase, nn.RNNCellBase),
     *(nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d),
 )
-_USED_IN_FP32 = (nn.Embedding, nn.EmbeddingBag, nn.LayerNorm, nn.RMSNorm)
+_USED_IN_FP32 = (nn.Bilinear, nn.Embedding, nn.EmbeddingBag, nn.LayerNorm, nn.RMSNorm)
 _MOST_SPARED = 0.01
 """Of a block. The matrices of other layers are spared up to this, smallest first: they may be tables, decay rates or a
 router's, which want fp32. The large ones, such as experts', are what must not stay whole."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -169,7 +169,8 @@ class FullyShardedStrategy(Strategy):
         )
 
     def _make_mesh(self) -> Any:
-        return torch.distributed.init_device_mesh(self.device.type, (self.world.size,))
+        # `init_device_mesh` may make a group of its own, with torch's default timeout.
+        return DeviceMesh.from_group(cast(Any, torch.distributed.group.WORLD), self.device.type)
 
     def _shard_block(self, block: nn.Module) -> None:
         half = self.precision.model_dtype
@@ -231,7 +232,6 @@ class HybridShardedStrategy(FullyShardedStrategy):
         registry.register("hsdp", cls, "ddp_fully_sharded inside each pod, replicated between pods")
 
     def _make_mesh(self) -> Any:
-        # torch would give groups of its own making its default timeout.
         ranks = torch.arange(self.world.size, device="cpu").view(-1, self.world.local_size)
         groups = [self.world.subgroup(each.tolist()) for each in (ranks.T, ranks)]
         return DeviceMesh.from_group(groups, self.device.type, ranks, mesh_dim_names=("replicate", "shard"))

@@ -42,6 +42,10 @@ def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
+def saved_buffers(model: nn.Module) -> list[Tensor]:
+    return [getattr(module, name) for module in model.modules() for name in torch_internals.saved_buffer_names(module)]
+
+
 def buckets_of(tensors: Sequence[Tensor], most_bytes: int) -> Iterator[list[Tensor]]:
     """Runs of one type. A tensor that is too large has a bucket to itself."""
     bucket: list[Tensor] = []

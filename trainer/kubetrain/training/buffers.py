@@ -24,10 +24,6 @@ def _saved_places(model: nn.Module) -> list[_Place]:
     return [(module, name) for module in model.modules() for name in torch_internals.saved_buffer_names(module)]
 
 
-def saved_buffers(model: nn.Module) -> list[Tensor]:
-    return [getattr(*place) for place in _saved_places(model)]
-
-
 def _is_worth_watching(buffer: Tensor) -> bool:
     return is_plain_tensor(buffer) and buffer.device.type != "xla" and buffer.nbytes >= _LEAST_WATCHED_BYTES
 
@@ -42,7 +38,11 @@ def _is_unchanged(buffer: Any, copy: Tensor) -> bool:
 
 
 class BufferCopy:
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, *, shares_memory: bool = True) -> None:
+        """A write to shared memory moves the buffer, and a CUDA graph would go on using its old address. So only the
+        copy that is taken before the first iteration `shares_memory` with the large buffers.
+        """
+        self._copy_of_large = torch_internals.lazy_copy if shares_memory else lambda each: each.detach().clone()
         self._buffers = _saved_places(model)
         self._places = self._buffers + [
             (each, name) for each in model.modules() if is_metric(each) for name in vars(each).get("_defaults", ())
@@ -58,7 +58,7 @@ class BufferCopy:
             return
         if self._constants is None:
             self._unshared = [place for place in self._buffers if _is_worth_watching(getattr(*place))]
-            self._constants = {place: torch_internals.lazy_copy(getattr(*place)) for place in self._unshared}
+            self._constants = {place: self._copy_of_large(getattr(*place)) for place in self._unshared}
         self._notice_changes()
         values = {place: getattr(*place) for place in self._places if place not in self._constants}
         self._copies = {

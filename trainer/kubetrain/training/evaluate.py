@@ -8,8 +8,8 @@ import torch
 from kubetrain.data.batches import Batches
 from kubetrain.data.order import Position
 from kubetrain.extensions.pulse import pulse
+from kubetrain.strategies.strategy import saved_buffers
 from kubetrain.training.assembly import Assembly
-from kubetrain.training.buffers import saved_buffers
 from kubetrain.training.modes import evaluating
 from kubetrain.training.passes import Passes
 from kubetrain.training.stop import CutShort, StopVote

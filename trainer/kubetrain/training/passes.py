@@ -37,7 +37,6 @@ class Passes:
         self._contexts = hooks_named(f"{stage}_step_context", parts.plugins)
         self._contexts_may_draw = not all(map(is_ours, self._contexts))
         self._transfers = parts.strategy.device.type != "cpu" or len(parts.objectives) > 1
-        self._before_filler = BufferCopy(parts.task)
         self._plans_by_size: dict[int, Plan] = {}
         self.means = Means(parts.strategy.world)
         self.metrics: dict[str, Any] = {}
@@ -106,10 +105,11 @@ class Passes:
 
     @contextlib.contextmanager
     def _as_filler(self, context: contextlib.AbstractContextManager[Any]) -> Iterator[None]:
-        self._before_filler.take()
+        before = BufferCopy(self._task, shares_memory=False)
+        before.take()
         with context:
             yield
-        self._before_filler.put_back()
+        before.put_back()
 
     def _call(self, loss: Loss, data: Any, number: int, place: tuple[Any, ...]) -> tuple[Tensor, dict[str, Any]]:
         device = self._devices[lane := number % len(self._devices)]

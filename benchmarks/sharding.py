@@ -74,7 +74,7 @@ class HalfCopies(TorchDispatchMode):
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = function(*args, **kwargs or {})
-        if function is torch.ops.aten._to_copy.default and result.shape in ((WIDTH, WIDTH), (WIDTH,)):
+        if function.name() == "aten::_to_copy" and result.shape in ((WIDTH, WIDTH), (WIDTH,)):
             self._made.append((StorageWeakRef(result.untyped_storage()), result.nbytes))
         return result
 

@@ -1,8 +1,11 @@
 import os
+import sys
 
 import pytest
 
 from hack.generate import find_tool
+
+collect_ignore = ["test_any_order.py"] if sys.version_info < (3, 11) else []  # It imports kopf, which needs 3.11.
 
 
 def _tool(name):

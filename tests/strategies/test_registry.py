@@ -1,3 +1,4 @@
+import importlib.util
 import os
 import subprocess
 import sys
@@ -112,6 +113,8 @@ def test_every_built_in_has_a_description_and_names_its_back_end(registry):
     ],
 )
 def test_what_cannot_work_is_refused_before_training(settings, message):
+    if settings["strategy"] == "deepspeed" and not importlib.util.find_spec("deepspeed"):
+        pytest.skip("needs deepspeed")
     with pytest.raises(kt.MisconfigurationException, match=message):
         fit(**settings)
 

@@ -83,5 +83,6 @@ def call_register_strategies(root: Path | str, base_module: str) -> None:
     for kind in dict.fromkeys(kind for _, kind in inspect.getmembers(module, inspect.isclass)):
         # A module also holds the classes that it imported to derive from, and those have registered already.
         is_registered = any(entry["strategy"] is kind for entry in StrategyRegistry.values())
-        if issubclass(kind, Strategy) and is_register_strategies_overridden(kind) and not is_registered:
+        # Python 3.10 takes an alias such as `list[int]` for a class, and issubclass then raises.
+        if Strategy in inspect.getmro(kind) and is_register_strategies_overridden(kind) and not is_registered:
             kind.register_strategies(StrategyRegistry)

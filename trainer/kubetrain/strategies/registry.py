@@ -80,7 +80,8 @@ def call_register_strategies(root: Path | str, base_module: str) -> None:
     finally:
         if not is_on_path:
             sys.path.remove(folder)
-    for kind in dict.fromkeys(kind for _, kind in inspect.getmembers(module, inspect.isclass)):
+    classes: list[Any] = [kind for _, kind in inspect.getmembers(module, inspect.isclass)]
+    for kind in dict.fromkeys(classes):
         # A module also holds the classes that it imported to derive from, and those have registered already.
         is_registered = any(entry["strategy"] is kind for entry in StrategyRegistry.values())
         # Python 3.10 takes an alias such as `list[int]` for a class, and issubclass then raises.

@@ -46,6 +46,15 @@ def test_whichever_worker_dies_and_wherever_nothing_is_redone_and_no_extension_i
     assert status_of(tmp_path / "out")["restarts"] == 8
 
 
+def test_a_survivor_does_not_wait_for_a_save_that_can_never_end(tmp_path, unbroken):
+    """It meets the first stuck save after handing on its state, and the second as it begins the next save."""
+    plan = "hang 0 write 5,kill 1 forward 7,hang 0 write 10,dawdle 1 write 10,kill 1 write 10"
+    found = run(tmp_path, plan, task=f"{HERE}:StuckSaves")
+    assert_same_run(found, unbroken)
+    assert [each[:3] for each in found.story()] == [("WorkerKilled", 1, "Rescue")] * 2
+    assert "has not left its round" not in found.printed
+
+
 def test_faults_at_the_start_in_a_recovery_and_at_the_end_are_survived(tmp_path, unbroken):
     found = run(tmp_path, "kill 1 start 0,kill 1 forward 3,kill 0 recovery 0,kill 1 end 16")
     assert_same_run(found, unbroken)

@@ -11,6 +11,7 @@ from torch import nn
 import kubetrain as kt
 from kubetrain.api.processes import stat_of
 from kubetrain.extensions.pulse import GPUActivity, pulse
+from kubetrain.training import saving
 from tests.support.tasks import Noisy
 
 
@@ -149,6 +150,19 @@ class TwoSteps(Fragile):
     def second_loss(self, batch):
         injure("second-forward", Now.trainer.iteration + 1)
         return Noisy.compute_loss(self, batch)
+
+
+class StuckSaves(Fragile):
+    """Lets a plan stop a rank's background save where a collective might."""
+
+    def prepare(self):
+        write = saving.write_checkpoint
+
+        def injured_write(*arguments, iteration, **options):
+            injure("write", iteration)
+            write(*arguments, iteration=iteration, **options)
+
+        saving.write_checkpoint = injured_write
 
 
 class Witness(kt.Extension):

@@ -101,6 +101,7 @@ class _Worker:
             send_metrics=lambda data: line.send_bytes(METRICS + data),
             on_meeting=self._lifeline.after_meeting,
             on_error=self.report,
+            is_broken_off=lambda: self._lifeline.is_broken_off,
             ledger=round.ledger,
             may_restart=restarts_left(membership, round.ledger) > 0,
             rescue_folder=round.folder / RESCUE_FOLDER if membership.failure_policy.rescue else None,

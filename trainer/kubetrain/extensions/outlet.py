@@ -19,6 +19,8 @@ class Outlet:
     """Call this when the ranks have made their connections."""
     on_error: Callable[[BaseException], object]
     """Call this before any tidying up, so that the other ranks need not wait for that."""
+    is_broken_off: Callable[[], bool]
+    """Whether the agent has ended the round, after which no collective can succeed."""
     ledger: Ledger
     may_restart: bool
     rescue_folder: Path | None

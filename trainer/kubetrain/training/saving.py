@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from functools import partial
 from threading import Thread
 from typing import Any
@@ -13,6 +13,7 @@ from kubetrain.checkpoints.manifest import Manifest
 from kubetrain.checkpoints.shelf import Shelf
 from kubetrain.checkpoints.staging import Share, Stage, room_for, shares_of
 from kubetrain.checkpoints.writing import write_checkpoint
+from kubetrain.extensions import outlet
 from kubetrain.extensions.log import LOG_FILE
 from kubetrain.extensions.pulse import pulse
 from kubetrain.training.assembly import Assembly
@@ -21,6 +22,7 @@ from kubetrain.training.output import Output
 from kubetrain.training.run import Run
 
 _RETRY_PAUSES = (1.0, 4.0)
+_POLL_SECONDS = 0.05
 
 log = logging.getLogger("kubetrain")
 
@@ -33,6 +35,7 @@ class Saver:
         self._world, self._shelf = parts.strategy.world, Shelf(output.storage)
         self._stage = Stage(self._world.device)
         self._pending: Future[None] | None = None
+        self._is_committing = False
         self.damaged: set[int] = set()
         run.meter.saved_at = time.time()
 
@@ -69,8 +72,16 @@ class Saver:
         return write()
 
     def wait(self) -> None:
+        """Wait for the save in the background, unless it needs ranks that are lost.
+
+        It might then never end: gloo can overlook a send that was under way when its peer died.
+        """
         pending, self._pending = self._pending, None
         if pending:
+            while not wait([pending], _POLL_SECONDS).done:
+                is_cut_off = self._world.size > 1 and outlet.current and outlet.current.is_broken_off()
+                if is_cut_off and not self._is_committing:
+                    raise RuntimeError("The round was broken off before its checkpoint was whole.")
             pending.result()
 
     def check(self) -> None:
@@ -107,9 +118,13 @@ class Saver:
         self._run.meter.last_pause_seconds = seconds
 
     def _commit(self, manifest: Manifest) -> None:
-        self._output.confirm()
-        self._output.storage.publish(LOG_FILE)
-        self._shelf.commit(manifest)
+        self._is_committing = True
+        try:
+            self._output.confirm()
+            self._output.storage.publish(LOG_FILE)
+            self._shelf.commit(manifest)
+        finally:
+            self._is_committing = False
         self.damaged.discard(manifest.iteration)
         try:
             self._shelf.tidy(manifest, self._keep, self.damaged)

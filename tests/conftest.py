@@ -1,4 +1,6 @@
 import contextlib
+import gc
+import multiprocessing.forkserver
 import os
 from pathlib import Path
 
@@ -20,6 +22,19 @@ def pytest_ignore_collect(collection_path, config):
     wants_only_cuda = config.option.markexpr.partition(" and ")[0] == "cuda"
     is_elsewhere = collection_path.parent == CUDA_TESTS.parent and collection_path != CUDA_TESTS
     return True if wants_only_cuda and is_elsewhere else None
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or each full collection would visit all that the test modules have imported.
+
+
+def pytest_runtest_setup(item):
+    """In a run of many tests, start the ranks' parent before kubetrain does, with more in it."""
+    is_local = not item.get_closest_marker("cluster")
+    if "PYTEST_XDIST_WORKER" in os.environ and item.get_closest_marker("slow") and is_local:
+        os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
+        multiprocessing.forkserver.set_forkserver_preload(["kubetrain.agent.warm", "tests.support.preloaded"])
+        multiprocessing.forkserver.ensure_running()
 
 
 @pytest.fixture

@@ -65,6 +65,7 @@ def workers(folder):
         {"strategy": "myown", "replicas": 2},
         {"strategy": "DDP2", "replicas": 2, "devices": 2},
         {"strategy": "ddp_spawn", "devices": 2},
+        {"strategy": "deepspeed", "devices": 2},  # Elsewhere, ranks may find DeepSpeed imported already.
     ],
     ids=str,
 )

@@ -54,8 +54,8 @@ def all_said_about(job):
     return "".join([*logs, json.dumps([job.status, job.pods()])])
 
 
-@pytest.mark.parametrize("reports", [False, True], ids=["unchanged", "reporting"])
-@pytest.mark.parametrize("script", CHANGES)
+# Only one runs unchanged too, as a script that reports has done all that the unchanged one would.
+@pytest.mark.parametrize(("script", "reports"), [("plain_ddp.py", False), *((script, True) for script in CHANGES)])
 def test_a_script_runs_on_two_pods_and_with_one_change_shows_its_loss(start, make, script, reports):
     text = (SCRIPTS / script).read_text()
     source = {"configMap": make("ConfigMap", {"train.py": text.replace(*CHANGES[script]) if reports else text})}

@@ -91,11 +91,14 @@ def _run(folder: Path, plan: list[Fault], strategy: str, accelerator: str) -> fa
         "ACCELERATOR": accelerator,
         "CUDA_VISIBLE_DEVICES": f"{first},{first}",
     }
+    # Under ddp each fault must need a rescue. A save that a fault cuts off is made up for after the next iteration, so
+    # only the last fault may meet one.
+    saves = "11" if strategy == "ddp" else "3, 7, 11"
     spec: dict[str, Any] = {
         "task": f"{__name__}:SharingAGPU",
         "strategy": strategy,
         "accelerator": accelerator,
-        "checkpoint": {"trigger": "at 3, 7, 11 iterations"},  # A fault follows none of these, so each needs a rescue.
+        "checkpoint": {"trigger": f"at {saves} iterations"},
         "extensions": [{"type": f"{faults.__name__}:Witness"}],
         "env": [{"name": name, "value": value} for name, value in variables.items()],
     }

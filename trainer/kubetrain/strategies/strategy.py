@@ -42,8 +42,12 @@ def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
+def saved_buffer_places(model: nn.Module) -> list[tuple[nn.Module, str]]:
+    return [(module, name) for module in model.modules() for name in torch_internals.saved_buffer_names(module)]
+
+
 def saved_buffers(model: nn.Module) -> list[Tensor]:
-    return [getattr(module, name) for module in model.modules() for name in torch_internals.saved_buffer_names(module)]
+    return [getattr(*place) for place in saved_buffer_places(model)]
 
 
 def buckets_of(tensors: Sequence[Tensor], most_bytes: int) -> Iterator[list[Tensor]]:

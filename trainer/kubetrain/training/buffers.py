@@ -12,16 +12,12 @@ from torch import Tensor, nn
 from kubetrain.data.transfer import is_plain_tensor
 from kubetrain.distributed import torch_internals
 from kubetrain.reporting import is_metric
-from kubetrain.strategies.strategy import Strategy
+from kubetrain.strategies.strategy import Strategy, saved_buffer_places
 
 _LEAST_WATCHED_BYTES = 2**16
 
 _Place = tuple[nn.Module, str]
 """A buffer is known by its place, because a module may put a new tensor under the same name."""
-
-
-def _saved_places(model: nn.Module) -> list[_Place]:
-    return [(module, name) for module in model.modules() for name in torch_internals.saved_buffer_names(module)]
 
 
 def _is_worth_watching(buffer: Tensor) -> bool:
@@ -43,7 +39,7 @@ class BufferCopy:
         copy that is taken before the first iteration `shares_memory` with the large buffers.
         """
         self._copy_of_large = torch_internals.lazy_copy if shares_memory else lambda each: each.detach().clone()
-        self._buffers = _saved_places(model)
+        self._buffers = saved_buffer_places(model)
         self._places = self._buffers + [
             (each, name) for each in model.modules() if is_metric(each) for name in vars(each).get("_defaults", ())
         ]

@@ -14,8 +14,8 @@ from typing import Any
 import torch
 
 from kubetrain.api.seat import ON_LOOPBACK, Seat, listen
+from kubetrain.distributed.world import hosting_rendezvous
 from kubetrain.extensions.memory import resident_bytes
-from kubetrain.strategies import meeting
 
 Weights = dict[str, torch.Tensor]
 
@@ -117,7 +117,7 @@ def _run(loop: Loop, turn: Turn, line: Any, seat: Seat | None, store: socket.soc
         os.environ.update(ON_LOOPBACK | seat.variables())
     for stream in (1, 2):
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
-    with meeting.hosting(store.detach() if seat and not seat.rank else None):
+    with hosting_rendezvous(store.detach() if seat and not seat.rank else None):
         try:
             line.send({key: value.detach().cpu().numpy() for key, value in loop(turn).items()})
         except BaseException:

@@ -6,22 +6,22 @@ import time
 import pytest
 
 import kubetrain as kt
-from kubetrain.checkpoints import claim
-from kubetrain.checkpoints.claim import Claim, ClaimLost, Holder
-from kubetrain.checkpoints.storage import open_storage
 from kubetrain.conformance.ranks import RankFailed, on_ranks
+from kubetrain.state import lock
+from kubetrain.state.lock import Holder, LockLost, OutputLock
+from kubetrain.state.storage import open_storage
 from tests.support.processes import until
 from tests.support.tasks import Line, at, fit
 
 
 @pytest.fixture(autouse=True)
 def quick_renewal(monkeypatch):
-    monkeypatch.setattr(claim, "RENEWAL_SECONDS", 0.05)
+    monkeypatch.setattr(lock, "RENEWAL_SECONDS", 0.05)
 
 
 @pytest.fixture
 def held(tmp_path):
-    holder = Claim(open_storage(str(tmp_path)), Holder(name="the job team/first", job="uid", generation=2))
+    holder = OutputLock(open_storage(str(tmp_path)), Holder(name="the job team/first", job="uid", generation=2))
     holder.take()
     yield holder
     holder.release()
@@ -37,23 +37,23 @@ def test_a_second_writer_is_refused_with_the_holders_name(tmp_path, held):
 
 def test_an_older_generation_of_the_job_is_refused(tmp_path, held):
     with pytest.raises(kt.MisconfigurationException, match="in use"):
-        Claim(open_storage(str(tmp_path)), Holder(name="ghost", job="uid", generation=1)).take()
+        OutputLock(open_storage(str(tmp_path)), Holder(name="ghost", job="uid", generation=1)).take()
 
 
 def test_an_older_generation_is_refused_even_after_the_newer_has_let_go(tmp_path, held):
     held.release()
     with pytest.raises(kt.MisconfigurationException, match="in a later generation"):
-        Claim(open_storage(str(tmp_path)), Holder(name="ghost", job="uid", generation=1)).take()
-    another = Claim(open_storage(str(tmp_path)), Holder(name="another", job="other uid", generation=1))
+        OutputLock(open_storage(str(tmp_path)), Holder(name="ghost", job="uid", generation=1)).take()
+    another = OutputLock(open_storage(str(tmp_path)), Holder(name="another", job="other uid", generation=1))
     another.take()
     another.release()
 
 
 @pytest.mark.serial
 def test_a_newer_generation_takes_over_even_from_a_holder_that_still_renews(tmp_path, held):
-    newer = Claim(open_storage(str(tmp_path)), Holder(name="restarted", job="uid", generation=3))
+    newer = OutputLock(open_storage(str(tmp_path)), Holder(name="restarted", job="uid", generation=3))
     newer.take()
-    with pytest.raises(ClaimLost, match="restarted"):
+    with pytest.raises(LockLost, match="restarted"):
         until(held.confirm)
     held.release()
     newer.confirm()
@@ -71,7 +71,7 @@ def elsewhere(**changes):
 )
 @pytest.mark.serial
 def test_a_dead_holders_claim_expires(tmp_path, monkeypatch, content):
-    monkeypatch.setattr(claim, "EXPIRY_SECONDS", 0.2)
+    monkeypatch.setattr(lock, "EXPIRY_SECONDS", 0.2)
     (tmp_path / ".claim.json").write_text(content)
     assert (fit(output=tmp_path).state, (tmp_path / ".claim.json").exists()) == ("FINISHED", False)
 
@@ -81,7 +81,7 @@ def test_of_many_that_start_at_once_exactly_one_gets_the_output(tmp_path):
     winners, start = [], threading.Barrier(6)
 
     def contend():
-        contender = Claim(open_storage(str(tmp_path)), None)
+        contender = OutputLock(open_storage(str(tmp_path)), None)
         start.wait()
         try:
             contender.take()
@@ -99,9 +99,9 @@ def test_of_many_that_start_at_once_exactly_one_gets_the_output(tmp_path):
 
 
 def test_a_writer_that_has_lost_its_claim_commits_nothing(tmp_path, monkeypatch):
-    monkeypatch.setattr(claim, "RENEWAL_SECONDS", 600)
+    monkeypatch.setattr(lock, "RENEWAL_SECONDS", 600)
     usurp = kt.make_extension(at(2))(lambda _: (tmp_path / ".claim.json").write_text(elsewhere()))
-    with pytest.raises(ClaimLost, match="a pod on a lost node"):
+    with pytest.raises(LockLost, match="a pod on a lost node"):
         fit(output=tmp_path, checkpoint={"trigger": "3 iterations"}, extensions=[usurp])
     assert [*tmp_path.rglob("manifest.json"), *tmp_path.glob("model.*")] == []
 

@@ -9,10 +9,10 @@ import torch
 from safetensors.torch import load_file
 
 import kubetrain as kt
-from kubetrain.checkpoints import writing
 from kubetrain.cli.main import main
 from kubetrain.conformance.ranks import on_ranks
 from kubetrain.conformance.tasks import Adversaries, OddParameters
+from kubetrain.state import writing
 from tests.support.streams import Streaming
 from tests.support.tasks import Noisy, assert_same, fit, log_of, sigterm_at, weights_of
 

@@ -16,9 +16,9 @@ from safetensors.torch import load
 
 import kubetrain as kt
 from kubetrain.api.seat import listen
-from kubetrain.checkpoints.storage import open_storage
 from kubetrain.cli.main import main
 from kubetrain.conformance.ranks import on_ranks
+from kubetrain.state.storage import open_storage
 from tests.support.processes import job_file, kubetrain, until
 from tests.support.tasks import Noisy, assert_same, at, fit, sigterm_at, weights_of
 

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import kubetrain as kt
-from kubetrain.checkpoints.staging import Share, Stage
 from kubetrain.data.transfer import transfer
+from kubetrain.state.staging import Share, Stage
 from tests.support.costs import BUSY, per_iteration
 from tests.support.faulty_runs import assert_same_run, run
 from tests.support.tasks import Line, fit

@@ -98,7 +98,7 @@ def test_the_public_ways_train_stop_and_resume_to_the_same_bits(strategy, amp, t
 @pytest.mark.parametrize("is_tested", [True, False])
 def test_an_abort_reaches_the_groups_of_a_mesh_and_its_failure_is_not_swallowed(is_tested):
     def abort():
-        from kubetrain.strategies.world import abort_device_collectives
+        from kubetrain.distributed.world import abort_device_collectives
 
         torch_internals.is_tested &= is_tested
         fit(strategy="hsdp")

@@ -8,7 +8,7 @@ import pytest
 
 import kubetrain as kt
 from kubetrain.conformance.ranks import on_ranks
-from kubetrain.strategies.world import World
+from kubetrain.distributed.world import World
 from tests.support.tasks import fit
 
 

@@ -11,12 +11,11 @@ import torch
 
 import kubetrain as kt
 from kubetrain.agent.autopsy import fault_of
-from kubetrain.agent.lifeline import gpu_activity
 from kubetrain.api.faults import fault_from
-from kubetrain.checkpoints.staging import Stage
-from kubetrain.distributed import torch_internals
-from kubetrain.extensions.pulse import GPUActivity
-from kubetrain.strategies import cuda
+from kubetrain.api.link import GPUActivity
+from kubetrain.distributed import cuda, torch_internals
+from kubetrain.session.link import gpu_activity
+from kubetrain.state.staging import Stage
 from tests.support.faulty_runs import run
 from tests.support.tasks import Line, log_of
 

@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 import kubetrain as kt
+from kubetrain.api.link import GPUActivity, pulse
 from kubetrain.api.processes import stat_of
-from kubetrain.extensions.pulse import GPUActivity, pulse
 from kubetrain.training import saving
 from tests.support.tasks import Noisy
 

@@ -12,8 +12,8 @@ from torch.overrides import TorchFunctionMode
 import kubetrain as kt
 from kubetrain.conformance.plain_loop import train_plainly
 from kubetrain.conformance.ranks import on_ranks
+from kubetrain.distributed.world import World
 from kubetrain.strategies.gradients import unscale_and_check
-from kubetrain.strategies.world import World
 from kubetrain.training.means import Means
 from tests.support.costs import BUSY, LENGTH, per_iteration
 from tests.support.tasks import Line, assert_same, fit, log_of, points, sigterm_at, weights_of

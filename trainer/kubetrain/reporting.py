@@ -1,10 +1,11 @@
 """`report`, and the observation that collects what an iteration reported."""
 
 import os
+import time
 from collections.abc import Iterator, Mapping, MutableMapping
 from typing import Any
 
-from kubetrain.api.reports import REPORTS_VARIABLE
+from kubetrain.api.link import REPORTS_VARIABLE
 from kubetrain.outbox import Outbox
 
 
@@ -96,3 +97,20 @@ class Observation(MutableMapping[str, float]):
 
     def __repr__(self) -> str:
         return repr(dict(self))
+
+
+class Pace:
+    """Keeps what only displays progress from running on every iteration.
+
+    Each rank has its own clock, so never put a collective behind this.
+    """
+
+    def __init__(self, seconds: float) -> None:
+        self._seconds, self._next = seconds, 0.0
+
+    def is_due(self) -> bool:
+        now = time.monotonic()
+        if now < self._next:
+            return False
+        self._next = now + self._seconds
+        return True

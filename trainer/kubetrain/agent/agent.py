@@ -27,9 +27,9 @@ from kubetrain.api.codec import decode
 from kubetrain.api.enums import TrainerState
 from kubetrain.api.faults import fault_from, in_a_line
 from kubetrain.api.heartbeat import MAX_WARNINGS, MISCONFIGURED, PEER_LOST, Fault, Heartbeat
+from kubetrain.api.metrics import registry_of
 from kubetrain.api.seat import listen
 from kubetrain.api.spec.lifecycle import seconds_in
-from kubetrain.extensions.exposition import registry_of
 
 _POLL_SECONDS = 0.05
 _SECONDS_TO_EXIT = 600.0

@@ -16,9 +16,9 @@ from kubetrain.api import assignment as api
 from kubetrain.api.enums import TrainerState
 from kubetrain.api.errors import FieldError
 from kubetrain.api.heartbeat import Heartbeat
+from kubetrain.api.metrics import registry_of
 from kubetrain.api.processes import as_in_a_shell
 from kubetrain.api.seat import listen
-from kubetrain.extensions.exposition import registry_of
 
 _POLL_SECONDS = 0.1
 

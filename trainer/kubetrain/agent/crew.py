@@ -9,9 +9,9 @@ from typing import Any
 from kubetrain.agent.messages import Stall
 from kubetrain.api.assignment import Assignment, Membership
 from kubetrain.api.heartbeat import Fault, Heartbeat, Ledger
+from kubetrain.api.metrics import Sample
 from kubetrain.api.seat import Seat
 from kubetrain.api.spec.lifecycle import FailurePolicy
-from kubetrain.extensions.exposition import Sample
 
 RESCUE_FOLDER, COPIES_FOLDER = "rescue", "copies"
 """In `Round.folder`."""

@@ -13,8 +13,8 @@ from kubetrain.api import metrics
 from kubetrain.api.codec import decode
 from kubetrain.api.errors import FieldError
 from kubetrain.api.heartbeat import MAX_METRIC_NAME, MAX_METRICS, Progress
-from kubetrain.api.reports import MAX_REPORT_BYTES, Report
-from kubetrain.extensions.exposition import Sample
+from kubetrain.api.link import MAX_REPORT_BYTES, ReportedValues
+from kubetrain.api.metrics import Sample
 
 _COUNTS = ("iteration", "iterations", "epoch")
 _LARGEST = 2**53
@@ -48,7 +48,7 @@ class Inbox:
         has_heard = False
         for _ in range(_READ_AT_ONCE):
             try:
-                report = decode(Report, json.loads(self.socket.recv(MAX_REPORT_BYTES)), lenient=True)
+                report = decode(ReportedValues, json.loads(self.socket.recv(MAX_REPORT_BYTES)), lenient=True)
                 values = {name[:MAX_METRIC_NAME]: float(text) for name, text in report.values.items()}
             except OSError:
                 break

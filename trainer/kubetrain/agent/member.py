@@ -10,7 +10,7 @@ from kubetrain.agent.record import Record
 from kubetrain.api.assignment import Assignment, Membership
 from kubetrain.api.heartbeat import STALLED, Fault
 from kubetrain.api.seat import Seat
-from kubetrain.extensions.pace import Pace
+from kubetrain.reporting import Pace
 
 
 class Member:

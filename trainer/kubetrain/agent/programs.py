@@ -14,14 +14,13 @@ from kubetrain.agent.inbox import Inbox
 from kubetrain.agent.link import LEAST_SILENCE_SECONDS
 from kubetrain.agent.messages import Stall
 from kubetrain.agent.program import Program
-from kubetrain.agent.stacks import is_waiting_in
 from kubetrain.api.assignment import OUTPUT_VARIABLE
 from kubetrain.api.enums import TrainerState
 from kubetrain.api.heartbeat import PEER_LOST, STALLED, Fault, Heartbeat
+from kubetrain.api.link import REPORTS_VARIABLE, is_waiting_in
+from kubetrain.api.metrics import Sample
 from kubetrain.api.processes import SECONDS_TO_EXPLAIN
-from kubetrain.api.reports import REPORTS_VARIABLE
 from kubetrain.api.spec.lifecycle import FailurePolicy, seconds_in
-from kubetrain.extensions.exposition import Sample
 
 _SECONDS_TO_END = 30.0
 """From SIGTERM to SIGKILL after a fault, as under torchrun. A pod that is stopped has its whole grace period."""

@@ -8,7 +8,7 @@ from kubetrain.agent.crew import Crew
 from kubetrain.api import metrics
 from kubetrain.api.enums import TrainerState
 from kubetrain.api.heartbeat import Heartbeat, Ledger
-from kubetrain.extensions.exposition import Sample
+from kubetrain.api.metrics import Sample
 
 # The others are the run's own totals, which a worker goes on from by itself.
 _COUNTED_BY_WORKER = {each.name for each in metrics.TRAINER_METRICS if each.kind == "counter"} - {

@@ -11,10 +11,6 @@ from pathlib import Path
 
 _SIGNAL = signal.SIGURG  # Ignored by a process that has not registered it yet, and seldom anyone else's.
 _ANSWER_SECONDS = 1.0
-_WAITING = re.compile(
-    r"/(torch/(distributed|autograd|nn/parallel|cuda)|horovod|deepspeed|torch_xla|kubetrain/(strategies|distributed))/"
-    r"|/kubetrain/training/means\.py"
-)
 _COMPILING = re.compile(
     r"/torch/_(dynamo|inductor)/(?!eval_frame|output_code|utils|external_utils|cudagraph)"
     r"|/torch/utils/cpp_extension|/triton/compiler/"
@@ -41,11 +37,6 @@ def stacks_of(files: Mapping[int, Path]) -> dict[int, list[str]]:
         if (texts == earlier and all(texts.values())) or time.monotonic() > deadline:
             # The main thread is listed last.
             return {pid: text.strip().rpartition("\n\n")[2].splitlines()[1:] for pid, text in texts.items()}
-
-
-def is_waiting_in(frame: str) -> bool:
-    """Whether code in this file is most likely waiting for other ranks."""
-    return _WAITING.search(frame) is not None
 
 
 def is_compiling(stack: list[str]) -> bool:

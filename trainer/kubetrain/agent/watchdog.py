@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from kubetrain.agent.messages import Stall
-from kubetrain.agent.stacks import is_compiling, is_waiting_in, stacks_of
+from kubetrain.agent.stacks import is_compiling, stacks_of
 from kubetrain.api.heartbeat import MAX_MESSAGE, STALLED, Fault
+from kubetrain.api.link import GPUActivity, Pulse, Stage, is_waiting_in
 from kubetrain.api.processes import is_stopped
 from kubetrain.api.spec.lifecycle import FailurePolicy, seconds_in
-from kubetrain.extensions.pulse import GPUActivity, Pulse, Stage
 
 
 class Watched(NamedTuple):

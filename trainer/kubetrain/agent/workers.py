@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import signal
 import socket
+import struct
 import sys
 import time
 from collections.abc import Callable
@@ -13,16 +14,15 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from kubetrain.agent.crew import Crew, Round
-from kubetrain.agent.line import METRICS, SIGNALLED, never_wait_long_on
 from kubetrain.agent.messages import Stall
 from kubetrain.agent.stacks import stacks_of
 from kubetrain.agent.watchdog import Watchdog, Watched
 from kubetrain.api.enums import TrainerState
 from kubetrain.api.heartbeat import MISCONFIGURED, STALLED, WORKER_ERROR, WORKER_KILLED, Fault, Heartbeat
+from kubetrain.api.link import METRICS, SIGNALLED, Pulse, Stage
+from kubetrain.api.metrics import Sample
 from kubetrain.api.processes import SECONDS_TO_EXPLAIN, as_in_a_shell, is_alive, is_stopped, signal_name
 from kubetrain.api.spec.lifecycle import FailurePolicy, seconds_in
-from kubetrain.extensions.exposition import Sample
-from kubetrain.extensions.pulse import Pulse, Stage
 
 _NO_EXIT_CODE = 255
 """What multiprocessing says of all its workers once the warm parent has died, even of those that live."""
@@ -76,7 +76,7 @@ class Workers(Crew):
             with theirs, their_tether:
                 hosted = None if seat.rank else store
                 process = fork("main", round, seat, pulse_file, stack_file, theirs, their_tether, hosted)
-            never_wait_long_on(ours)
+            _never_wait_long_on(ours)
             self._workers.append(_Worker(Watched(seat.rank, process.pid, pulse, stack_file), process, ours, tether))
 
     def waitables(self) -> list[Any]:
@@ -140,7 +140,7 @@ class Workers(Crew):
         return [sample for worker in self._workers for sample in worker.samples]
 
     def looks(self) -> list[tuple[int, int]]:
-        return [worker.watched.pulse.looks for worker in self._running()]
+        return [worker.watched.pulse.stack_samples for worker in self._running()]
 
     def _running(self) -> list[_Worker]:
         return [worker for worker in self._workers if not worker.has_ended]
@@ -201,3 +201,9 @@ def _unexplained_end(worker: Watched, exit_code: int) -> Fault:
         time=time.time(),
         iteration=worker.pulse.iteration,
     )
+
+
+def _never_wait_long_on(line: Any) -> None:
+    """A worker can freeze in the middle of a message."""
+    with socket.socket(fileno=os.dup(line.fileno())) as same:
+        same.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", int(SECONDS_TO_EXPLAIN), 0))

@@ -1,6 +1,11 @@
 """The metrics that training pods export. The agent, the dashboards and the metric reference all go by this list."""
 
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Literal, NamedTuple
+
+from prometheus_client import CollectorRegistry
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
 
 JOB_LABELS = ("namespace", "trainingjob")
 
@@ -56,3 +61,26 @@ TRAINER_METRICS = (
     *(CHECKPOINTS, CHECKPOINT_FAILURES, CHECKPOINT_TIME, CHECKPOINT_DURATION, CHECKPOINT_PAUSE),
     *(RANK_ITERATIONS, RANK_BUSY, RANK_DATA_WAIT, HOST_MEMORY, GPU_MEMORY),
 )
+
+Sample = tuple[str, Sequence[str], float]
+"""A metric's name, the values of its own labels, and its value."""
+
+
+class _Samples(Collector):
+    def __init__(self, job: Sequence[str], read: Callable[[], Iterable[Sample]]) -> None:
+        self._job, self._read = job, read
+
+    def collect(self) -> Iterator[Metric]:
+        families: dict[str, CounterMetricFamily | GaugeMetricFamily] = {}
+        for info in TRAINER_METRICS:
+            kind = CounterMetricFamily if info.kind == "counter" else GaugeMetricFamily
+            families[info.name] = kind(info.name, info.description, labels=[*JOB_LABELS, *info.labels])
+        for name, labels, value in self._read():
+            families[name].add_metric([*self._job, *labels], value)
+        return (family for family in families.values() if family.samples)
+
+
+def registry_of(namespace: str, name: str, read: Callable[[], Iterable[Sample]]) -> CollectorRegistry:
+    registry = CollectorRegistry()
+    registry.register(_Samples((namespace, name), read))
+    return registry

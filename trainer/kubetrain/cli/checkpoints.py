@@ -3,13 +3,13 @@
 import sys
 
 from kubetrain.api.errors import MisconfigurationException
-from kubetrain.checkpoints import tree
-from kubetrain.checkpoints.manifest import Damaged
-from kubetrain.checkpoints.model_file import folder_and_name, write_model
-from kubetrain.checkpoints.reading import read_tensors
-from kubetrain.checkpoints.shelf import Shelf
-from kubetrain.checkpoints.storage import open_storage
 from kubetrain.cli.table import print_table
+from kubetrain.state import tree
+from kubetrain.state.manifest import Damaged
+from kubetrain.state.model_file import folder_and_name, write_model
+from kubetrain.state.reading import read_tensors
+from kubetrain.state.shelf import Shelf
+from kubetrain.state.storage import open_storage
 
 
 def _chosen(output: str, iteration: int | None) -> tuple[Shelf, list[int]]:

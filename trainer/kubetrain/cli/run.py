@@ -14,12 +14,12 @@ from kubetrain.api.enums import TrainerState
 from kubetrain.api.errors import FieldError, MisconfigurationException
 from kubetrain.api.heartbeat import MISCONFIGURED, Heartbeat
 from kubetrain.api.spec.training import SavingFields
-from kubetrain.checkpoints.claim import has_live_holder
-from kubetrain.checkpoints.status_file import STATUS_FILE, status_after, status_bytes
-from kubetrain.checkpoints.storage import open_storage
 from kubetrain.cli.job_file import JobFile, read_job
 from kubetrain.cli.replicas import Replicas
 from kubetrain.cli.supervision import Supervision
+from kubetrain.state.lock import has_live_holder
+from kubetrain.state.status_file import STATUS_FILE, status_after, status_bytes
+from kubetrain.state.storage import open_storage
 
 
 def run(file: Path, output: str | None) -> int:

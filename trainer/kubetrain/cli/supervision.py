@@ -12,7 +12,7 @@ from kubetrain.api.processes import SECONDS_TO_EXPLAIN, is_stopped
 from kubetrain.api.spec import Spec
 from kubetrain.api.spec.lifecycle import seconds_in
 from kubetrain.cli.replicas import Replicas
-from kubetrain.extensions.pace import Pace
+from kubetrain.reporting import Pace
 
 _POLL_SECONDS = 0.02
 _LOOK_SECONDS = 0.25

@@ -65,12 +65,12 @@ def _collect(lines: list[Any], deadline: float) -> list[Any]:
 
 
 def _be_rank(function: bytes, variables: dict[str, str], line: Any, store: socket.socket | None) -> None:
-    from kubetrain.strategies import meeting
+    from kubetrain.distributed.world import hosting_rendezvous
 
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
     os.environ.update(variables)
     parent: Any = multiprocessing.parent_process()
-    with meeting.hosting(store.detach() if store else None):
+    with hosting_rendezvous(store.detach() if store else None):
         try:
             line.send_bytes(cloudpickle.dumps((None, cloudpickle.loads(function)())))
         except BaseException:

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING
 from kubetrain.api import heartbeat as api
 from kubetrain.api.enums import TrainerState
 from kubetrain.api.faults import fault_from
-from kubetrain.extensions import outlet
 from kubetrain.extensions.extension import PRIORITY_READER, Extension
-from kubetrain.extensions.pace import Pace
+from kubetrain.reporting import Pace
+from kubetrain.session.link import AgentLink
 
 if TYPE_CHECKING:
     from kubetrain.training.trainer import Trainer
@@ -75,7 +75,7 @@ class Heartbeat(Extension):
         )
 
     def _publish(self, trainer: "Trainer", beat: api.Heartbeat) -> None:
-        if outlet.current:
-            outlet.current.send_heartbeat(beat.to_bytes())
+        if AgentLink.current:
+            AgentLink.current.send_heartbeat(beat)
         if trainer._output and trainer.rank == 0:
-            trainer._output.show_status(replace(beat, ledger=outlet.current.ledger) if outlet.current else beat)
+            trainer._output.show_status(replace(beat, ledger=AgentLink.current.ledger) if AgentLink.current else beat)

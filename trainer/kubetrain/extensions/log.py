@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from kubetrain.api.location import is_in_object_store
 from kubetrain.extensions.extension import PRIORITY_READER, Extension
-from kubetrain.extensions.pace import Pace
-from kubetrain.reporting import Observation
+from kubetrain.reporting import Observation, Pace
 
 if TYPE_CHECKING:
     from kubetrain.training.trainer import Trainer

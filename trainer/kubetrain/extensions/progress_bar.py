@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from tqdm import tqdm
 
 from kubetrain.extensions.extension import PRIORITY_READER, Extension
-from kubetrain.extensions.pace import Pace
+from kubetrain.reporting import Pace
 
 if TYPE_CHECKING:
     from kubetrain.training.trainer import Trainer

@@ -1,7 +1,6 @@
 """Exports every reported value, and the trainer's own measurements, to Prometheus."""
 
 import contextlib
-import json
 import socket
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
@@ -10,12 +9,11 @@ import torch
 from prometheus_client import start_http_server
 
 from kubetrain.api import metrics
-from kubetrain.api.metrics import MetricInfo
-from kubetrain.extensions import outlet
-from kubetrain.extensions.exposition import Sample, registry_of
+from kubetrain.api.metrics import MetricInfo, Sample, registry_of
 from kubetrain.extensions.extension import PRIORITY_READER, Extension
 from kubetrain.extensions.memory import resident_bytes
-from kubetrain.extensions.pace import Pace
+from kubetrain.reporting import Pace
+from kubetrain.session.link import AgentLink
 
 if TYPE_CHECKING:
     from kubetrain.training.trainer import Trainer
@@ -38,7 +36,7 @@ class Prometheus(Extension):
         self._samples: list[Sample] = []
 
     def initialize(self, trainer: "Trainer") -> None:
-        agent = outlet.current
+        agent = AgentLink.current
         if trainer.rank == 0 and self._port is not None:
             job = (agent.namespace, agent.name) if agent else ("", type(trainer.task).__name__)
             self._server, _ = start_http_server(self._port, self._host, registry_of(*job, lambda: self._samples))
@@ -63,8 +61,8 @@ class Prometheus(Extension):
     def _refresh(self, trainer: "Trainer") -> None:
         readings = [*_of_rank(trainer), *(() if trainer.rank else _of_job(trainer))]
         self._samples = [(info.name, labels, value) for info, labels, value in readings if value is not None]
-        if outlet.current:
-            outlet.current.send_metrics(json.dumps(self._samples).encode())
+        if AgentLink.current:
+            AgentLink.current.send_metrics(self._samples)
 
 
 def _of_job(trainer: "Trainer") -> Iterator[_Reading]:

@@ -3,9 +3,9 @@
 from typing import TYPE_CHECKING
 
 from kubetrain.api.errors import MisconfigurationException
-from kubetrain.checkpoints.model_file import write_model
-from kubetrain.checkpoints.storage import Storage
-from kubetrain.extensions.pulse import pulse
+from kubetrain.api.link import pulse
+from kubetrain.state.model_file import write_model
+from kubetrain.state.storage import Storage
 
 if TYPE_CHECKING:
     from kubetrain.training.trainer import Trainer

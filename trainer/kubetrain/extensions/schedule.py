@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 from kubetrain.api.errors import MisconfigurationException
 from kubetrain.data.seeds import derive, seed_device
+from kubetrain.distributed.world import World
 from kubetrain.extensions.entry import Entry, free_name
 from kubetrain.extensions.extension import Extension
 from kubetrain.extensions.triggers import TriggerLike, firing_of, make_trigger
 from kubetrain.plugins.plugin import is_ours
-from kubetrain.strategies.world import World
 
 if TYPE_CHECKING:
     from kubetrain.training.trainer import Trainer

@@ -4,8 +4,8 @@ import importlib.util
 from typing import TYPE_CHECKING, Any
 
 from kubetrain.extensions.extension import PRIORITY_READER, Extension
-from kubetrain.extensions.pace import Pace
 from kubetrain.extensions.results import needs_package, storage_for
+from kubetrain.reporting import Pace
 
 if TYPE_CHECKING:
     from kubetrain.training.trainer import Trainer

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 
 from kubetrain.api.errors import MisconfigurationException
-from kubetrain.checkpoints.shards import cut_like, is_distributed
 from kubetrain.extensions.extension import PRIORITY_WRITER, Extension
 from kubetrain.extensions.results import write_weights
+from kubetrain.state.shards import cut_like, is_distributed
 from kubetrain.strategies.gradients import local_part
 
 if TYPE_CHECKING:

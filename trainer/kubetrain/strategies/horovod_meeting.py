@@ -10,7 +10,7 @@ from http.server import BaseHTTPRequestHandler
 from typing import Any
 
 from kubetrain.api.errors import FieldError
-from kubetrain.strategies.world import World
+from kubetrain.distributed.world import World
 
 
 class _Table(socketserver.ThreadingTCPServer):

@@ -15,11 +15,11 @@ from kubetrain.api.construct import check_arguments
 from kubetrain.api.enums import DeviceType, DistributedType
 from kubetrain.api.errors import FieldError, did_you_mean
 from kubetrain.api.spec.training import TrainingFields
+from kubetrain.distributed import cuda
+from kubetrain.distributed.world import World
 from kubetrain.plugins.precision import precision_for
-from kubetrain.strategies import cuda
 from kubetrain.strategies.registry import StrategyRegistry, call_register_strategies
 from kubetrain.strategies.strategy import Strategy
-from kubetrain.strategies.world import World
 
 ENTRY_POINTS = "kubetrain.strategies"
 

@@ -13,10 +13,10 @@ from kubetrain.api.enums import DeviceType
 from kubetrain.api.errors import FieldError
 from kubetrain.api.spec.training import GradientClip
 from kubetrain.distributed import torch_internals
+from kubetrain.distributed.world import World
 from kubetrain.plugins.plugin import Plugin, Replacement
 from kubetrain.plugins.precision import Precision
 from kubetrain.strategies.gradients import clip, gradients_of, norm_of, unscale_and_check
-from kubetrain.strategies.world import World
 
 if TYPE_CHECKING:
     from kubetrain.strategies.registry import Registry

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
-from kubetrain.strategies.world import World
+from kubetrain.distributed.world import World
 
 
 class Usage:

@@ -8,7 +8,7 @@ import sys
 from kubetrain.api.assignment import AGENT_PORT
 from kubetrain.api.enums import DeviceType
 from kubetrain.api.errors import FieldError
-from kubetrain.strategies.world import World
+from kubetrain.distributed.world import World
 
 _VARIABLE = "PJRT_DEVICE"
 _FIRST_PORT = AGENT_PORT + 1

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from kubetrain.checkpoints import tree
-from kubetrain.checkpoints.manifest import Manifest
-from kubetrain.checkpoints.shards import is_distributed
 from kubetrain.extensions.log import Log
+from kubetrain.state import tree
+from kubetrain.state.manifest import Manifest
+from kubetrain.state.shards import is_distributed
 from kubetrain.training.assembly import Assembly
 from kubetrain.training.optimizer_state import by_name, load_by_name, other_parameters
 

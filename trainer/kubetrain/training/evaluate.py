@@ -5,9 +5,9 @@ from functools import partial
 
 import torch
 
+from kubetrain.api.link import pulse
 from kubetrain.data.batches import Batches
 from kubetrain.data.order import Position
-from kubetrain.extensions.pulse import pulse
 from kubetrain.strategies.strategy import saved_buffers
 from kubetrain.training.assembly import Assembly
 from kubetrain.training.modes import evaluating

@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING
 
 from kubetrain.api.enums import TrainerState
 from kubetrain.api.errors import FieldError, MisconfigurationException
+from kubetrain.api.link import Stage, pulse
 from kubetrain.data.seeds import derive, seed_device
-from kubetrain.extensions import outlet
 from kubetrain.extensions.evaluation import Evaluation
 from kubetrain.extensions.heartbeat import Heartbeat
-from kubetrain.extensions.pulse import Stage, pulse
 from kubetrain.plugins.plugin import hooks_named
 from kubetrain.reporting import destination
+from kubetrain.session.link import AgentLink
 from kubetrain.training.capture import trainer_state_of
 from kubetrain.training.heap import heap_kept
 from kubetrain.training.modes import start_training
@@ -48,8 +48,8 @@ class Fit:
                     self._train()
             except BaseException as raised:
                 error, self._trainer.state = raised, TrainerState.INTERRUPTED
-                if outlet.current:
-                    outlet.current.on_error(error)
+                if AgentLink.current:
+                    AgentLink.current.send_fault(error)
                 if not isinstance(error, MisconfigurationException):
                     self._hand_on()
             self._conclude(error)
@@ -90,6 +90,9 @@ class Fit:
         for heartbeat in self._heartbeats:
             log.addFilter(heartbeat.warnings)
             stack.callback(log.removeFilter, heartbeat.warnings)
+        if AgentLink.current:
+            AgentLink.current.watch(trainer.device)
+            AgentLink.current.before_rendezvous()
         parts.join()
         if parts.settings.output:
             trainer._output = stack.enter_context(Output(parts.settings.output, self._world).held())
@@ -114,8 +117,8 @@ class Fit:
             self._run.is_rescuable = True
             if self._world.size > 1:
                 self._extensions.keep_in_step(trainer, self._vote)
-        if outlet.current:
-            outlet.current.on_meeting()
+        if AgentLink.current:
+            AgentLink.current.after_rendezvous()
         stack.enter_context(self._stop.listening(to_keyboard=self._persistence is not None))
         stack.callback(setattr, destination, "values", destination.values)
         destination.values = self._run.observation
@@ -189,6 +192,8 @@ class Fit:
         error = self._extensions.conclude(self._trainer, error)
         for heartbeat in self._heartbeats:
             heartbeat.last_word(self._trainer, error)
+        if AgentLink.current and self._stop.was_signalled and not error:
+            AgentLink.current.send_signalled()
         if error:
             raise error
         if self._stop.by_keyboard:

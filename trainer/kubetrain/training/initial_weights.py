@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from torch import Tensor, nn
 
 from kubetrain.api.errors import FieldError, FieldPath
-from kubetrain.checkpoints.model_file import read_model
-from kubetrain.checkpoints.shards import cut_like
+from kubetrain.state.model_file import read_model
+from kubetrain.state.shards import cut_like
 from kubetrain.strategies.strategy import Strategy
 
 

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kubetrain.distributed.world import World
 from kubetrain.reporting import as_number
-from kubetrain.strategies.world import World
 
 _MOST_UNREAD = 4096
 _MOST_IDLE_NAMES = 1024

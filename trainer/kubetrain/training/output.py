@@ -10,11 +10,11 @@ from kubetrain.api.errors import FieldError
 from kubetrain.api.heartbeat import Heartbeat
 from kubetrain.api.location import is_in_object_store
 from kubetrain.api.status import Status
-from kubetrain.checkpoints.claim import Claim, ClaimLost, holder_for, token_in
-from kubetrain.checkpoints.status_file import STATUS_FILE, status_after, status_bytes
-from kubetrain.checkpoints.storage import open_storage
-from kubetrain.extensions import outlet
-from kubetrain.strategies.world import World
+from kubetrain.distributed.world import World
+from kubetrain.session.link import AgentLink
+from kubetrain.state.lock import LockLost, OutputLock, token_in
+from kubetrain.state.status_file import STATUS_FILE, status_after, status_bytes
+from kubetrain.state.storage import open_storage
 
 _STATUS_SECONDS = 1.0
 _VISIBILITY_SECONDS = 5.0
@@ -24,10 +24,7 @@ _LASTING = (PermissionError, FileNotFoundError, NotADirectoryError, FileExistsEr
 class Output:
     def __init__(self, location: str, world: World) -> None:
         self.storage, self._world = open_storage(location), world
-        holder = None
-        if agent := outlet.current:
-            holder = holder_for(agent.namespace, agent.name, agent.job, agent.generation)
-        self._claim = Claim(self.storage, holder)
+        self._claim = OutputLock(self.storage, AgentLink.current.holder if AgentLink.current else None)
         self._beat: Heartbeat | None = None
         self._status: Status | None = None
         self._closed = threading.Event()
@@ -100,9 +97,9 @@ class Output:
             self._write_status()
 
     def _write_status(self) -> None:
-        may_restart = outlet.current is not None and outlet.current.may_restart
+        may_restart = AgentLink.current is not None and AgentLink.current.may_restart
         if self._beat and (status := status_after(self._beat, self._status, may_restart=may_restart)) != self._status:
-            with contextlib.suppress(OSError, ClaimLost):  # The next save reports either.
+            with contextlib.suppress(OSError, LockLost):  # The next save reports either.
                 self.confirm()
                 self.storage.write(STATUS_FILE, [status_bytes(status)])
                 self._status = status

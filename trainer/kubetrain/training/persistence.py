@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 from kubetrain.api.heartbeat import CHECKPOINT, Resumption
 from kubetrain.api.spec.training import CheckpointPolicy
-from kubetrain.checkpoints import tree
-from kubetrain.checkpoints.model_file import MODEL_FILE, write_model
-from kubetrain.checkpoints.shelf import Shelf
 from kubetrain.plugins.plugin import hooks_named
+from kubetrain.state import tree
+from kubetrain.state.model_file import MODEL_FILE, write_model
+from kubetrain.state.shelf import Shelf
 from kubetrain.training.capture import load_trainer_state, trainer_state_of
 from kubetrain.training.identity import LENGTH_FIELDS, identity_of
 from kubetrain.training.initial_weights import load_model_file

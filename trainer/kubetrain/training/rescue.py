@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from kubetrain.api.heartbeat import RESCUE, Resumption
-from kubetrain.checkpoints import parcel, tree
+from kubetrain.api.link import pulse
 from kubetrain.distributed import torch_internals
-from kubetrain.extensions import outlet
+from kubetrain.distributed.world import abort_device_collectives
 from kubetrain.extensions.log import Log
-from kubetrain.extensions.pulse import pulse
-from kubetrain.strategies.world import abort_device_collectives
+from kubetrain.session.link import AgentLink
+from kubetrain.state import parcel, tree
 from kubetrain.training.capture import joined, load_trainer_state
 from kubetrain.training.run import position_in
 
@@ -39,7 +39,7 @@ class Rescue:
 
     @staticmethod
     def if_possible(trainer: "Trainer") -> "Rescue | None":
-        folder = outlet.current and outlet.current.rescue_folder
+        folder = AgentLink.current and AgentLink.current.rescue_folder
         return Rescue(trainer, folder) if folder and trainer.strategy.replicates_state else None
 
     def hand_on(self, undo: Callable[[], None], capture: Callable[[], dict[str, Any]], *, is_ending: bool) -> None:

@@ -7,12 +7,12 @@ from functools import partial
 from typing import Any
 
 from kubetrain.api.errors import FieldError
-from kubetrain.checkpoints import tree
-from kubetrain.checkpoints.manifest import Damaged, Manifest
-from kubetrain.checkpoints.model_file import MODEL_FILE
-from kubetrain.checkpoints.reading import read_tensors
-from kubetrain.checkpoints.shelf import Shelf
 from kubetrain.data.order import Position
+from kubetrain.state import tree
+from kubetrain.state.manifest import Damaged, Manifest
+from kubetrain.state.model_file import MODEL_FILE
+from kubetrain.state.reading import read_tensors
+from kubetrain.state.shelf import Shelf
 from kubetrain.training.assembly import Assembly
 from kubetrain.training.capture import joined, shard_models
 from kubetrain.training.identity import LENGTH_FIELDS, differences

@@ -8,14 +8,14 @@ from functools import partial
 from threading import Thread
 from typing import Any
 
-from kubetrain.checkpoints import tree
-from kubetrain.checkpoints.manifest import Manifest
-from kubetrain.checkpoints.shelf import Shelf
-from kubetrain.checkpoints.staging import Share, Stage, room_for, shares_of
-from kubetrain.checkpoints.writing import write_checkpoint
-from kubetrain.extensions import outlet
+from kubetrain.api.link import pulse
 from kubetrain.extensions.log import LOG_FILE
-from kubetrain.extensions.pulse import pulse
+from kubetrain.session.link import AgentLink
+from kubetrain.state import tree
+from kubetrain.state.manifest import Manifest
+from kubetrain.state.shelf import Shelf
+from kubetrain.state.staging import Share, Stage, room_for, shares_of
+from kubetrain.state.writing import write_checkpoint
 from kubetrain.training.assembly import Assembly
 from kubetrain.training.capture import replicated_keys
 from kubetrain.training.output import Output
@@ -79,7 +79,7 @@ class Saver:
         pending, self._pending = self._pending, None
         if pending:
             while not wait([pending], _POLL_SECONDS).done:
-                is_cut_off = self._world.size > 1 and outlet.current and outlet.current.is_broken_off()
+                is_cut_off = self._world.size > 1 and AgentLink.current and AgentLink.current.is_broken_off
                 if is_cut_off and not self._is_committing:
                     raise RuntimeError("The round was broken off before its checkpoint was whole.")
             pending.result()

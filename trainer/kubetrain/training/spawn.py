@@ -19,7 +19,7 @@ from kubetrain.api.errors import MisconfigurationException
 from kubetrain.api.heartbeat import PEER_LOST
 from kubetrain.api.processes import SECONDS_TO_EXPLAIN, signal_name
 from kubetrain.api.seat import ON_LOOPBACK, Seat, listen, usable_cpus
-from kubetrain.strategies.world import World
+from kubetrain.distributed.world import World
 
 if TYPE_CHECKING:
     from kubetrain.training.trainer import Trainer

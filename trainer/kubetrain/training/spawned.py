@@ -12,8 +12,7 @@ import torch
 
 from kubetrain.api.faults import fault_from
 from kubetrain.api.processes import kill_when_closed
-from kubetrain.strategies import meeting
-from kubetrain.strategies.world import World
+from kubetrain.distributed.world import World, hosting_rendezvous
 from kubetrain.training.defaults import show_log
 
 if TYPE_CHECKING:
@@ -63,7 +62,7 @@ def main(folder: Path, listener: int) -> None:
     show_log()
     rank = int(os.environ["RANK"])
     try:
-        with meeting.hosting(listener if rank == 0 else None):
+        with hosting_rendezvous(listener if rank == 0 else None):
             _call(folder)
     except BaseException as error:
         try:

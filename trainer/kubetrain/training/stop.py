@@ -6,7 +6,7 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
-from kubetrain.strategies.world import World
+from kubetrain.distributed.world import World
 
 
 class CutShort(BaseException):

@@ -7,7 +7,7 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from kubetrain.api.errors import MisconfigurationException
-from kubetrain.checkpoints.shards import is_distributed
+from kubetrain.state.shards import is_distributed
 from kubetrain.training.task import Objective, Task
 
 _METHODS = [name for name in vars(Task) if not name.startswith("_")]

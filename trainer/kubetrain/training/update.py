@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from kubetrain.api.errors import NonFiniteError
+from kubetrain.api.link import pulse
 from kubetrain.data.batches import Batch
 from kubetrain.data.seeds import derive, seed_device
 from kubetrain.distributed.torch_internals import is_only_torch
-from kubetrain.extensions.pulse import pulse
 from kubetrain.plugins.plugin import hooks_named, is_ours
 from kubetrain.strategies.strategy import parameters_of
 from kubetrain.training.assembly import Assembly

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from kubetrain.api.errors import MisconfigurationException
-from kubetrain.strategies.world import World
+from kubetrain.distributed.world import World
 
 
 def compute_over_ranks(task: nn.Module, reported: Mapping[str, Any], world: World) -> dict[str, float]:

@@ -10,7 +10,7 @@ from typing import IO
 
 from tqdm import tqdm
 
-from kubetrain.checkpoints.storage import Folder, chunks_of
+from kubetrain.state.storage import Folder, chunks_of
 
 _CHUNK_BYTES = 2**20
 _WRITERS_OWN = re.compile(r"\.claim\.json|\..*\.draft")  # A running job's lock, and its half-written files.

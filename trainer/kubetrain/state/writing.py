@@ -13,11 +13,11 @@ from torch.distributed.checkpoint.planner import SavePlan
 from torch.distributed.checkpoint.storage import WriteResult
 from torch.futures import Future
 
-from kubetrain.checkpoints.manifest import Manifest, Piece, StoredTensor
-from kubetrain.checkpoints.staging import Staged
-from kubetrain.checkpoints.status_file import utc_now
-from kubetrain.checkpoints.storage import Storage
 from kubetrain.distributed import torch_internals
+from kubetrain.state.manifest import Manifest, Piece, StoredTensor
+from kubetrain.state.staging import Staged
+from kubetrain.state.status_file import utc_now
+from kubetrain.state.storage import Storage
 
 PIECE_BYTES = 32 * 2**20
 """A piece is read and checked whole, so this bounds what a resized rank reads beyond its own part."""

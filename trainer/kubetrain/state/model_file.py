@@ -7,7 +7,7 @@ import safetensors.torch
 from torch import Tensor
 
 from kubetrain.api.errors import FieldError
-from kubetrain.checkpoints.storage import Storage, open_storage
+from kubetrain.state.storage import Storage, open_storage
 
 MODEL_FILE = "model.safetensors"
 

@@ -4,10 +4,10 @@ import json
 import re
 from collections.abc import Collection, Mapping
 
-from kubetrain.checkpoints.manifest import MANIFEST_FILE, Manifest
-from kubetrain.checkpoints.reading import read_piece
-from kubetrain.checkpoints.storage import Storage
-from kubetrain.checkpoints.tree import join, split
+from kubetrain.state.manifest import MANIFEST_FILE, Manifest
+from kubetrain.state.reading import read_piece
+from kubetrain.state.storage import Storage
+from kubetrain.state.tree import join, split
 
 _FOLDER = "checkpoints"
 _FINISHED_FILE = "FINISHED"

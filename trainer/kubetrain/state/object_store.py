@@ -7,7 +7,7 @@ from pathlib import Path
 
 import fsspec
 
-from kubetrain.checkpoints.storage import Bytes, Storage, chunks_of
+from kubetrain.state.storage import Bytes, Storage, chunks_of
 
 _BLOCK_BYTES = 16 * 2**20
 

@@ -1,13 +1,39 @@
-"""A few numbers in memory that a worker shares with its agent, so that a hang can be told from slow work."""
+"""What a worker and its agent share.
+
+A task's worker has a pipe, on which it sends heartbeats and metrics, and hears that its round is broken off. It has
+a pulse too: a few numbers in shared memory, by which a hang is told from slow work even while the worker cannot speak.
+A script or a command has only `report`, which sends JSON in datagrams to a Unix socket.
+"""
 
 import contextlib
 import mmap
+import re
 from collections.abc import Iterator
+from dataclasses import dataclass
 from enum import IntEnum
 from pathlib import Path
 
-_TICKS, _STAGE, _ITERATION, _LOOKS, _LOOKS_AT_WORK, _GPU = range(6)
+from kubetrain.api.fields import MAX_INT32, described
+
+HEARTBEAT, METRICS, SIGNALLED = b"H", b"M", b"S"
+"""The first byte of a message on the pipe."""
+REPORTS_VARIABLE = "KUBETRAIN_REPORTS"
+"""The socket's path. Every process that the program starts inherits it."""
+MAX_REPORT_BYTES = 32 * 1024
+
+_TICKS, _STAGE, _ITERATION, _SAMPLES, _SAMPLES_AT_WORK, _GPU = range(6)
 _BYTES = 64
+_WAITING = re.compile(
+    r"/(torch/(distributed|autograd|nn/parallel|cuda)|horovod|deepspeed|torch_xla|kubetrain/(strategies|distributed))/"
+    r"|/kubetrain/training/means\.py"
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReportedValues:
+    rank: int = described("The sender's `RANK`, or 0.", minimum=0, maximum=MAX_INT32)
+    pid: int = described("Its process id.")
+    values: dict[str, str] = described("Numbers by name. As text, since JSON has no NaN.", dict)
 
 
 class Stage(IntEnum):
@@ -72,13 +98,13 @@ class Pulse:
         return self._numbers[_ITERATION] or None
 
     @property
-    def looks(self) -> tuple[int, int]:
-        """Of the recent looks at the training thread: how many found it not waiting for a peer, and all."""
-        return self._numbers[_LOOKS_AT_WORK], self._numbers[_LOOKS]
+    def stack_samples(self) -> tuple[int, int]:
+        """Of the recent samples of the training thread's stack: how many found it not waiting for a peer, and all."""
+        return self._numbers[_SAMPLES_AT_WORK], self._numbers[_SAMPLES]
 
-    @looks.setter
-    def looks(self, counts: tuple[int, int]) -> None:
-        self._numbers[_LOOKS_AT_WORK], self._numbers[_LOOKS] = counts
+    @stack_samples.setter
+    def stack_samples(self, counts: tuple[int, int]) -> None:
+        self._numbers[_SAMPLES_AT_WORK], self._numbers[_SAMPLES] = counts
 
     @property
     def gpu(self) -> GPUActivity:
@@ -91,3 +117,8 @@ class Pulse:
 
 pulse = Pulse()
 """This process's own."""
+
+
+def is_waiting_in(frame: str) -> bool:
+    """Whether code in this file is most likely waiting for other ranks."""
+    return _WAITING.search(frame) is not None

@@ -1,11 +1,12 @@
 """The processes that train together, and how they agree on small things."""
 
 import atexit
+import contextlib
 import datetime
 import functools
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, TypeVar
 
@@ -13,8 +14,7 @@ import torch
 import torch.distributed as dist
 
 from kubetrain.api.errors import MisconfigurationException
-from kubetrain.distributed import torch_internals
-from kubetrain.strategies import cuda, mig
+from kubetrain.distributed import cuda, torch_internals
 
 T = TypeVar("T")
 
@@ -54,7 +54,7 @@ class World:
             local_size = int(os.environ.get("LOCAL_WORLD_SIZE", size))
         indices = range(local_rank * lanes, (local_rank + 1) * lanes)
         may_be_a_slice = device_type == "cuda" and lanes == 1 and World.is_launched()
-        if device_type == "xla" or (may_be_a_slice and mig.take(local_rank)):
+        if device_type == "xla" or (may_be_a_slice and cuda.take_mig_slice(local_rank)):
             indices = range(1)  # The process sees no device but its own.
         devices = [torch.device("cpu") if device_type == "cpu" else torch.device(device_type, each) for each in indices]
         return World(devices, rank, size, local_rank, local_size)
@@ -70,7 +70,7 @@ class World:
         if not dist.is_initialized() and (self.size > 1 or even_alone):
             meeting: dict[str, Any] = {} if self.size > 1 else {"store": dist.HashStore()}
             # gloo beside NCCL serves the tensors that a strategy offloads to the host.
-            backend = "cpu:gloo,cuda:nccl" if on_gpu and not mig.slices() else "gloo"
+            backend = "cpu:gloo,cuda:nccl" if on_gpu and not cuda.mig_slices() else "gloo"
             dist.init_process_group(backend, rank=self.rank, world_size=self.size, timeout=self.timeout, **meeting)
             atexit.register(_leave)
             if on_gpu and self.size > self.local_size:
@@ -163,6 +163,20 @@ class World:
         if shared_refusal:
             raise refusal or shared_refusal
         return shared
+
+
+@contextlib.contextmanager
+def hosting_rendezvous(listener: int | None) -> Iterator[None]:
+    """On rank 0: serve the store at which the ranks meet, on a socket that the launcher has opened.
+
+    Left to itself, torch would listen on every interface, and on a port that might have been taken meanwhile.
+    """
+    store = None
+    if listener is not None and os.environ["WORLD_SIZE"] != "1":
+        address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+        store = dist.TCPStore(address, port, is_master=True, wait_for_workers=False, master_listen_fd=listener)
+    yield
+    del store  # It serves for as long as something refers to it.
 
 
 def abort_device_collectives() -> None:

@@ -141,7 +141,7 @@ def _sync(path: Path) -> None:
 def open_storage(location: str) -> Storage:
     if not is_in_object_store(location):
         return Folder(location, Path(resolve(location)))
-    from kubetrain.checkpoints.object_store import ObjectStore  # fsspec stays off the start-up path of other jobs.
+    from kubetrain.state.object_store import ObjectStore  # fsspec stays off the start-up path of other jobs.
 
     try:
         return ObjectStore(location)

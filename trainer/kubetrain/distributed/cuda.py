@@ -1,14 +1,15 @@
 """Starts CUDA in a worker, and names what is wrong with the node or the image if that fails."""
 
 import ctypes
+import functools
 import logging
+import os
 import re
 from pathlib import Path
 
 import torch
 
 from kubetrain.api.errors import FieldError
-from kubetrain.strategies import mig
 
 RDMA_DEVICES = Path("/dev/infiniband")
 VERBS_LIBRARY = "libibverbs.so.1"
@@ -17,11 +18,27 @@ _DRIVER_MISMATCH = re.compile(r"driver on your system is too old|driver version 
 log = logging.getLogger("kubetrain")
 
 
+@functools.cache
+def mig_slices() -> list[str]:
+    """This pod's MIG slices, as they were before `take_mig_slice`. A process can use one, and NCCL cannot join them."""
+    # NVIDIA's device plugin lists them in the second variable.
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES", os.environ.get("NVIDIA_VISIBLE_DEVICES", "")).split(",")
+    return listed if all(each.startswith("MIG-") for each in listed) else []
+
+
+def take_mig_slice(local_rank: int) -> bool:
+    """Make this worker's slice its only device, if there is one for it. CUDA must not have started yet."""
+    if local_rank >= len(mig_slices()):
+        return False
+    os.environ["CUDA_VISIBLE_DEVICES"] = mig_slices()[local_rank]
+    return True
+
+
 def check_count(processes: int, lanes: int) -> None:
     """For so many processes in this pod, each with `lanes` GPUs."""
     needed, present = processes * lanes, torch.cuda.device_count()
     if present and lanes == 1:
-        present = len(mig.slices()) or present
+        present = len(mig_slices()) or present
     if present < needed:
         why = "" if torch.backends.cuda.is_built() else f" This torch ({torch.__version__}) was built without CUDA."
         raise FieldError(

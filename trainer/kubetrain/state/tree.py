@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from kubetrain.api.errors import MisconfigurationException
-from kubetrain.checkpoints.shards import is_distributed
+from kubetrain.state.shards import is_distributed
 
 SHARDED, ON_DEVICE = "sharded", "device"
 _COLLECTIONS: dict[str, Any] = {"$tuple": tuple, "$set": set, "$frozenset": frozenset}

@@ -13,13 +13,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kubetrain.checkpoints import tree
-from kubetrain.checkpoints.claim import Claim, Holder
-from kubetrain.checkpoints.manifest import Damaged, Manifest
-from kubetrain.checkpoints.shelf import Shelf
-from kubetrain.checkpoints.staging import Staged
-from kubetrain.checkpoints.storage import open_storage
-from kubetrain.checkpoints.writing import write_checkpoint
+from kubetrain.state import tree
+from kubetrain.state.lock import Holder, OutputLock
+from kubetrain.state.manifest import Damaged, Manifest
+from kubetrain.state.shelf import Shelf
+from kubetrain.state.staging import Staged
+from kubetrain.state.storage import open_storage
+from kubetrain.state.writing import write_checkpoint
 
 _LENGTH_BYTES = 8
 _SUFFIX = ".parcel"
@@ -114,7 +114,7 @@ def save_as_checkpoint(folder: Path, output: str, holder: Holder, keep: int) -> 
     if (path := best_in(folder)) is None:
         return None
     (label, pieces), storage = read(path), open_storage(output)
-    shelf, claim = Shelf(storage), Claim(storage, holder)
+    shelf, claim = Shelf(storage), OutputLock(storage, holder)
     if not label.outdates(_newest(shelf)):
         return None
     place = shelf.folder(label.iteration)

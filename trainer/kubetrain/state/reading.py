@@ -18,11 +18,11 @@ from torch.distributed.checkpoint.planner import LoadPlan, ReadItem
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 from torch.futures import Future
 
-from kubetrain.checkpoints.manifest import Damaged, Manifest, Piece
-from kubetrain.checkpoints.shards import assemble, own_elements
-from kubetrain.checkpoints.storage import Storage
-from kubetrain.checkpoints.writing import finished, first_cause
 from kubetrain.distributed import torch_internals
+from kubetrain.state.manifest import Damaged, Manifest, Piece
+from kubetrain.state.shards import assemble, own_elements
+from kubetrain.state.storage import Storage
+from kubetrain.state.writing import finished, first_cause
 
 
 def read_tensors(storage: Storage, folder: str, manifest: Manifest, like: Mapping[str, Any]) -> dict[str, Tensor]:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from kubetrain.checkpoints.shards import is_cut_in_rows, is_distributed, own_elements
+from kubetrain.state.shards import is_cut_in_rows, is_distributed, own_elements
 
 _ALIGNMENT = 64
 _FOR_ALL_DEVICES = 1  # This is cudaHostRegisterPortable.

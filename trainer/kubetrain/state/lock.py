@@ -1,4 +1,9 @@
-"""An output has one writer: whoever keeps its claim file fresh."""
+"""The lock that gives an output one writer.
+
+The holder is whoever's token is in the lock file, and it renews that file to show life. It confirms that it is still
+the holder before each write that could harm another. A later generation of the same job takes the lock at once, and
+an earlier one never gets it back. Anyone else gets it only once the holder is known to be dead, or has long been quiet.
+"""
 
 import contextlib
 import json
@@ -10,20 +15,21 @@ import uuid
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
+from kubetrain.api.assignment import Assignment
 from kubetrain.api.codec import decode
 from kubetrain.api.errors import FieldError, MisconfigurationException
 from kubetrain.api.processes import is_alive
-from kubetrain.checkpoints.storage import Storage
+from kubetrain.state.storage import Storage
 
-CLAIM_FILE = ".claim.json"
+LOCK_FILE = ".claim.json"
 _FENCE_FILE = ".fence.json"
-"""The latest generation that has held the claim. Unlike the claim, it stays."""
+"""The latest generation that has held the lock. Unlike the lock file, it stays."""
 RENEWAL_SECONDS = 2.0
 EXPIRY_SECONDS = 30.0
 _CLOCK_TOLERANCE_SECONDS = 600.0
 
 
-class ClaimLost(RuntimeError):
+class LockLost(RuntimeError):
     """Another writer has the output now."""
 
 
@@ -42,8 +48,8 @@ class Holder:
         return bool(self.machine) and self.machine == _this_machine() and not is_alive(self.pid)
 
 
-def holder_for(namespace: str, name: str, job: str, generation: int) -> Holder:
-    return Holder(name=f"the job {namespace}/{name}", job=job, generation=generation)
+def holder_for(assignment: Assignment, generation: int) -> Holder:
+    return Holder(name=f"the job {assignment.namespace}/{assignment.name}", job=assignment.job, generation=generation)
 
 
 def _this_machine() -> str:
@@ -54,13 +60,13 @@ def _this_machine() -> str:
         return ""
 
 
-class Claim:
+class OutputLock:
     def __init__(self, storage: Storage, holder: Holder | None) -> None:
         holder = holder or Holder(name=f"process {os.getpid()} on {socket.gethostname()}")
         self._storage = storage
         self.holder = replace(holder, token=uuid.uuid4().hex, machine=_this_machine(), pid=os.getpid())
         self._released = threading.Event()
-        self._renewer = threading.Thread(target=self._keep_fresh, name="claim", daemon=True)
+        self._renewer = threading.Thread(target=self._keep_fresh, name="lock", daemon=True)
 
     def take(self) -> None:
         """Refuse if the holder shows life. That is judged by watching its file, as two machines' clocks may differ."""
@@ -72,12 +78,12 @@ class Claim:
                 f"output: {self._storage.location} is in use by {fence and fence.name}, in a later generation."
             )
         while True:
-            if (data := self._storage.read_if_there(CLAIM_FILE)) is None:
+            if (data := self._storage.read_if_there(LOCK_FILE)) is None:
                 try:
                     self._write(must_be_new=True)
                     break
                 except FileExistsError:
-                    if not self._storage.exists(CLAIM_FILE):
+                    if not self._storage.exists(LOCK_FILE):
                         raise
                     continue
             other = _parse(data)
@@ -101,15 +107,15 @@ class Claim:
         if other and other.job == self.holder.job and other.generation < self.holder.generation:
             self._write()  # Its renewal crossed with our taking over. It will find out at its next.
         elif other is None or other.token != self.holder.token:
-            raise ClaimLost(f"{self._storage.location} was taken over by {other.name if other else 'another writer'}.")
+            raise LockLost(f"{self._storage.location} was taken over by {other.name if other else 'another writer'}.")
 
     def release(self) -> None:
         self._released.set()
         if self._renewer.is_alive():
             self._renewer.join()
-        with contextlib.suppress(ClaimLost, OSError):  # A claim that stays behind expires.
+        with contextlib.suppress(LockLost, OSError):  # A lock that stays behind expires.
             self.confirm()
-            self._storage.remove(CLAIM_FILE)
+            self._storage.remove(LOCK_FILE)
 
     def _outranks(self, other: Holder) -> bool:
         if self.holder.job and other.job == self.holder.job:
@@ -118,10 +124,10 @@ class Claim:
 
     def _write(self, *, must_be_new: bool = False) -> None:
         data = json.dumps(asdict(replace(self.holder, renewed=time.time()))).encode()
-        self._storage.write(CLAIM_FILE, [data], must_be_new=must_be_new)
+        self._storage.write(LOCK_FILE, [data], must_be_new=must_be_new)
 
     def _keep_fresh(self) -> None:
-        with contextlib.suppress(ClaimLost):
+        with contextlib.suppress(LockLost):
             while not self._released.wait(RENEWAL_SECONDS):
                 with contextlib.suppress(OSError):  # An outage of the store is the checkpoints' to report.
                     self.confirm()
@@ -139,7 +145,7 @@ def has_live_holder(storage: Storage) -> bool:
 
 
 def _holder_in(storage: Storage) -> Holder | None:
-    return _parse(storage.read_if_there(CLAIM_FILE))
+    return _parse(storage.read_if_there(LOCK_FILE))
 
 
 def _parse(data: bytes | None) -> Holder | None:

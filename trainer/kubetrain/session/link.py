@@ -1,0 +1,165 @@
+"""A worker's link to its agent.
+
+The agent decides when a round is over, and a thread here listens for that, whatever the training thread is stuck in.
+From then on every collective fails: the host's connections are shut first, and only then are the device's collectives
+aborted. An aborted NCCL collective ends with no error and leaves stale bytes, so that order is what lets a vote on the
+host prove that the device's collectives before it were whole.
+"""
+
+import contextlib
+import json
+import os
+import signal
+import socket
+import stat
+import sys
+import threading
+import time
+from collections import deque
+from dataclasses import dataclass, replace
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import ClassVar
+
+import torch
+
+from kubetrain.api.enums import TrainerState
+from kubetrain.api.faults import fault_from
+from kubetrain.api.heartbeat import PEER_LOST, WORKER_ERROR, Fault, Heartbeat, Ledger
+from kubetrain.api.link import HEARTBEAT, METRICS, SIGNALLED, GPUActivity, Stage, is_waiting_in, pulse
+from kubetrain.api.metrics import Sample
+from kubetrain.api.spec.lifecycle import FailurePolicy, seconds_in
+from kubetrain.distributed import torch_internals
+from kubetrain.distributed.world import abort_device_collectives
+from kubetrain.state.lock import Holder
+
+_SAMPLE_SECONDS = 0.05
+_SAMPLES_KEPT = 600
+_GPU_SAMPLE_SECONDS = 0.5
+
+
+@dataclass(kw_only=True)
+class AgentLink:
+    current: ClassVar["AgentLink | None"] = None
+    """Set in a worker that an agent has started."""
+
+    pipe: Connection
+    has_peers: bool
+    name: str
+    namespace: str
+    holder: Holder
+    """Who this job is, to its output's lock."""
+    policy: FailurePolicy
+    ledger: Ledger
+    may_restart: bool
+    rescue_folder: Path | None
+    """Where a state can be left for the next round. None if rescue is off."""
+
+    def __post_init__(self) -> None:
+        self.is_broken_off = False
+        """Whether the agent has ended the round, after which no collective can succeed."""
+        self._fault: Fault | None = None
+        self._earlier: set[tuple[int, int]] = set()
+        self._to_peers: set[tuple[int, int]] = set()
+        self._stack_samples: deque[bool] = deque(maxlen=_SAMPLES_KEPT)
+        threading.Thread(target=self._listen, name="agent link", daemon=True).start()
+
+    def send_heartbeat(self, beat: Heartbeat) -> None:
+        self._send(HEARTBEAT + beat.to_bytes())
+
+    def send_metrics(self, samples: list[Sample]) -> None:
+        self._send(METRICS + json.dumps(samples).encode())
+
+    def send_signalled(self) -> None:
+        """A SIGTERM that has reached this worker is meant for its whole pod."""
+        self._send(SIGNALLED)
+
+    def send_fault(self, error: BaseException) -> Fault:
+        """Call this before any tidying up, so that the other ranks need not wait for that. The first error counts."""
+        if self._fault is None:
+            fault = fault_from(error, int(os.environ["RANK"]))
+            is_effect = self.is_broken_off and fault.reason == WORKER_ERROR
+            self._fault = replace(fault, reason=PEER_LOST) if is_effect else fault
+            self.send_heartbeat(Heartbeat(state=TrainerState.INTERRUPTED, fault=self._fault))
+        return self._fault
+
+    def before_rendezvous(self) -> None:
+        self._earlier = _sockets()
+
+    def after_rendezvous(self) -> None:
+        """Connections from before and after are the user's, such as a logger's, and are left alone."""
+        self._to_peers = _sockets() - self._earlier
+
+    def watch(self, device: torch.device) -> None:
+        """Keep the agent told what a GPU is doing, once the worker is halfway to a stall.
+
+        It must not ask sooner, because a query from another thread spoils the capture of a CUDA graph.
+        """
+
+        def watch() -> None:
+            ticks, moved_at = pulse.ticks, time.monotonic()
+            while not self.is_broken_off:
+                time.sleep(_GPU_SAMPLE_SECONDS)
+                limit = self.policy.stall_timeout if pulse.stage is Stage.TRAINING else self.policy.startup_timeout
+                if pulse.ticks != ticks:
+                    ticks, moved_at, pulse.gpu = pulse.ticks, time.monotonic(), GPUActivity.UNKNOWN
+                elif time.monotonic() - moved_at > seconds_in(limit) / 2:
+                    with contextlib.suppress(RuntimeError):  # The training thread reports a CUDA error better.
+                        pulse.gpu = gpu_activity(device)
+
+        if self.has_peers and device.type == "cuda":
+            # It has a thread of its own, because a call into a hung driver may never return.
+            threading.Thread(target=watch, name="gpu watch", daemon=True).start()
+
+    def _send(self, message: bytes) -> None:
+        with contextlib.suppress(OSError):  # Without its agent, this process is about to be killed.
+            self.pipe.send_bytes(message)
+
+    def _listen(self) -> None:
+        with contextlib.suppress(EOFError, OSError):
+            while True:
+                if self.pipe.poll(_SAMPLE_SECONDS if self.has_peers else None):
+                    self.pipe.recv_bytes()
+                    threading.Thread(target=self._break_out, name="break out", daemon=True).start()
+                elif pulse.stage is Stage.TRAINING:
+                    self._sample_stack()
+        os.killpg(0, signal.SIGKILL)  # The agent is gone.
+
+    def _sample_stack(self) -> None:
+        if frame := sys._current_frames().get(threading.main_thread().ident or 0):
+            self._stack_samples.append(not is_waiting_in(frame.f_code.co_filename))
+            pulse.stack_samples = sum(self._stack_samples), len(self._stack_samples)
+
+    def _break_out(self) -> None:
+        self.is_broken_off = True
+        for descriptor, _ in self._to_peers & _sockets():
+            with contextlib.suppress(OSError), socket.socket(fileno=os.dup(descriptor)) as connection:
+                if connection.family in (socket.AF_INET, socket.AF_INET6) and connection.getpeername():
+                    connection.shutdown(socket.SHUT_RDWR)
+        try:
+            abort_device_collectives()
+        except Exception as error:
+            # The GPU may now spin until the agent kills this worker.
+            said = f"NCCL could not be aborted on rank {os.environ.get('RANK')}: {type(error).__name__}: {error}"
+            print(f"kubetrain: {said}", file=sys.stderr)
+
+
+def gpu_activity(device: torch.device) -> GPUActivity:
+    """From the host, a hung GPU looks like those that wait for it. But only they have started the next collective."""
+    unfinished = torch_internals.unfinished_nccl_collectives()
+    if unfinished is None:
+        return GPUActivity.UNKNOWN
+    if "started" in unfinished:
+        return GPUActivity.WAITING
+    with torch.cuda.device(device):
+        return GPUActivity.UNKNOWN if torch.cuda.default_stream().query() else GPUActivity.COMPUTING
+
+
+def _sockets() -> set[tuple[int, int]]:
+    """Each descriptor with its inode, as a number alone can come to mean another."""
+    found = set()
+    for descriptor in [int(each.name) for each in Path("/dev/fd").iterdir()]:
+        with contextlib.suppress(OSError):
+            if stat.S_ISSOCK((about := os.fstat(descriptor)).st_mode):
+                found.add((descriptor, about.st_ino))
+    return found

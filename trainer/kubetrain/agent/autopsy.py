@@ -1,12 +1,11 @@
 """Why a user's program ended, from its exit code and the end of its output."""
 
 import re
-import time
+from dataclasses import replace
 from typing import NamedTuple
 
 from kubetrain.api import heartbeat
-from kubetrain.api.faults import is_gpu_out_of_memory
-from kubetrain.api.processes import as_in_a_shell, signal_name
+from kubetrain.api.faults import fault_of_exit, is_gpu_out_of_memory
 
 _RANK_PREFIX = re.compile(r"\[rank([0-9]{1,9})\]: ?")  # torch puts it before each line of a traceback.
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
@@ -38,20 +37,12 @@ def fault_of(name: str, rank: int | None, exit_code: int, output: str) -> heartb
     own = [each for each in found if not _OF_A_LAUNCHER.search(each.headline)]
     has_launcher, own = len(own) < len(found), [each for each in own if not each.is_aside] or own
     causes = [each for each in own if not _is_lost_peer(each.headline)] if has_launcher else own
+    fault = fault_of_exit(name, exit_code, f": {lines[-1]}" if lines else "", rank=rank)
     if cause := next(reversed(causes or own), None):
-        headline, details, rank = cause.headline, cause.frames, rank if cause.rank is None else cause.rank
-    elif exit_code < 0:
-        headline, details = f"{name} was killed by {signal_name(-exit_code)}.", lines[-_QUOTED_LINES:]
-    else:
-        headline, details = ": ".join([f"{name} exited with code {exit_code}", *lines[-1:]]), lines[-_QUOTED_LINES:]
-        details = details if len(details) > 1 else []
-    return heartbeat.Fault(
-        reason=heartbeat.WORKER_KILLED if exit_code < 0 else _reason(headline),
-        message=message_of(headline, details),
-        rank=rank,
-        exit_code=as_in_a_shell(exit_code),
-        time=time.time(),
-    )
+        rank, message = rank if cause.rank is None else cause.rank, message_of(cause.headline, cause.frames)
+        return replace(fault, reason=_reason(cause.headline), message=message, rank=rank)
+    is_quoted = exit_code > 0 and len(lines) == 1
+    return replace(fault, message=message_of(fault.message, [] if is_quoted else lines[-_QUOTED_LINES:]))
 
 
 def ends_in_a_traceback(output: str) -> bool:

@@ -6,7 +6,8 @@ from dataclasses import replace
 
 from kubetrain.agent.messages import Action, Order, Report, Standing
 from kubetrain.api.assignment import Membership
-from kubetrain.api.heartbeat import MAX_RESTARTS_LISTED, MISCONFIGURED, PEER_LOST, Fault, Ledger
+from kubetrain.api.faults import latest_ledger, restarts_left, with_fault
+from kubetrain.api.heartbeat import MISCONFIGURED, PEER_LOST, Fault
 
 _LONGEST_PAUSE = 20.0
 
@@ -53,8 +54,7 @@ class Coordinator:
 
     def _judge(self, membership: Membership, reports: list[Report]) -> float:
         """Enter the last round's fault in the ledger, or give up. Returns how long to pause."""
-        copies = [self.order.ledger, *(each.ledger for each in reports if each.ledger), membership.ledger]
-        ledger = max(copies, key=lambda each: (each.restarts, sum(bool(fault.resumed) for fault in each.faults)))
+        ledger = latest_ledger([self.order.ledger, *(each.ledger for each in reports), membership.ledger])
         self.order = replace(self.order, ledger=ledger, cause=None)
         last = max(each.round for each in reports)
         faults = [(each.fault, replica) for replica, each in enumerate(reports) if each.fault and each.round == last]
@@ -64,19 +64,13 @@ class Coordinator:
         if is_effect and any(each.generation != membership.generation for each in reports):
             return 0.0  # A pod was lost, and whoever replaced it keeps that record.
         counts = not (is_effect and any(each.lost_touch for each in reports))
-        if cause.reason == MISCONFIGURED or (counts and not restarts_left(membership, ledger)):
+        left = restarts_left(membership.failure_policy, membership.counted_restarts + ledger.counted)
+        if cause.reason == MISCONFIGURED or (counts and not left):
             self.order = replace(self.order, action=Action.GIVE_UP, cause=cause, replica=replica)
             return 0.0
-        listed = [*ledger.faults, cause if counts else replace(unexplained, iteration=cause.iteration)]
-        ledger = Ledger(
-            restarts=ledger.restarts + 1, counted=ledger.counted + counts, faults=listed[-MAX_RESTARTS_LISTED:]
-        )
+        ledger = with_fault(ledger, cause if counts else replace(unexplained, iteration=cause.iteration), counts=counts)
         self.order = replace(self.order, ledger=ledger)
         return _pause_after(ledger.faults)
-
-
-def restarts_left(membership: Membership, ledger: Ledger) -> int:
-    return max(membership.failure_policy.max_restarts - membership.counted_restarts - ledger.counted, 0)
 
 
 def _pause_after(faults: list[Fault]) -> float:

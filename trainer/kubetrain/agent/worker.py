@@ -14,13 +14,13 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from kubetrain.agent.coordinator import restarts_left
 from kubetrain.agent.crew import COPIES_FOLDER, RESCUE_FOLDER, Round
 from kubetrain.agent.stacks import offer_stack
 from kubetrain.api.assignment import Assignment
 from kubetrain.api.construct import load
 from kubetrain.api.enums import TrainerState
 from kubetrain.api.errors import MisconfigurationException
+from kubetrain.api.faults import restarts_left
 from kubetrain.api.heartbeat import GPU_OUT_OF_MEMORY, WORKER_ERROR, Heartbeat
 from kubetrain.api.link import pulse
 from kubetrain.api.processes import kill_when_closed
@@ -95,7 +95,7 @@ def _link_for(round: Round, seat: Seat, pipe: Any) -> AgentLink:
         holder=holder_for(assignment, membership.generation),
         policy=membership.failure_policy,
         ledger=round.ledger,
-        may_restart=restarts_left(membership, round.ledger) > 0,
+        may_restart=restarts_left(membership.failure_policy, membership.counted_restarts + round.ledger.counted) > 0,
         rescue_folder=round.folder / RESCUE_FOLDER if membership.failure_policy.rescue else None,
     )
 

@@ -18,10 +18,11 @@ from kubetrain.agent.messages import Stall
 from kubetrain.agent.stacks import stacks_of
 from kubetrain.agent.watchdog import Watchdog, Watched
 from kubetrain.api.enums import TrainerState
-from kubetrain.api.heartbeat import MISCONFIGURED, STALLED, WORKER_ERROR, WORKER_KILLED, Fault, Heartbeat
+from kubetrain.api.faults import fault_of_exit
+from kubetrain.api.heartbeat import MISCONFIGURED, STALLED, Fault, Heartbeat
 from kubetrain.api.link import METRICS, SIGNALLED, Pulse, Stage
 from kubetrain.api.metrics import Sample
-from kubetrain.api.processes import SECONDS_TO_EXPLAIN, as_in_a_shell, is_alive, is_stopped, signal_name
+from kubetrain.api.processes import SECONDS_TO_EXPLAIN, is_alive, is_stopped
 from kubetrain.api.spec.lifecycle import FailurePolicy, seconds_in
 
 _NO_EXIT_CODE = 255
@@ -186,21 +187,9 @@ class Workers(Crew):
             self.was_signalled = True
             self.break_off(None)
         elif not is_explained:
-            self.faults.append(_unexplained_end(worker.watched, exit_code))
-
-
-def _unexplained_end(worker: Watched, exit_code: int) -> Fault:
-    reason, how = WORKER_ERROR, f"exited with code {exit_code} before it had finished"
-    if exit_code < 0:
-        reason, how = WORKER_KILLED, f"was killed by {signal_name(-exit_code)}"
-    return Fault(
-        reason=reason,
-        message=f"rank {worker.rank} {how}.",
-        rank=worker.rank,
-        exit_code=as_in_a_shell(exit_code),
-        time=time.time(),
-        iteration=worker.pulse.iteration,
-    )
+            rank, iteration = worker.watched.rank, worker.watched.pulse.iteration
+            fault = fault_of_exit(f"rank {rank}", exit_code, " before it had finished.", rank=rank)
+            self.faults.append(replace(fault, iteration=iteration))
 
 
 def _never_wait_long_on(line: Any) -> None:

@@ -1,12 +1,15 @@
-"""Describes an exception for the job's status."""
+"""What counts as which fault, and how many restarts faults may cost. Agent, command line and operator share this."""
 
 import re
 import time
 import traceback
+from collections.abc import Iterable
 
 from kubetrain.api import heartbeat
 from kubetrain.api.assignment import EXIT_FAILED, EXIT_MISCONFIGURED
 from kubetrain.api.errors import MisconfigurationException, NonFiniteError
+from kubetrain.api.processes import as_in_a_shell, signal_name
+from kubetrain.api.spec.lifecycle import FailurePolicy
 
 _LOST_PEER = re.compile(
     r"gloo/transport/.*(closed by peer|reset by peer|Broken pipe|Read error|Connection closed|Connection refused)"
@@ -36,6 +39,49 @@ def fault_from(error: BaseException, rank: int | None) -> heartbeat.Fault:
     message = f"{headline}\n{trace}".rstrip().encode(errors="replace").decode()
     exit_code = EXIT_MISCONFIGURED if is_misconfiguration else EXIT_FAILED
     return heartbeat.Fault(reason=_reason(error), message=message, rank=rank, exit_code=exit_code, time=time.time())
+
+
+def fault_of_exit(
+    who: str, exit_code: int, ending: str = ".", *, rank: int | None = None, is_from_shell: bool = False
+) -> heartbeat.Fault:
+    """The fault of a process that did not explain its end. `ending` follows "exited with code N" and may quote its log.
+
+    Python gives signal N as -N. A shell or a container runtime gives it as 128 + N, which a process can also exit with
+    by itself, so the message then states only the code.
+    """
+    how = f"was killed by {signal_name(-exit_code)}." if exit_code < 0 else f"exited with code {exit_code}{ending}"
+    was_killed = exit_code > 128 if is_from_shell else exit_code < 0
+    reason = heartbeat.WORKER_KILLED if was_killed else heartbeat.WORKER_ERROR
+    return heartbeat.Fault(
+        reason=heartbeat.GPU_OUT_OF_MEMORY if is_gpu_out_of_memory(how) else reason,
+        message=f"{who} {how}",
+        rank=rank,
+        exit_code=as_in_a_shell(exit_code),
+        time=time.time(),
+    )
+
+
+def restarts_left(policy: FailurePolicy, counted: int) -> int:
+    """`counted` is all that count against `maxRestarts` so far: those in the ledger, and those of the operator."""
+    return max(policy.max_restarts - counted, 0)
+
+
+def with_fault(ledger: heartbeat.Ledger, fault: heartbeat.Fault, *, counts: bool = True) -> heartbeat.Ledger:
+    """The ledger after one more restart."""
+    faults = [*ledger.faults, fault][-heartbeat.MAX_RESTARTS_LISTED :]
+    return heartbeat.Ledger(restarts=ledger.restarts + 1, counted=ledger.counted + counts, faults=faults)
+
+
+def latest_ledger(copies: Iterable[heartbeat.Ledger | None]) -> heartbeat.Ledger:
+    """The copy with the most restarts. Of equals, the one that lists most faults, and then most resumptions.
+
+    A copy loses faults when it is shortened to fit a last word, and gains resumptions once training has gone on.
+    """
+    return max(
+        filter(None, copies),
+        key=lambda each: (each.restarts, len(each.faults), sum(bool(fault.resumed) for fault in each.faults)),
+        default=heartbeat.Ledger(),
+    )
 
 
 def in_a_line(fault: heartbeat.Fault) -> str:

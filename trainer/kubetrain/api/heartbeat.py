@@ -59,6 +59,7 @@ class Fault:
     reason: str = described("One word for the kind of fault.", max_length=64)
     message: str = described("The cause in one line, then the end of the traceback.", "", max_length=MAX_MESSAGE)
     rank: int | None = described("The worker's rank.", None, minimum=0, maximum=MAX_INT32)
+    replica: int | None = described("The replica that ran that rank.", None, minimum=0, maximum=MAX_INT32)
     exit_code: int | None = described("The worker's exit code; 128 + N for signal N.", None, minimum=0, maximum=255)
     time: float = described(
         "When it happened by the pod's clock, in seconds since 1970.", 0.0, minimum=0, maximum=_MAX_SECONDS

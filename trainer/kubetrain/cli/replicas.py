@@ -15,9 +15,10 @@ from kubetrain.api import assignment as api
 from kubetrain.api.codec import encode
 from kubetrain.api.enums import TrainerState
 from kubetrain.api.errors import FieldError
-from kubetrain.api.heartbeat import MAX_BYTES, WORKER_ERROR, WORKER_KILLED, Fault, Heartbeat, Ledger
+from kubetrain.api.faults import fault_of_exit
+from kubetrain.api.heartbeat import MAX_BYTES, Heartbeat, Ledger
 from kubetrain.api.location import is_in_object_store, resolve
-from kubetrain.api.processes import as_in_a_shell, is_stopped
+from kubetrain.api.processes import is_stopped
 from kubetrain.api.seat import ON_LOOPBACK, listen, usable_cpus
 from kubetrain.cli.job_file import JobFile
 
@@ -62,18 +63,14 @@ class Replicas:
                 return Heartbeat.parse(connection.getresponse().read(MAX_BYTES))
         return None
 
-    def last_word(self, replica: int, ended_at: float) -> Heartbeat:
+    def last_word(self, replica: int) -> Heartbeat:
         """The agent's own, or one made from the exit code."""
         file, code = self._folder / str(replica) / "last-word", self.processes[replica].returncode
         if file.exists() and (beat := Heartbeat.parse(file.read_bytes())):
             return beat
         if code == 0:
             return Heartbeat(state=TrainerState.FINISHED)
-        reason, how = (
-            (WORKER_KILLED, f"was killed by signal {-code}") if code < 0 else (WORKER_ERROR, f"exited with code {code}")
-        )
-        fault = Fault(reason=reason, message=f"replica {replica} {how}.", exit_code=as_in_a_shell(code), time=ended_at)
-        return Heartbeat(state=TrainerState.INTERRUPTED, fault=fault)
+        return Heartbeat(state=TrainerState.INTERRUPTED, fault=fault_of_exit(f"replica {replica}", code))
 
     def _variables(self, ours: dict[str, str]) -> dict[str, str]:
         """As in a pod, a value can refer to the variables before it."""

@@ -6,8 +6,8 @@ import time
 from dataclasses import replace
 
 from kubetrain.api.enums import TrainerState
-from kubetrain.api.faults import in_a_line
-from kubetrain.api.heartbeat import MAX_RESTARTS_LISTED, PEER_LOST, STALLED, Fault, Heartbeat, Ledger
+from kubetrain.api.faults import in_a_line, latest_ledger, restarts_left, with_fault
+from kubetrain.api.heartbeat import PEER_LOST, STALLED, Fault, Heartbeat, Ledger
 from kubetrain.api.processes import SECONDS_TO_EXPLAIN, is_stopped
 from kubetrain.api.spec import Spec
 from kubetrain.api.spec.lifecycle import seconds_in
@@ -70,7 +70,7 @@ class Supervision:
         return self._frozen_for[replica] >= seconds_in(self._spec.failure_policy.stall_timeout)
 
     def _note_end(self, replica: int, now: float) -> None:
-        beat = self._replicas.last_word(replica, time.time())
+        beat = self._replicas.last_word(replica)
         is_ending = self._signals or self._last_words
         if beat.fault and not beat.job:  # It was killed before it could say anything.
             if self._is_frozen(replica):
@@ -92,12 +92,11 @@ class Supervision:
     def _replace(self, replica: int, fault: Fault) -> bool:
         heard = [self._replicas.heartbeat(each) for each in range(self._spec.replicas) if not self._frozen_for[each]]
         ledger = self._latest_ledger([self._latest, *filter(None, heard)])
-        if ledger.counted >= self._spec.failure_policy.max_restarts:
+        if not restarts_left(self._spec.failure_policy, ledger.counted):
             return False
         print(f"kubetrain: replacing replica {replica} after {in_a_line(fault)}", file=sys.stderr)
-        faults = [*ledger.faults, fault][-MAX_RESTARTS_LISTED:]
         self._frozen_for[replica] = 0.0
-        self._replicas.replace(replica, Ledger(restarts=ledger.restarts + 1, counted=ledger.counted + 1, faults=faults))
+        self._replicas.replace(replica, with_fault(ledger, fault))
         return True
 
     def _summed_up(self, beats: list[Heartbeat]) -> Heartbeat:
@@ -112,5 +111,4 @@ class Supervision:
         )
 
     def _latest_ledger(self, beats: list[Heartbeat]) -> Ledger:
-        ledgers = [*(beat.ledger or Ledger() for beat in beats), self._replicas.ledger]
-        return max(ledgers, key=lambda ledger: ledger.restarts)
+        return latest_ledger([*(beat.ledger for beat in beats), self._replicas.ledger])

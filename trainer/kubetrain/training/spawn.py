@@ -16,8 +16,9 @@ from typing import TYPE_CHECKING, Any
 import cloudpickle
 
 from kubetrain.api.errors import MisconfigurationException
+from kubetrain.api.faults import fault_of_exit
 from kubetrain.api.heartbeat import PEER_LOST
-from kubetrain.api.processes import SECONDS_TO_EXPLAIN, signal_name
+from kubetrain.api.processes import SECONDS_TO_EXPLAIN
 from kubetrain.api.seat import ON_LOOPBACK, Seat, listen, usable_cpus
 from kubetrain.distributed.world import World
 
@@ -115,5 +116,4 @@ def _raise_first_failure(folder: Path, codes: list[int]) -> None:
             error = cloudpickle.loads(pickled)
         raise error from (None if error is where else where)
     rank, code = silent[0]
-    how = f"was killed by {signal_name(-code)}" if code < 0 else f"exited with code {code}"
-    raise RuntimeError(f"rank {rank} {how}.")
+    raise RuntimeError(fault_of_exit(f"rank {rank}", code).message)

@@ -6,7 +6,9 @@ import random
 
 import pytest
 
+from kubetrain.api.codec import decode
 from kubetrain.api.heartbeat import MAX_RESTARTS_LISTED, Fault, Heartbeat, Ledger
+from kubetrain.api.status import Gang
 from kubetrain_operator.builders.names import group_name
 from kubetrain_operator.model.job import Job
 from kubetrain_operator.runtime.client import ApiError
@@ -17,6 +19,15 @@ from tests.operator.simulation import Killed, Server, UnreliableClient
 from tests.operator.world import COMMAND, SETTINGS, TASK, UID, end, job_body, membership, run
 
 ENDED = ("Succeeded", "Failed")
+# From one stored status to the next. One pass first follows the pods and then decides, so it can take two transitions.
+NEXT_STATES = {
+    "CLOSED": {"CLOSED", "CREATING"},
+    "CREATING": {"CREATING", "STARTING", "RUNNING", "REPLACING", "FINISHING", "CLOSED"},
+    "STARTING": {"STARTING", "RUNNING", "REPLACING", "FINISHING", "CLOSED"},
+    "RUNNING": {"RUNNING", "REPLACING", "FINISHING", "CLOSED"},
+    "REPLACING": {"REPLACING", "RUNNING", "FINISHING", "CLOSED"},
+    "FINISHING": {"FINISHING", "CLOSED"},
+}
 
 
 def generation_of(pod):
@@ -52,6 +63,7 @@ class Story:
         self.faults = {}  # By generation: "crash" or "loss".
         self.pods_seen, self.ended_as, self.calm, self.kills = set(), None, False, 0
         self.store, self.dirty, self.wake_at = None, False, None
+        self.gang, self.transitions = Gang(generation=0, replicas=0, fingerprint="", closed=True), set()
 
     @property
     def status(self):
@@ -67,6 +79,19 @@ class Story:
         self.pods_seen |= uids
         self.ended_as = status.get("phase") if status.get("phase") in ENDED else None
         self.judge(status, [pod for pod in self.server.pods.values() if is_live(pod)])
+        if "gang" in status:
+            self.follow(decode(Gang, status["gang"]))
+
+    def follow(self, gang):
+        before, self.gang = self.gang, gang
+        old, new = before.state.name, gang.state.name
+        self.transitions.add((old, new))
+        assert new in NEXT_STATES[old], f"a gang went from {old} to {new}"
+        opened = (old, new) == ("CLOSED", "CREATING")
+        replaced = new == "REPLACING" and gang.replaced != before.replaced
+        assert gang.generation == before.generation + (opened or replaced), "only new pods take a new generation"
+        assert opened or (gang.replicas, gang.fingerprint) == (before.replicas, before.fingerprint)
+        assert not gang.unmade or new in ("REPLACING", "FINISHING", "CLOSED")
 
     def judge(self, status, live):
         assert len({generation_of(pod) for pod in live}) <= 1, "two generations run together"
@@ -243,8 +268,11 @@ def test_never_a_pod_too_many_a_fault_counted_twice_or_an_ended_job_revived(kind
         assert not any(map(is_live, story.server.pods.values()))
     assert sum(story.kills for story in stories) > 2 * len(stories)
     assert {story.status["phase"] for story in stories} == set(ENDED)
+    seen = set().union(*(story.transitions for story in stories))
+    assert seen >= set(itertools.pairwise(["CLOSED", "CREATING", "STARTING", "RUNNING", "CLOSED"]))
     if kind is AgentStory:
         assert any(story.successors for story in stories)
+        assert seen >= set(itertools.pairwise(["RUNNING", "REPLACING", "RUNNING", "FINISHING", "CLOSED"]))
         for story in stories:
             last = story.ledgers.get(group_name(job := Job.parse(story.server.job), job.status.gang))
             if last and story.status["phase"] == "Succeeded":

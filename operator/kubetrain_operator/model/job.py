@@ -12,7 +12,7 @@ from kubetrain.api.names import TRAINER_CONTAINER
 from kubetrain.api.spec import Spec
 from kubetrain.api.spec.lifecycle import LifecycleFields
 from kubetrain.api.spec.pods import PodFields
-from kubetrain.api.status import Phase, Status
+from kubetrain.api.status import GangState, Phase, Status
 
 MAX_SPEC_BYTES = 128 * 1024  # It travels in a pod's annotations, which hold 256 KiB in all.
 MAX_SPEC_DEPTH = 32
@@ -40,7 +40,7 @@ class Job:
     @property
     def starting(self) -> bool:
         gang = self.status.gang
-        return gang is not None and not gang.closed and (not gang.started_at or bool(gang.waiting_since))
+        return gang is not None and gang.state in (GangState.CREATING, GangState.STARTING, GangState.REPLACING)
 
     @property
     def template_image(self) -> str | None:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from kubetrain.api.enums import TrainerState
+from kubetrain.api.status import GangState
 from kubetrain_operator.builders.membership import membership_text
 from kubetrain_operator.model.text import parse_time
 from kubetrain_operator.plan.actions import Announce
@@ -19,7 +20,7 @@ def announcements(scene: Scene) -> Iterator[Announce]:
     gang, members = scene.gang, scene.members
     leader = members[0].ip if members[0] and _needs_leader(scene) else None
     # A new generation is news even with no leader yet: it breaks the others out of a collective with the lost pod.
-    has_news = leader or gang.waiting_since or not _needs_leader(scene)
+    has_news = leader or gang.state is GangState.REPLACING or not _needs_leader(scene)
     if not has_news or not all_retired_have_ended(scene):
         return
     membership = membership_text(scene.job, gang, leader)
@@ -35,7 +36,7 @@ def announcements(scene: Scene) -> Iterator[Announce]:
 def reminder_times(scene: Scene) -> list[float]:
     gang = scene.gang
     since = gang.whole_at or gang.started_at
-    if gang.closed or gang.finished_at or gang.waiting_since or not since or not _needs_leader(scene):
+    if gang.state is not GangState.RUNNING or not since or not _needs_leader(scene):
         return []
     delays = _REMINDERS_AFTER_REPLACEMENT if gang.whole_at else _REMINDERS_AFTER_START
     times = [parse_time(since) + delay for delay in delays]

@@ -7,7 +7,7 @@ from enum import IntEnum
 from kubetrain.api import heartbeat
 from kubetrain.api.assignment import EXIT_INTERRUPTED
 from kubetrain.api.faults import is_gpu_out_of_memory
-from kubetrain.api.status import Failure
+from kubetrain.api.status import Failure, GangState
 from kubetrain_operator.builders.names import pod_names
 from kubetrain_operator.builders.security import USER_ID
 from kubetrain_operator.model import reasons
@@ -88,7 +88,7 @@ def known_reason(reason: str) -> str:
 def _examine(scene: Scene, replica: int, name: str, pod: Pod | None) -> Blame | None:
     deleted = Failure(reason=reasons.POD_DELETED, pod=name, message="the pod was deleted")
     if pod is None:
-        existed = scene.gang.created and replica not in scene.gang.unmade
+        existed = scene.gang.state is not GangState.CREATING and replica not in scene.gang.unmade
         return Blame(Kind.INFRASTRUCTURE, deleted, scene.now) if existed else None
     ended = pod.init_exit or pod.exit
     if pod.disruption:

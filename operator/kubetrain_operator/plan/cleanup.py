@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from kubetrain.api.status import GangState
 from kubetrain_operator.model.pod import Pod
 from kubetrain_operator.plan.actions import Action, Delete, Halt
 from kubetrain_operator.plan.scene import Scene
@@ -46,7 +47,7 @@ def free_pods(scene: Scene) -> Iterator[Action]:
     members = {pod.name for pod in scene.members if pod}
     blamed = next((failure.pod for failure in reversed(scene.status.failures) if not failure.in_place), None)
     for pod in scene.pods:
-        if pod.gone or (pod.name in members and not scene.gang.closed):
+        if pod.gone or (pod.name in members and scene.gang.state is not GangState.CLOSED):
             continue
         keeps_its_log = pod.name == blamed or (scene.job.ended and pod.name in members)
         if pod.delete_by is not None:

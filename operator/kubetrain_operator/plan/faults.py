@@ -1,10 +1,12 @@
 """What follows a failed or lost pod: a restart, free or counted, of that pod or of all, or the end."""
 
-from kubetrain_operator.model.text import format_time, parse_time
+from kubetrain.api.status import GangState
+from kubetrain_operator.model.text import parse_time
 from kubetrain_operator.plan.blame import Blame, Kind, find_blames, find_cause
-from kubetrain_operator.plan.replacement import others_can_wait, release, replace_pods
+from kubetrain_operator.plan.gang import back_off, close_gang, note_suspect, replace_pods
+from kubetrain_operator.plan.outcomes import count_restarts, fail, record, story_of
+from kubetrain_operator.plan.replacement import others_can_wait, release
 from kubetrain_operator.plan.scene import Scene
-from kubetrain_operator.plan.transitions import back_off, close_gang, count_restarts, fail, record, story_of
 
 # How long to wait for a better explanation while other pods seem to run. A dead node takes 50 s to show.
 PATIENCE = {Kind.PROGRAM: 3.0, Kind.EFFECT: 75.0}
@@ -13,20 +15,20 @@ STEADY_AFTER = 60.0  # A command reports no iterations, so running this long sta
 
 def handle_failure(scene: Scene) -> Scene | None:
     """Giving up the pods and counting their fault are one write, so no fault can be counted twice."""
-    blames = find_blames(scene)
+    blames, state = find_blames(scene), scene.gang.state
     if not blames:
-        return scene.with_gang(suspect=None, suspected_at=None) if scene.gang.suspect else None
+        return note_suspect(scene, None) if scene.gang.suspect else None
     cause, alone = find_cause(scene, blames.values()), others_can_wait(scene, blames)
-    if cause.kind is Kind.EFFECT and scene.gang.waiting_since:  # The others have given up waiting before we did.
+    if cause.kind is Kind.EFFECT and state is GangState.REPLACING:  # The others have given up waiting before we did.
         return release(scene)
     if not scene.gang.suspect:
-        scene = scene.with_gang(suspect=cause.failure.pod, suspected_at=format_time(scene.now))
+        scene = note_suspect(scene, cause.failure.pod)
     # Agents that wait have nothing to add. The kubelet may, until it has done with the pod.
     witnesses = [scene.members[replica] for replica in (blames if alone else scene.unfinished)]
     if any(pod and pod.live for pod in witnesses) and scene.now < _patient_until(scene, cause):
         return scene
 
-    failure, gang = cause.failure, scene.gang
+    failure = cause.failure
     scene, story = record(scene, failure), story_of(failure)
     if cause.kind is Kind.CONFIGURATION:
         return fail(scene, failure.reason, failure.message)
@@ -38,13 +40,13 @@ def handle_failure(scene: Scene) -> Scene | None:
             )
         scene = scene.with_status(counted_restarts=spent + 1)
     # Pods that go one after the other, as in a drain, make one restart.
-    if cause.kind > Kind.START or (cause.kind is Kind.INFRASTRUCTURE and gang.started_at and not gang.waiting_since):
+    if cause.kind > Kind.START or (cause.kind is Kind.INFRASTRUCTURE and state is GangState.RUNNING):
         scene = count_restarts(scene, failure.reason)
     if alone:
         return replace_pods(scene, list(blames), failure.reason, story, _pause_alone(scene, cause, blames))
     if cause.kind is Kind.START:
         pause = back_off(scene, first=2, longest=60)
-        return close_gang(scene, failure.reason, story, pause, clock_runs=not gang.started_at)
+        return close_gang(scene, failure.reason, story, pause, clock_runs=not scene.gang.started_at)
     return close_gang(scene, failure.reason, story, 0 if _progressed(scene) else back_off(scene, first=2, longest=300))
 
 

@@ -3,10 +3,11 @@
 from dataclasses import replace
 
 from kubetrain.api.enums import TrainerState
-from kubetrain.api.status import Goodput, Phase, Stopwatch
+from kubetrain.api.status import GangState, Goodput, Phase, Stopwatch
 from kubetrain_operator.model import reasons
 from kubetrain_operator.model.job import Job
 from kubetrain_operator.model.text import format_time, parse_time
+from kubetrain_operator.plan.gang import note_recovering_time, note_saving_time
 from kubetrain_operator.plan.observe import latest_heartbeat, shows_training
 from kubetrain_operator.plan.scene import Scene
 
@@ -33,7 +34,7 @@ def account_for_time(scene: Scene, *, restarted: bool) -> Scene:
         source = "redone" if scene.job.spec.task else "training"
         moved = min(recovered - clocked, seconds[source])
         seconds[source], seconds["recovering"] = seconds[source] - moved, seconds["recovering"] + moved
-        scene = scene.with_gang(recovering_seconds=settled)
+        scene = note_recovering_time(scene, settled)
     inherited = watch.inherited_seconds
     if scene.job.spec.task and scene.status.start_time:
         # Training that is older than this job was done by another, on the same output.
@@ -46,7 +47,7 @@ def account_for_time(scene: Scene, *, restarted: bool) -> Scene:
             late = "recovering" if watch.activity in ("recovering", _INTERRUPTED) else "starting"
             seconds[late] = max(0.0, seconds[late] + rest)
     if beat and saved:
-        scene = scene.with_gang(saving_seconds=beat.saving_seconds)
+        scene = note_saving_time(scene, beat.saving_seconds)
     since = format_time(scene.now) if activity else None
     return scene.with_status(
         goodput=Goodput(**{f"{name}_seconds": round(value, 3) for name, value in seconds.items()}),
@@ -89,6 +90,6 @@ def _activity(scene: Scene, *, recovering: bool) -> str | None:
         return "running"
     if recovering:
         return "recovering"
-    if status.state == TrainerState.INTERRUPTED and not scene.gang.closed:
+    if status.state == TrainerState.INTERRUPTED and scene.gang.state is not GangState.CLOSED:
         return _INTERRUPTED
     return "starting" if scene.gang.placed_at or scene.gang.started_at else "queueing"

@@ -3,12 +3,13 @@
 from dataclasses import replace
 
 from kubetrain.api.heartbeat import Fault, Ledger
-from kubetrain.api.status import Failure, Tally
+from kubetrain.api.status import Failure, GangState, Tally
 from kubetrain_operator.model import reasons
 from kubetrain_operator.plan.blame import known_reason, with_hint
+from kubetrain_operator.plan.gang import note_heard
 from kubetrain_operator.plan.observe import is_interrupted, latest_heartbeat, trains_again
+from kubetrain_operator.plan.outcomes import count_restarts, record, story_of
 from kubetrain_operator.plan.scene import Scene
-from kubetrain_operator.plan.transitions import count_restarts, record, story_of
 
 
 def note_ledger(scene: Scene) -> Scene:
@@ -25,8 +26,8 @@ def note_ledger(scene: Scene) -> Scene:
             scene = count_restarts(record(scene, failure), failure.reason)
         if counted := max(0, ledger.counted - heard.counted):
             scene = scene.with_status(counted_restarts=(scene.status.counted_restarts or 0) + counted)
-        scene = scene.with_gang(heard=Tally(restarts=ledger.restarts, counted=heard.counted + counted))
-        if (last := new.get(ledger.restarts)) and is_interrupted(scene) and not scene.gang.closed:
+        scene = note_heard(scene, Tally(restarts=ledger.restarts, counted=heard.counted + counted))
+        if (last := new.get(ledger.restarts)) and is_interrupted(scene) and scene.gang.state is not GangState.CLOSED:
             scene = scene.with_status(reason=last.reason, message=story_of(last))
     return _note_resumption(scene, listed)
 
@@ -58,7 +59,7 @@ def _failure(scene: Scene, number: int, fault: Fault) -> Failure:
 
 def _note_resumption(scene: Scene, listed: dict[int, Fault]) -> Scene:
     """The ledger knows best. Any other failure that is still open was ended by the training that goes on now."""
-    beat = None if scene.gang.closed else trains_again(scene)
+    beat = None if scene.gang.state is GangState.CLOSED else trains_again(scene)
     latest, failures = beat.resumed if beat else None, []
     for failure in reversed(scene.status.failures):
         fault = listed.get(failure.in_place) if failure.in_place else None

@@ -3,15 +3,16 @@
 from kubetrain.api.enums import TrainerState
 from kubetrain.api.errors import FieldError
 from kubetrain.api.heartbeat import MISCONFIGURED
-from kubetrain.api.status import Phase
+from kubetrain.api.status import GangState, Phase
 from kubetrain_operator.builders.pod import build_pod
 from kubetrain_operator.builders.storage import outlives_the_pod
 from kubetrain_operator.model import reasons
 from kubetrain_operator.model.text import format_time, parse_time
 from kubetrain_operator.plan.cleanup import in_the_way
+from kubetrain_operator.plan.gang import close_gang, open_gang, suspend_gang
 from kubetrain_operator.plan.observe import news_of_the_end
+from kubetrain_operator.plan.outcomes import fail, succeed
 from kubetrain_operator.plan.scene import Scene
-from kubetrain_operator.plan.transitions import close_gang, fail, open_gang, succeed
 
 NO_DURABLE_OUTPUT = "Nothing that this job saves outlives its pods"
 _FLUSHING_SECONDS = 600
@@ -27,7 +28,7 @@ def refuse_unusable(scene: Scene) -> Scene | None:
 
 def handle_success(scene: Scene) -> Scene | None:
     gang = scene.gang
-    if gang.closed:
+    if gang.state is GangState.CLOSED:
         return None
     if (limit := stragglers_end_at(scene)) is None:
         return None if scene.unfinished else succeed(scene)
@@ -60,7 +61,7 @@ def handle_deadline(scene: Scene) -> Scene | None:
 
 def run_deadline_clock(scene: Scene) -> Scene:
     status = scene.status
-    holds_pods = scene.gang.waiting_since and not scene.gang.closed
+    holds_pods = scene.gang.waiting_since and scene.gang.state is not GangState.CLOSED
     active = not (scene.job.ended or scene.job.spec.suspend or (status.reason == reasons.QUEUED and not holds_pods))
     if active:
         return scene if status.active_since else scene.with_status(active_since=format_time(scene.now))
@@ -79,8 +80,7 @@ def handle_suspend(scene: Scene) -> Scene | None:
     """The phase turns only once the pods are gone, so whoever waits for it finds the checkpoint saved."""
     if not scene.job.spec.suspend:
         return None
-    if scene.status.gang:
-        scene = scene.with_gang(closed=True, retry_at=None, setbacks=0, placed_at=None)
+    scene = suspend_gang(scene)
     if in_the_way(scene):
         return scene.with_status(reason=reasons.SUSPENDING, message="waiting for the pods to stop")
     state = TrainerState.INTERRUPTED if scene.status.start_time else TrainerState.INITIALIZING
@@ -91,7 +91,7 @@ def handle_suspend(scene: Scene) -> Scene | None:
 
 def handle_change(scene: Scene) -> Scene | None:
     gang, replicas = scene.gang, scene.job.spec.replicas
-    if gang.closed or gang.fingerprint == scene.job.fingerprint:
+    if gang.state is GangState.CLOSED or gang.fingerprint == scene.job.fingerprint:
         return None
     if gang.replicas != replicas:
         return close_gang(scene, reasons.RESIZING, f"stopping {gang.replicas} pods, to go on with {replicas}")
@@ -109,7 +109,7 @@ def handle_moved_branch(scene: Scene) -> Scene | None:
 def start_next_generation(scene: Scene) -> Scene | None:
     """Two gangs never run together: the old one may still be saving, and holds what the new one needs."""
     gang = scene.gang
-    if not gang.closed:
+    if gang.state is not GangState.CLOSED:
         return None
     if scene.status.reason == reasons.SUSPENDING:
         scene = close_gang(scene, reasons.STARTING, "resumed before the pods had stopped")

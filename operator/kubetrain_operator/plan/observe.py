@@ -2,21 +2,21 @@
 
 from kubetrain.api.enums import TrainerState
 from kubetrain.api.heartbeat import MAX_CHECKPOINT, MAX_METRIC_NAME, MAX_WARNING, Heartbeat
+from kubetrain.api.status import GangState
 from kubetrain_operator.model.pod import Pod
 from kubetrain_operator.model.text import clip, format_time
-from kubetrain_operator.plan.cleanup import all_retired_have_ended
+from kubetrain_operator.plan.gang import advance_gang, note_lowest_iteration
 from kubetrain_operator.plan.scene import Scene
 
 
 def note_pods(scene: Scene) -> Scene:
     gang, members = scene.gang, scene.members
-    if gang.closed:
+    if gang.state is GangState.CLOSED:
         return scene
-    now = format_time(scene.now)
     finished = {*gang.finished, *(replica for replica, pod in enumerate(members) if pod and _succeeded(pod))}
     started = all(replica in finished or (pod and pod.started) for replica, pod in enumerate(members))
     if started and not scene.status.start_time:
-        scene = scene.with_status(start_time=now)
+        scene = scene.with_status(start_time=format_time(scene.now))
         if first := members[0]:
             scene = scene.with_status(
                 image=_pinned(scene.status.image, first.image_id),
@@ -24,20 +24,7 @@ def note_pods(scene: Scene) -> Scene:
             )
     if (source := scene.job.spec.source) and source.git and not scene.status.commit:
         scene = scene.with_status(commit=next((pod.commit for pod in members if pod and pod.commit), None))
-    placed = all(replica in finished or (pod and pod.node) for replica, pod in enumerate(members))
-    finished_at = gang.finished_at or (now if news_of_the_end(scene) else None)
-    if gang.waiting_since:
-        whole = started and all_retired_have_ended(scene)
-        unmade = [replica for replica in gang.unmade if not members[replica]]
-        scene = scene.with_gang(waiting_since=None, whole_at=now) if whole else scene
-        scene = scene.with_gang(unmade=unmade)
-    return scene.with_gang(
-        finished_at=finished_at,
-        created=gang.created or all(members),
-        placed_at=gang.placed_at or (now if placed else None),
-        started_at=gang.started_at or (now if started else None),
-        finished=sorted(finished),
-    )
+    return advance_gang(scene, finished, started=started, work_is_done=bool(news_of_the_end(scene)))
 
 
 def news_of_the_end(scene: Scene) -> list[Heartbeat]:
@@ -105,7 +92,7 @@ def note_heartbeat(scene: Scene) -> Scene:
     if beat is None:
         return scene
     if beat.progress and beat.progress.iteration < scene.gang.iteration:
-        scene = scene.with_gang(iteration=beat.progress.iteration)
+        scene = note_lowest_iteration(scene, beat.progress.iteration)
     return scene.with_status(
         progress=beat.progress or status.progress,
         metrics={clip(name, MAX_METRIC_NAME * 2): value for name, value in beat.metrics.items()} or status.metrics,

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
 
-from kubetrain.api.status import Status
+from kubetrain.api.status import GangState, Status
 from kubetrain_operator.builders.network import build_network_policy, build_service
 from kubetrain_operator.builders.pod import build_pod
 from kubetrain_operator.model.text import parse_time
@@ -71,17 +71,15 @@ def _actions(scene: Scene) -> Iterator[Action]:
         yield DeleteJob()
         return
     yield from free_pods(scene)
-    if gang.closed:
-        return
     image = scene.status.image or ""
-    if not gang.created:
+    if gang.state is GangState.CREATING:
         if not any(members):
             yield Create(build_service(job))
             if scene.settings.network_policy_peers is not None:
                 yield Create(build_network_policy(job, scene.settings.network_policy_peers))
         for replica in (replica for replica, pod in enumerate(members) if pod is None):
             yield Create(build_pod(job, gang, replica, image, scene.settings))
-    elif not gang.finished_at:
+    elif gang.state in (GangState.STARTING, GangState.RUNNING, GangState.REPLACING):
         for replica in replacement.to_make(scene):
             yield Create(build_pod(job, gang, replica, image, scene.settings))
         yield from announcements(scene)
@@ -102,5 +100,5 @@ def _times(scene: Scene) -> Iterator[float | None]:
     yield from reminder_times(scene)
     if gang.retry_at:
         yield parse_time(gang.retry_at)
-    if gang.suspected_at and not gang.closed:
+    if gang.suspected_at and gang.state is not GangState.CLOSED:
         yield from (parse_time(gang.suspected_at) + seconds for seconds in faults.PATIENCE.values())

@@ -67,6 +67,3 @@ class Scene:
 
     def with_status(self, **changes: Any) -> "Scene":
         return replace(self, job=replace(self.job, status=replace(self.status, **changes)))
-
-    def with_gang(self, **changes: Any) -> "Scene":
-        return self.with_status(gang=replace(self.gang, **changes))

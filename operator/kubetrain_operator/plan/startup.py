@@ -3,13 +3,14 @@
 from kubetrain.api.enums import TrainerState
 from kubetrain.api.heartbeat import MISCONFIGURED
 from kubetrain.api.spec.lifecycle import seconds_in
-from kubetrain.api.status import Phase
+from kubetrain.api.status import GangState, Phase
 from kubetrain_operator.model import reasons
 from kubetrain_operator.model.pod import Why
 from kubetrain_operator.model.text import format_duration, parse_time
+from kubetrain_operator.plan.gang import back_off, close_gang
 from kubetrain_operator.plan.observe import is_interrupted, trains_again
+from kubetrain_operator.plan.outcomes import fail
 from kubetrain_operator.plan.scene import Scene
-from kubetrain_operator.plan.transitions import back_off, close_gang, fail
 
 HALF_GANG_SECONDS = 180  # Long enough for the victims of a preemption to use a grace period of two minutes.
 
@@ -25,15 +26,15 @@ def handle_refusal(scene: Scene) -> Scene | None:
 
 def abandon_half_made(scene: Scene) -> Scene | None:
     """Nobody knows whether a missing pod was never made or was lost, and making it again could reuse a name."""
-    if scene.in_doubt and not scene.gang.created:
+    if scene.in_doubt and scene.gang.state is GangState.CREATING:
         return close_gang(scene, reasons.STARTING, "creating the pods anew, as their creation was cut short")
     return None
 
 
 def timeout_at(scene: Scene) -> float | None:
     gang = scene.gang
-    waits_for_nodes = not gang.closed and not all(pod and pod.node for pod in scene.unfinished.values())
-    if gang.started_at or not gang.placed_at or waits_for_nodes:
+    have_nodes = all(pod and pod.node for pod in scene.unfinished.values())
+    if gang.started_at or not gang.placed_at or not (have_nodes or gang.state is GangState.CLOSED):
         return None
     return parse_time(gang.placed_at) + seconds_in(scene.job.spec.failure_policy.startup_timeout)
 
@@ -41,8 +42,8 @@ def timeout_at(scene: Scene) -> float | None:
 def handle_timeout(scene: Scene) -> Scene | None:
     if (limit := timeout_at(scene)) is None or scene.now < limit:
         return None
-    status = scene.status
-    why = Why(status.reason or "", status.message or "") if scene.gang.closed else why_waiting(scene)
+    last = Why(scene.status.reason or "", scene.status.message or "")
+    why = last if scene.gang.state is GangState.CLOSED else why_waiting(scene)
     timeout = scene.job.spec.failure_policy.startup_timeout
     message = f"the pods did not start within {timeout} (failurePolicy.startupTimeout). {why.reason}: {why.message}"
     return fail(scene, reasons.STARTUP_TIMEOUT, message)
@@ -52,7 +53,7 @@ def release_at(scene: Scene) -> float | None:
     """When to give up the nodes of a gang that has only some."""
     pods = [pod for pod in scene.unfinished.values() if pod]
     placed = [pod.placed_at for pod in pods if pod.placed_at is not None]
-    if scene.gang.closed or scene.gang.started_at or not placed or len(placed) == len(pods):
+    if scene.gang.state not in (GangState.CREATING, GangState.STARTING) or not placed or len(placed) == len(pods):
         return None
     return min(placed) + min(HALF_GANG_SECONDS, seconds_in(scene.job.spec.failure_policy.startup_timeout))
 
@@ -67,9 +68,9 @@ def release_half_gang(scene: Scene) -> Scene | None:
 
 def describe(scene: Scene) -> Scene:
     """Set the phase and the reason of a gang that nothing has happened to."""
-    if not scene.gang.created:
+    if scene.gang.state is GangState.CREATING:
         return scene
-    if not scene.gang.started_at:
+    if scene.gang.state is GangState.STARTING:
         why = why_waiting(scene)
         init_failed = scene.gang.placed_at and scene.status.reason == reasons.INIT_CONTAINER_FAILED
         if why.reason == reasons.STARTING and init_failed:

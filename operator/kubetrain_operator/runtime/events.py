@@ -10,7 +10,7 @@ from kubetrain.api.status import Phase, Status
 from kubetrain_operator.model import reasons
 from kubetrain_operator.model.job import Job
 from kubetrain_operator.model.text import clip, format_time
-from kubetrain_operator.plan.transitions import story_of
+from kubetrain_operator.plan.outcomes import story_of
 from kubetrain_operator.runtime.client import ApiError, Body, Client, path_of
 
 log = logging.getLogger(__name__)

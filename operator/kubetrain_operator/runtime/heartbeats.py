@@ -9,6 +9,7 @@ import aiohttp
 from kubetrain.api.assignment import AGENT_PORT
 from kubetrain.api.enums import TrainerState
 from kubetrain.api.heartbeat import MAX_BYTES, Heartbeat
+from kubetrain.api.status import GangState
 from kubetrain_operator.builders.names import pod_names
 from kubetrain_operator.model.job import Job
 from kubetrain_operator.plan.observe import shows_training
@@ -70,7 +71,7 @@ def _awaits_training(job: Job) -> bool:
 def _leaders(store: Store) -> Iterator[tuple[Job, str]]:
     for job in store.jobs.values():
         gang = job.status.gang
-        if gang and gang.started_at and not gang.closed:
+        if gang and gang.state in (GangState.RUNNING, GangState.REPLACING, GangState.FINISHING):
             name = pod_names(job, gang)[0]
             yield from ((job, pod.ip) for pod in store.pods_of(job) if pod.name == name and pod.running and pod.ip)
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from kubetrain.api.codec import encode
 from kubetrain.api.names import API_VERSION, JOB_LABEL, KIND
-from kubetrain.api.status import Status
+from kubetrain.api.status import GangState, Status
 from kubetrain_operator.builders.names import pod_names
 from kubetrain_operator.model.job import Job
 from kubetrain_operator.model.settings import Settings
@@ -51,14 +51,14 @@ class Reconciler:
     async def _gather(self, job: Job, refusal: Refusal | None) -> Scene:
         scene = self._scene(job, refusal)
         gang = scene.gang
-        if scene.in_doubt and gang.closed and (gang.unmade or not gang.created) and not job.ended:
+        if scene.in_doubt and gang.state is GangState.CLOSED and (gang.unmade or not gang.created) and not job.ended:
             # The next generation must not start beside a pod that the watch has yet to tell of.
             async for page in pages(self.client, "Pod", job.namespace, labelSelector=f"{JOB_LABEL}={job.name}"):
                 for item in page["items"]:
                     self.store.put("Pod", item)
             self.store.accounted_for[job.uid] = scene.gang.generation
             return self._scene(job, refusal)
-        if not gang.created or gang.closed:
+        if gang.state in (GangState.CREATING, GangState.CLOSED):
             return scene
         # A pod that we have not heard of is not yet a lost one: the watch may be behind.
         missing = [r for r, pod in scene.unfinished.items() if not pod and (scene.in_doubt or r not in gang.unmade)]
@@ -110,4 +110,5 @@ def _generation(status: Status) -> int:
 
 def _moved_on(before: Status, after: Status) -> bool:
     """A gang that has just closed, or lost a pod, may have no pod whose events would bring on the next step."""
-    return after.gang is not None and (after.gang.closed or bool(after.gang.unmade)) and after.gang != before.gang
+    gang = after.gang
+    return gang is not None and (gang.state is GangState.CLOSED or bool(gang.unmade)) and gang != before.gang

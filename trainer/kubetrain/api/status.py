@@ -73,6 +73,17 @@ class Tally:
     counted: int = described("Those that count against `maxRestarts`.", 0)
 
 
+class GangState(Enum):
+    """`kubetrain_operator.plan.gang` has the transitions."""
+
+    CREATING = "creating"  # Not all pods have been seen yet.
+    STARTING = "starting"  # All exist, and some have yet to run.
+    RUNNING = "running"
+    REPLACING = "replacing"  # Some pods are made anew, while the others wait.
+    FINISHING = "finishing"  # The work is done, so nothing is replaced any more.
+    CLOSED = "closed"  # The pods are being stopped, or are gone.
+
+
 @dataclass(frozen=True, kw_only=True)
 class Gang:
     """The pods that work together. The operator writes each step here before it acts, so it can be killed anywhere."""
@@ -101,6 +112,19 @@ class Gang:
     closed: bool = described("The pods are being stopped, or are gone.", False)
     retry_at: str | None = described("No pod is made before this.", None)
     setbacks: int = described("Generations in a row that got nowhere. It sets the back-off.", 0)
+
+    @property
+    def state(self) -> GangState:
+        """Derived and never stored, so that it is right for a status that an earlier release wrote."""
+        if self.closed:
+            return GangState.CLOSED
+        if not self.created:
+            return GangState.CREATING
+        if self.finished_at:
+            return GangState.FINISHING
+        if not self.started_at:
+            return GangState.STARTING
+        return GangState.REPLACING if self.waiting_since else GangState.RUNNING
 
     @property
     def opened_in(self) -> int:

@@ -1,0 +1,154 @@
+"""The transitions of a job's gang. No other module changes `status.gang`.
+
+`open_gang` takes a CLOSED gang to CREATING, in the next generation. `advance_gang` follows the pods: to STARTING once
+all exist, to RUNNING once all run, and to FINISHING once an agent says that the work is done. It may skip a state.
+`replace_pods` takes a RUNNING or REPLACING gang to REPLACING, in the next generation, and `advance_gang` takes it back
+once the new pods run and the old ones have ended. `close_gang`, `suspend_gang` and `end_gang` lead from any state to
+CLOSED. The other functions leave the state as it is.
+
+What always holds: the generation never falls, and rises whenever a pod is to be made anew, so no name is used twice. A
+gang keeps its size and fingerprint until it closes. A FINISHING gang can only close. The state is not stored but
+follows from the fields, which mean what they did in earlier releases.
+"""
+
+import zlib
+from dataclasses import replace
+
+from kubetrain.api.enums import TrainerState
+from kubetrain.api.status import Gang, Phase, Tally
+from kubetrain_operator.model import reasons
+from kubetrain_operator.model.text import format_time
+from kubetrain_operator.plan.cleanup import all_retired_have_ended
+from kubetrain_operator.plan.scene import Scene
+
+
+def open_gang(scene: Scene) -> Scene:
+    """Start the next generation. The reason for the last one's end stays until the new pods have one of their own."""
+    status, spec, last = scene.status, scene.job.spec, scene.gang
+    changed = last.fingerprint != scene.job.fingerprint
+    gang = Gang(
+        generation=last.generation + 1,
+        replicas=spec.replicas,
+        fingerprint=scene.job.fingerprint,
+        template_image=scene.job.template_image,
+        iteration=status.progress.iteration if status.progress else 0,
+        setbacks=0 if changed else last.setbacks,
+        placed_at=None if changed else last.placed_at,
+        heard=last.heard,
+        seed=last.heard,
+    )
+    if not status.start_time or gang.template_image != last.template_image:
+        scene = scene.with_status(image=gang.template_image or spec.image or scene.settings.trainer_image)
+    if not (status.start_time and status.runtime_image):
+        may_need_runtime = spec.image or spec.pip or spec.pod_template or (spec.source and spec.source.git)
+        scene = scene.with_status(runtime_image=scene.settings.runtime_image if may_need_runtime else None)
+    if status.phase is Phase.SUSPENDED or not status.reason:
+        scene = scene.with_status(phase=Phase.PENDING, reason=reasons.STARTING, message="creating the pods")
+    return scene.with_status(gang=gang, state=TrainerState.INITIALIZING)
+
+
+def advance_gang(scene: Scene, finished: set[int], *, started: bool, work_is_done: bool) -> Scene:
+    """`finished` has the replicas that have succeeded, and `started` says whether all the others run."""
+    gang, members, now = scene.gang, scene.members, format_time(scene.now)
+    placed = all(replica in finished or (pod and pod.node) for replica, pod in enumerate(members))
+    if gang.waiting_since and started and all_retired_have_ended(scene):
+        gang = replace(gang, waiting_since=None, whole_at=now)
+    gang = replace(
+        gang,
+        created=gang.created or all(members),
+        placed_at=gang.placed_at or (now if placed else None),
+        started_at=gang.started_at or (now if started else None),
+        finished_at=gang.finished_at or (now if work_is_done else None),
+        finished=sorted(finished),
+        unmade=[replica for replica in gang.unmade if not members[replica]],
+    )
+    return scene.with_status(gang=gang)
+
+
+def replace_pods(scene: Scene, replicas: list[int], reason: str, message: str, pause: float) -> Scene:
+    """Make these replicas anew after `pause` seconds, while the others wait."""
+    status, gang = scene.status, rename_pods(scene, replicas).gang
+    gang = replace(
+        _paused(gang, scene.now, pause),
+        waiting_since=gang.waiting_since or format_time(scene.now),
+        suspect=None,
+        suspected_at=None,
+        iteration=status.progress.iteration if status.progress else 0,
+    )
+    # Only a heartbeat ends INTERRUPTED, so a job from which none has ever come stays as it is.
+    state = status.state if status.state == TrainerState.INITIALIZING else TrainerState.INTERRUPTED
+    return scene.with_status(gang=gang, phase=Phase.RESTARTING, state=state, reason=reason, message=message)
+
+
+def rename_pods(scene: Scene, replicas: list[int]) -> Scene:
+    """Their old pods are no members from here on, so they are never told of the new generation."""
+    gang, generation = scene.gang, scene.gang.generation + 1
+    if 0 in replicas:
+        gang = replace(gang, saving_seconds=0.0, recovering_seconds=0.0)
+    gang = replace(
+        gang,
+        generation=generation,
+        first_generation=gang.opened_in,
+        replaced={**gang.replaced, **{str(replica): generation for replica in replicas}},
+        unmade=sorted({*gang.unmade, *replicas}),
+        seed=gang.heard,
+    )
+    return scene.with_status(gang=gang)
+
+
+def postpone_replacement(scene: Scene, seconds: float) -> Scene:
+    return scene.with_status(gang=replace(scene.gang, retry_at=format_time(scene.now + seconds)))
+
+
+def close_gang(scene: Scene, reason: str, message: str, pause: float = 0.0, *, clock_runs: bool = False) -> Scene:
+    """Stop the pods, to start new ones after `pause` seconds. With `clock_runs`, the start-up timeout carries over."""
+    gang = _paused(scene.gang, scene.now, pause)
+    gang = replace(gang, closed=True, placed_at=gang.placed_at if clock_runs else None)
+    if gang.started_at:
+        scene = scene.with_status(phase=Phase.RESTARTING, state=TrainerState.INTERRUPTED)
+    return scene.with_status(gang=gang, reason=reason or scene.status.reason, message=message)
+
+
+def suspend_gang(scene: Scene) -> Scene:
+    """The next gang starts with no back-off, and with the whole start-up timeout."""
+    gang = scene.status.gang
+    return scene.with_status(gang=gang and replace(gang, closed=True, retry_at=None, setbacks=0, placed_at=None))
+
+
+def end_gang(scene: Scene) -> Scene:
+    gang = scene.status.gang
+    return scene.with_status(gang=gang and replace(gang, closed=True, retry_at=None))
+
+
+def back_off(scene: Scene, first: float, longest: float) -> float:
+    """Doubles with each setback. Jobs differ by up to a fifth, so two that are in each other's way fall out of step."""
+    spread = zlib.crc32(f"{scene.job.uid}/{scene.gang.generation}".encode()) / 2**32
+    return min(first * 2.0 ** min(scene.gang.setbacks, 16), longest) * (1 - spread / 5)
+
+
+def _paused(gang: Gang, now: float, pause: float) -> Gang:
+    """A pause counts as a setback, and going on with no pause ends a row of them."""
+    return replace(
+        gang, retry_at=format_time(now + pause) if pause else None, setbacks=gang.setbacks + 1 if pause else 0
+    )
+
+
+def note_suspect(scene: Scene, pod: str | None) -> Scene:
+    """None clears the suspicion."""
+    return scene.with_status(gang=replace(scene.gang, suspect=pod, suspected_at=pod and format_time(scene.now)))
+
+
+def note_heard(scene: Scene, heard: Tally) -> Scene:
+    return scene.with_status(gang=replace(scene.gang, heard=heard))
+
+
+def note_lowest_iteration(scene: Scene, iteration: int) -> Scene:
+    return scene.with_status(gang=replace(scene.gang, iteration=iteration))
+
+
+def note_saving_time(scene: Scene, seconds: float) -> Scene:
+    return scene.with_status(gang=replace(scene.gang, saving_seconds=seconds))
+
+
+def note_recovering_time(scene: Scene, seconds: float) -> Scene:
+    return scene.with_status(gang=replace(scene.gang, recovering_seconds=seconds))

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from kubetrain.api.seat import ON_LOOPBACK, Seat, listen
+from kubetrain.api.rendezvous import ON_LOOPBACK, RankInfo, listen
 from kubetrain.distributed.world import hosting_rendezvous
 from kubetrain.extensions.memory import resident_bytes
 
@@ -102,8 +102,8 @@ def _start(stack: contextlib.ExitStack, loop: Loop, iterations: int, ranks: int,
     with listen("127.0.0.1") as store:
         for rank in range(ranks):
             ours, theirs = forks.Pipe()
-            seat = Seat(0, 1, rank, ranks, "127.0.0.1", store.getsockname()[1]) if ranks > 1 else None
-            process = forks.Process(target=_run, args=(loop, Turn(theirs, iterations, clock), theirs, seat, store))
+            info = RankInfo(0, 1, rank, ranks, "127.0.0.1", store.getsockname()[1]) if ranks > 1 else None
+            process = forks.Process(target=_run, args=(loop, Turn(theirs, iterations, clock), theirs, info, store))
             process.start()
             theirs.close()
             stack.callback(process.join)
@@ -112,12 +112,12 @@ def _start(stack: contextlib.ExitStack, loop: Loop, iterations: int, ranks: int,
     return lines
 
 
-def _run(loop: Loop, turn: Turn, line: Any, seat: Seat | None, store: socket.socket) -> None:
-    if seat:
-        os.environ.update(ON_LOOPBACK | seat.variables())
+def _run(loop: Loop, turn: Turn, line: Any, info: RankInfo | None, store: socket.socket) -> None:
+    if info:
+        os.environ.update(ON_LOOPBACK | info.variables())
     for stream in (1, 2):
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
-    with hosting_rendezvous(store.detach() if seat and not seat.rank else None):
+    with hosting_rendezvous(store.detach() if info and not info.rank else None):
         try:
             line.send({key: value.detach().cpu().numpy() for key, value in loop(turn).items()})
         except BaseException:

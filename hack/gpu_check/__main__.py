@@ -22,7 +22,7 @@ import torch
 
 from hack.gpu_check import conformance, recovery, speed, unit_tests
 from hack.gpu_check.row import FAILED, PASSED, SKIPPED, Row
-from kubetrain.api.seat import usable_cpus
+from kubetrain.api.processes import usable_cpus
 
 SECONDS_IN_ALL, SECONDS_ALONE = 570, 150
 

@@ -11,7 +11,7 @@ from kubetrain.api.errors import FieldError
 from kubetrain.api.faults import fault_from
 from kubetrain.api.heartbeat import Fault, Heartbeat, Progress
 from kubetrain.api.location import claim_of, resolve
-from kubetrain.api.seat import usable_cpus
+from kubetrain.api.processes import usable_cpus
 from kubetrain.api.spec import Spec
 
 TASK = {"task": "my:Task", "epochs": 1}

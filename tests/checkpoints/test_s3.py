@@ -15,7 +15,7 @@ import s3fs
 from safetensors.torch import load
 
 import kubetrain as kt
-from kubetrain.api.seat import listen
+from kubetrain.api.rendezvous import listen
 from kubetrain.cli.main import main
 from kubetrain.conformance.ranks import on_ranks
 from kubetrain.state.storage import open_storage

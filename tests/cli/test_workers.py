@@ -11,7 +11,7 @@ from kubetrain.agent.crew import Round
 from kubetrain.agent.watchdog import Watchdog
 from kubetrain.agent.workers import Workers
 from kubetrain.api.heartbeat import Ledger
-from kubetrain.api.seat import Seat
+from kubetrain.api.rendezvous import RankInfo
 from kubetrain.api.spec.lifecycle import FailurePolicy
 from tests.support.processes import until
 
@@ -31,7 +31,7 @@ def test_its_end_is_a_fault_of_its_rank(tmp_path, end, number, expected):
         process.start()
         return process
 
-    seats = [Seat(1, 2, 0, 1, "127.0.0.1", 0)]
+    seats = [RankInfo(1, 2, 0, 1, "127.0.0.1", 0)]
     round = Round(assignment=None, membership=None, ledger=Ledger(), seats=seats, folder=tmp_path)
     crew = Workers(round, None, fork, Watchdog())
     try:

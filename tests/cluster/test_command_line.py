@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from kubetrain.api.seat import listen
+from kubetrain.api.rendezvous import listen
 from tests.cluster.kube import WAITS, Job, apply, eventually, get, kubectl, needs_own_cluster, shell
 from tests.support.processes import job_file, kubetrain, running
 

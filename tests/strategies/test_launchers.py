@@ -8,7 +8,7 @@ from jupyter_client.manager import start_new_kernel
 from safetensors.torch import load_file
 
 import kubetrain as kt
-from kubetrain.api.seat import ON_LOOPBACK, listen
+from kubetrain.api.rendezvous import ON_LOOPBACK, listen
 from tests.support.processes import ENVIRONMENT, children_of, frozen, is_gone, until
 from tests.support.tasks import Line, Noisy, assert_same, fit, log_of, sigterm_at, weights_of
 

@@ -6,7 +6,7 @@ import torch
 from prometheus_client.parser import text_string_to_metric_families
 
 import kubetrain as kt
-from kubetrain.api.seat import listen
+from kubetrain.api.rendezvous import listen
 from tests.support.tasks import Line, at, crash_at, fit, log_of, status_of
 
 

@@ -28,7 +28,7 @@ from kubetrain.api.enums import TrainerState
 from kubetrain.api.faults import fault_from, in_a_line
 from kubetrain.api.heartbeat import MAX_WARNINGS, MISCONFIGURED, PEER_LOST, Fault, Heartbeat
 from kubetrain.api.metrics import registry_of
-from kubetrain.api.seat import listen
+from kubetrain.api.rendezvous import listen
 from kubetrain.api.spec.lifecycle import seconds_in
 
 _POLL_SECONDS = 0.05
@@ -144,7 +144,7 @@ class Agent:
             member.lose_touch()
         if order and (is_in_touch or self._leader()):
             if self._leader() and order.ledger.restarts > self._record.ledger.restarts and order.ledger.faults:
-                print(f"kubetrain: restarting after {in_a_line(order.ledger.faults[-1])}", file=sys.stderr)
+                print(f"kubetrain: restarting after a fault{in_a_line(order.ledger.faults[-1])}", file=sys.stderr)
             member.obey(order, self._membership, self._peers.store)
         if member.crew and member.crew.heartbeat().state is TrainerState.RUNNING:
             self._record.note_warning(self._peers.warning())

@@ -18,7 +18,7 @@ from kubetrain.api.errors import FieldError
 from kubetrain.api.heartbeat import Heartbeat
 from kubetrain.api.metrics import registry_of
 from kubetrain.api.processes import as_in_a_shell
-from kubetrain.api.seat import listen
+from kubetrain.api.rendezvous import listen
 
 _POLL_SECONDS = 0.1
 

@@ -10,7 +10,7 @@ from kubetrain.agent.messages import Stall
 from kubetrain.api.assignment import Assignment, Membership
 from kubetrain.api.heartbeat import Fault, Heartbeat, Ledger
 from kubetrain.api.metrics import Sample
-from kubetrain.api.seat import Seat
+from kubetrain.api.rendezvous import RankInfo
 from kubetrain.api.spec.lifecycle import FailurePolicy
 
 RESCUE_FOLDER, COPIES_FOLDER = "rescue", "copies"
@@ -22,7 +22,7 @@ class Round:
     assignment: Assignment
     membership: Membership
     ledger: Ledger
-    seats: list[Seat]
+    seats: list[RankInfo]
     """One for each device of this pod."""
     folder: Path
     """The agent's own, for its whole life."""

@@ -17,8 +17,7 @@ from kubetrain.agent.crew import COPIES_FOLDER, RESCUE_FOLDER, Crew, Launcher, R
 from kubetrain.agent.watchdog import Watchdog
 from kubetrain.agent.workers import Workers
 from kubetrain.api.assignment import Assignment, Membership
-from kubetrain.api.processes import is_stopped
-from kubetrain.api.seat import usable_cpus
+from kubetrain.api.processes import is_stopped, threads_for
 from kubetrain.api.spec.lifecycle import seconds_in
 
 _LEAST_SECONDS_TO_SAVE = 120
@@ -37,7 +36,7 @@ _forks = multiprocessing.get_context("forkserver")
 
 def warm_up(workers: int) -> multiprocessing.context.ForkServerContext:
     """Start the warm parent, which imports torch while the agents find each other."""
-    os.environ.setdefault("OMP_NUM_THREADS", str(max(usable_cpus() // workers, 1)))
+    os.environ.setdefault("OMP_NUM_THREADS", threads_for(workers))
     os.environ.setdefault("PYTHONUNBUFFERED", "1")
     os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")  # The other check makes CUDA unusable after a fork.
     _forks.set_forkserver_preload(["kubetrain.agent.warm"])

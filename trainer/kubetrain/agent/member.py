@@ -9,7 +9,7 @@ from kubetrain.agent.messages import Action, Order, Report, Stall, Standing
 from kubetrain.agent.record import Record
 from kubetrain.api.assignment import Assignment, Membership
 from kubetrain.api.heartbeat import STALLED, Fault
-from kubetrain.api.seat import Seat
+from kubetrain.api.rendezvous import RankInfo
 from kubetrain.reporting import Pace
 
 
@@ -86,7 +86,9 @@ class Member:
     def _start(self, order: Order, membership: Membership, store: socket.socket | None) -> None:
         replica, devices = self._assignment.replica, self._assignment.spec.device_count
         host = "127.0.0.1" if membership.replicas == 1 else str(membership.leader)
-        seats = [Seat(replica, membership.replicas, each, devices, host, order.store_port) for each in range(devices)]
+        seats = [
+            RankInfo(replica, membership.replicas, each, devices, host, order.store_port) for each in range(devices)
+        ]
         ledger = self._record.ledger
         self._record.begin_round()
         try:

@@ -13,7 +13,7 @@ from kubetrain.agent.link import LEAST_SILENCE_SECONDS, Link
 from kubetrain.agent.messages import Order, Report
 from kubetrain.agent.stragglers import straggler_warning
 from kubetrain.api.assignment import Assignment, Membership
-from kubetrain.api.seat import listen
+from kubetrain.api.rendezvous import listen
 from kubetrain.api.spec.lifecycle import seconds_in
 
 _DIAL_SECONDS = 1.0

@@ -10,7 +10,8 @@ from kubetrain.agent.crew import Crew, Launcher, Round
 from kubetrain.agent.programs import Programs
 from kubetrain.api.assignment import rewrite_word
 from kubetrain.api.errors import FieldError, did_you_mean
-from kubetrain.api.seat import Seat, usable_cpus
+from kubetrain.api.processes import threads_for
+from kubetrain.api.rendezvous import RankInfo
 
 
 class Scripts(Launcher):
@@ -23,27 +24,27 @@ class Scripts(Launcher):
             raise FieldError(("script",), f"there is no {script} in {Path.cwd()}.{advice}")
         crew = Programs(leads=round.assignment.replica == 0, reserved=_hand_over(store) if store else None)
         try:
-            for seat in round.seats:
-                variables = _variables(round, seat)
+            for info in round.seats:
+                variables = _variables(round, info)
                 known = {**os.environ, **variables}
                 arguments = [rewrite_word(word, known, known.__getitem__, str) for word in spec.args]
-                crew.add(f"rank {seat.rank}", seat.rank, [sys.executable, "-u", str(script), *arguments], variables)
+                crew.add(f"rank {info.rank}", info.rank, [sys.executable, "-u", str(script), *arguments], variables)
         except BaseException:
             crew.kill()
             raise
         return crew
 
 
-def _variables(round: Round, seat: Seat) -> dict[str, str]:
-    basic = seat.variables()
+def _variables(round: Round, info: RankInfo) -> dict[str, str]:
+    basic = info.variables()
     defaults = {
-        "OMP_NUM_THREADS": str(max(usable_cpus() // seat.local_size, 1)),
+        "OMP_NUM_THREADS": threads_for(info.local_size),
         "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1",
     }
     return {
         **{name: os.environ.get(name, value) for name, value in defaults.items()},
         **basic,
-        "GROUP_WORLD_SIZE": str(seat.replicas),
+        "GROUP_WORLD_SIZE": str(info.groups),
         "ROLE_NAME": "default",
         "ROLE_RANK": basic["RANK"],
         "ROLE_WORLD_SIZE": basic["WORLD_SIZE"],

@@ -24,7 +24,7 @@ from kubetrain.api.faults import restarts_left
 from kubetrain.api.heartbeat import GPU_OUT_OF_MEMORY, WORKER_ERROR, Heartbeat
 from kubetrain.api.link import pulse
 from kubetrain.api.processes import kill_when_closed
-from kubetrain.api.seat import Seat
+from kubetrain.api.rendezvous import RankInfo
 from kubetrain.api.spec import Spec
 from kubetrain.api.spec.training import CheckpointPolicy
 from kubetrain.distributed.world import World, hosting_rendezvous
@@ -44,7 +44,13 @@ never give up first. This is close to the most milliseconds that fit in its 32 b
 
 
 def main(
-    round: Round, seat: Seat, pulse_file: Path, stack_file: Path, line: Any, tether: Any, store: socket.socket | None
+    round: Round,
+    info: RankInfo,
+    pulse_file: Path,
+    stack_file: Path,
+    line: Any,
+    tether: Any,
+    store: socket.socket | None,
 ) -> None:
     os.setpgid(0, 0)
     kill_when_closed(tether.fileno(), -os.getpid())
@@ -59,10 +65,10 @@ def main(
     offer_stack(stack_file)
     Storage.copies_folder = round.folder / COPIES_FOLDER
     World.timeout = _COLLECTIVE_TIMEOUT
-    os.environ.update(seat.variables())
-    link = AgentLink.current = _link_for(round, seat, line)
+    os.environ.update(info.variables())
+    link = AgentLink.current = _link_for(round, info, line)
     try:
-        link.send_heartbeat(Heartbeat(state=_train(round.assignment.spec, seat, store)))
+        link.send_heartbeat(Heartbeat(state=_train(round.assignment.spec, info, store)))
     except BaseException as error:
         fault = link.send_fault(error)
         if fault.reason in (WORKER_ERROR, GPU_OUT_OF_MEMORY):
@@ -85,11 +91,11 @@ def save(assignment: Assignment, generation: int, folder: Path) -> None:
         print(f"The last whole iteration could not be saved: {error}", file=sys.stderr)
 
 
-def _link_for(round: Round, seat: Seat, pipe: Any) -> AgentLink:
+def _link_for(round: Round, info: RankInfo, pipe: Any) -> AgentLink:
     assignment, membership = round.assignment, round.membership
     return AgentLink(
         pipe=pipe,
-        has_peers=seat.replicas * seat.local_size > 1,
+        has_peers=info.groups * info.local_size > 1,
         name=assignment.name,
         namespace=assignment.namespace,
         holder=holder_for(assignment, membership.generation),
@@ -100,14 +106,14 @@ def _link_for(round: Round, seat: Seat, pipe: Any) -> AgentLink:
     )
 
 
-def _train(spec: Spec, seat: Seat, store: socket.socket | None) -> TrainerState:
+def _train(spec: Spec, info: RankInfo, store: socket.socket | None) -> TrainerState:
     sys.path.insert(0, str(Path.cwd()))
     task = load(str(spec.task), ("task",))
     # Only now is the strategy known, for the task's module may have registered it.
     if getattr(StrategyRegistry[registered_name(spec.strategy)]["strategy"], "drives_all_devices", False):
-        if seat.local_rank:
+        if info.local_rank:
             return TrainerState.FINISHED
-        os.environ.update(seat._replace(local_size=1).variables())
+        os.environ.update(info._replace(local_size=1).variables())
     settings = {field.name: getattr(spec, field.name) for field in fields(Settings)}
     with hosting_rendezvous(store.detach() if store else None):
         trainer = Trainer(task, params=spec.params, accelerator=spec.accelerator, devices=spec.devices, **settings)

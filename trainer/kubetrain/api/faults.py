@@ -85,10 +85,11 @@ def latest_ledger(copies: Iterable[heartbeat.Ledger | None]) -> heartbeat.Ledger
 
 
 def in_a_line(fault: heartbeat.Fault) -> str:
+    """The end of a sentence, from its first space: " on rank 1 in iteration 5 (Stalled): no progress…"."""
     on_rank = "" if fault.rank is None else f" on rank {fault.rank}"
     in_iteration = "" if fault.iteration is None else f" in iteration {fault.iteration}"
     headline = fault.message.partition("\n")[0]
-    return f"a fault{on_rank}{in_iteration} ({fault.reason}): {headline}"
+    return f"{on_rank}{in_iteration} ({fault.reason}): {headline}"
 
 
 def is_gpu_out_of_memory(text: str) -> bool:

@@ -5,7 +5,6 @@ import http.client
 import json
 import os
 import shutil
-import subprocess
 import sys
 import time
 import uuid
@@ -18,8 +17,8 @@ from kubetrain.api.errors import FieldError
 from kubetrain.api.faults import fault_of_exit
 from kubetrain.api.heartbeat import MAX_BYTES, Heartbeat, Ledger
 from kubetrain.api.location import is_in_object_store, resolve
-from kubetrain.api.processes import is_stopped
-from kubetrain.api.seat import ON_LOOPBACK, listen, usable_cpus
+from kubetrain.api.processes import Children, Executed, is_stopped
+from kubetrain.api.rendezvous import listen, local_environment
 from kubetrain.cli.job_file import JobFile
 
 _HOST = "127.0.0.1"
@@ -28,7 +27,7 @@ _HOST = "127.0.0.1"
 class Replicas:
     def __init__(self, job: JobFile, folder: Path) -> None:
         self._job, self._folder = job, folder
-        self.processes: list[subprocess.Popen[bytes]] = []
+        self.processes = Children[Executed]()
         self.ledger = Ledger()
         self._uid, self._generation, self._environment = str(uuid.uuid4()), 0, dict[str, str]()
         # A pod finds its ConfigMap's files in the working folder. A task's relative output must stay where it is.
@@ -36,8 +35,7 @@ class Replicas:
 
     def start(self) -> None:
         spec = self._job.spec
-        threads = max(usable_cpus() // (spec.replicas * spec.device_count), 1)
-        environment = {"OMP_NUM_THREADS": str(threads), **ON_LOOPBACK, **os.environ}
+        environment = local_environment(spec.replicas * spec.device_count)
         if self._job.source_files:
             (source := self._folder / "source").mkdir()
             for name, text in self._job.source_files.items():
@@ -65,10 +63,10 @@ class Replicas:
 
     def last_word(self, replica: int) -> Heartbeat:
         """The agent's own, or one made from the exit code."""
-        file, code = self._folder / str(replica) / "last-word", self.processes[replica].returncode
+        file, code = self._folder / str(replica) / "last-word", self.processes[replica].exit_code
         if file.exists() and (beat := Heartbeat.parse(file.read_bytes())):
             return beat
-        if code == 0:
+        if not code:
             return Heartbeat(state=TrainerState.FINISHED)
         return Heartbeat(state=TrainerState.INTERRUPTED, fault=fault_of_exit(f"replica {replica}", code))
 
@@ -83,17 +81,16 @@ class Replicas:
             variables[str(each.get("name"))] = _expanded(str(each.get("value", "")), variables)
         return variables
 
-    def _on_own_gpus(self, replica: int, environment: dict[str, str]) -> dict[str, str]:
-        """As in a pod, each replica sees only its own."""
-        spec = self._job.spec
-        if spec.device_type != "gpu":
-            return environment
-        every = ",".join(map(str, range(spec.replicas * spec.device_count)))
-        visible = environment.get("CUDA_VISIBLE_DEVICES", every).split(",")
-        own = visible[replica * spec.device_count : (replica + 1) * spec.device_count]
-        return environment | {"CUDA_VISIBLE_DEVICES": ",".join(own)}
+    def _execute(self, replica: int, words: list[str], variables: dict[str, str]) -> Executed:
+        spec, variables = self._job.spec, self._environment | variables
+        if spec.device_type == "gpu":  # As in a pod, each replica sees only its own.
+            every = ",".join(map(str, range(spec.replicas * spec.device_count)))
+            visible = variables.get("CUDA_VISIBLE_DEVICES", every).split(",")
+            own = visible[replica * spec.device_count : (replica + 1) * spec.device_count]
+            variables["CUDA_VISIBLE_DEVICES"] = ",".join(own)
+        return Executed(words, variables, cwd=self._working_folder)
 
-    def _start_agent(self, replica: int) -> subprocess.Popen[bytes]:
+    def _start_agent(self, replica: int) -> Executed:
         job, folder = self._job, self._folder / str(replica)
         assignment = api.Assignment(
             job=self._uid,
@@ -110,14 +107,12 @@ class Replicas:
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir(exist_ok=True)
         (folder / api.ASSIGNMENT_FILE).write_text(json.dumps(encode(assignment)))
-        variables = self._on_own_gpus(replica, self._environment | self._variables({}))
-        command = [sys.executable, "-m", "kubetrain.agent", str(folder)]
-        return subprocess.Popen(command, env=variables, cwd=self._working_folder)
+        return self._execute(replica, [sys.executable, "-m", "kubetrain.agent", str(folder)], self._variables({}))
 
     def _announce(self) -> None:
         """Tell all agents of a new generation."""
         while not (port_file := self._folder / "0" / api.PORT_FILE).exists():
-            if self.processes[0].poll() is not None or is_stopped(self.processes[0].pid):
+            if self.processes[0].exit_code is not None or is_stopped(self.processes[0].pid):
                 return
             time.sleep(0.01)
         spec, self._generation = self._job.spec, self._generation + 1
@@ -140,8 +135,7 @@ class Replicas:
             known = self._variables(api.torchrun_variables(spec, replica, _HOST, port))
             command = [_expanded(word, known) for word in spec.command]
             try:
-                variables = self._on_own_gpus(replica, self._environment | known)
-                self.processes.append(subprocess.Popen(command, env=variables, cwd=self._working_folder))
+                self.processes.append(self._execute(replica, command, known))
             except OSError as error:
                 raise FieldError(("command",), f"cannot run {command[0]!r}: {error.strerror}.") from None
 

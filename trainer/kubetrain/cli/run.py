@@ -12,6 +12,7 @@ from kubetrain.api import assignment as api
 from kubetrain.api.codec import decode
 from kubetrain.api.enums import TrainerState
 from kubetrain.api.errors import FieldError, MisconfigurationException
+from kubetrain.api.faults import in_a_line
 from kubetrain.api.heartbeat import MISCONFIGURED, Heartbeat
 from kubetrain.api.spec.training import SavingFields
 from kubetrain.cli.job_file import JobFile, read_job
@@ -44,9 +45,7 @@ def run(file: Path, output: str | None) -> int:
         except FieldError as error:
             raise MisconfigurationException(_located(job, str(error))) from None
         finally:
-            for process in replicas.processes:
-                process.kill()
-                process.wait()
+            replicas.processes.kill()
     if job.spec.output:
         _record(job.spec.output, beat, is_command=not job.spec.task)
     return _announce(job, beat, signals)
@@ -75,10 +74,7 @@ def _announce(job: JobFile, beat: Heartbeat, signals: list[int]) -> int:
     if beat.fault:
         if beat.fault.reason == MISCONFIGURED:
             raise MisconfigurationException(_located(job, beat.fault.message))
-        on_rank = "" if beat.fault.rank is None else f" on rank {beat.fault.rank}"
-        in_iteration = "" if beat.fault.iteration is None else f" in iteration {beat.fault.iteration}"
-        headline = beat.fault.message.partition("\n")[0]
-        print(f"{job.name} failed{on_rank}{in_iteration} ({beat.fault.reason}): {headline}", file=sys.stderr)
+        print(f"{job.name} failed{in_a_line(beat.fault)}", file=sys.stderr)
         return api.EXIT_FAILED
     if beat.state is TrainerState.FINISHED:
         print(f"{job.name} finished." + (f" Its output is in {job.spec.output}." if job.spec.output else ""))

@@ -15,7 +15,7 @@ from kubetrain.cli.replicas import Replicas
 from kubetrain.reporting import Pace
 
 _POLL_SECONDS = 0.02
-_LOOK_SECONDS = 0.25
+_CHECK_SECONDS = 0.25
 _SECONDS_FOR_A_COMMAND = 12.0
 
 
@@ -23,7 +23,7 @@ class Supervision:
     def __init__(self, replicas: Replicas, spec: Spec, signals: list[int]) -> None:
         self._replicas, self._spec, self._signals = replicas, spec, signals
         self._last_words: dict[int, Heartbeat] = {}
-        self._latest, self._pace = Heartbeat(), Pace(_LOOK_SECONDS)
+        self._latest, self._pace = Heartbeat(), Pace(_CHECK_SECONDS)
         self._frozen_for = [0.0] * spec.replicas
         self._stop_at = self._kill_at = self._dismiss_at = float("inf")
 
@@ -33,21 +33,19 @@ class Supervision:
         while len(self._last_words) < len(processes):
             now = time.monotonic()
             if self._spec.has_agent and self._pace.is_due():
-                self._look()
+                self._check_agents()
             for replica, process in enumerate(processes):
-                if replica not in self._last_words and process.poll() is not None:
+                if replica not in self._last_words and process.exit_code is not None:
                     self._note_end(replica, now)
                 elif now > self._kill_at or self._signals.count(signal.SIGINT) > 1:
                     process.kill()
             if not self._has_asked and (self._signals or now > self._stop_at):
                 grace: float = self._spec.termination_grace_period_seconds
                 self._kill_at = now + (grace if self._signals or self._spec.has_agent else _SECONDS_FOR_A_COMMAND)
-                for process in processes:
-                    process.terminate()
+                processes.stop()
             if now > self._dismiss_at:
                 self._dismiss_at = float("inf")
-                for process in processes:
-                    process.terminate()
+                processes.stop()
             time.sleep(_POLL_SECONDS)
         return self._summed_up([self._last_words[replica] for replica in range(len(processes))])
 
@@ -55,13 +53,13 @@ class Supervision:
     def _has_asked(self) -> bool:
         return self._kill_at != float("inf")
 
-    def _look(self) -> None:
+    def _check_agents(self) -> None:
         for replica, process in enumerate(self._replicas.processes):
-            if process.poll() is None and is_stopped(process.pid):
-                self._frozen_for[replica] += _LOOK_SECONDS
+            if process.exit_code is None and is_stopped(process.pid):
+                self._frozen_for[replica] += _CHECK_SECONDS
                 if self._is_frozen(replica):
                     process.kill()
-            elif process.returncode is None:
+            elif process.exit_code is None:
                 self._frozen_for[replica] = 0.0
         if not self._frozen_for[0] and (beat := self._replicas.heartbeat(0)) and beat.progress:
             self._latest = beat
@@ -94,7 +92,7 @@ class Supervision:
         ledger = self._latest_ledger([self._latest, *filter(None, heard)])
         if not restarts_left(self._spec.failure_policy, ledger.counted):
             return False
-        print(f"kubetrain: replacing replica {replica} after {in_a_line(fault)}", file=sys.stderr)
+        print(f"kubetrain: replacing replica {replica} after a fault{in_a_line(fault)}", file=sys.stderr)
         self._frozen_for[replica] = 0.0
         self._replicas.replace(replica, with_fault(ledger, fault))
         return True

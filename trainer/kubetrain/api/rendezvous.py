@@ -1,0 +1,68 @@
+"""How workers learn their ranks and find each other, whether the agent, `kubetrain run` or `fit()` starts them."""
+
+import os
+import socket
+import sys
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from kubetrain.api.processes import threads_for
+
+ON_LOOPBACK = dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), "lo0" if sys.platform == "darwin" else "lo")
+
+
+class RankInfo(NamedTuple):
+    """One worker's place among all. As in torchrun, a group is the workers of one pod."""
+
+    group_rank: int
+    groups: int
+    local_rank: int
+    local_size: int
+    store_host: str
+    store_port: int
+
+    @property
+    def rank(self) -> int:
+        return self.group_rank * self.local_size + self.local_rank
+
+    def variables(self) -> dict[str, str]:
+        """As torchrun sets them."""
+        return {
+            "RANK": str(self.rank),
+            "WORLD_SIZE": str(self.groups * self.local_size),
+            "LOCAL_RANK": str(self.local_rank),
+            "LOCAL_WORLD_SIZE": str(self.local_size),
+            "GROUP_RANK": str(self.group_rank),
+            "MASTER_ADDR": self.store_host,
+            "MASTER_PORT": str(self.store_port),
+            "TORCHELASTIC_USE_AGENT_STORE": "True",  # So that rank 0 joins the store like any other.
+            "TORCHELASTIC_RESTART_COUNT": "0",
+        }
+
+
+@dataclass(frozen=True)
+class RoundPlan:
+    """Which pods train in a round, and with which ranks."""
+
+    replicas: list[int]
+    """In the order of their ranks. Replica 0 is first, as rank 0 hosts the store and speaks for the job."""
+
+    @staticmethod
+    def in_order(replicas: int) -> "RoundPlan":
+        return RoundPlan(list(range(replicas)))
+
+    def ranks_of(self, replica: int, devices: int, store_host: str, store_port: int) -> list[RankInfo]:
+        group_rank, groups = self.replicas.index(replica), len(self.replicas)
+        return [RankInfo(group_rank, groups, each, devices, store_host, store_port) for each in range(devices)]
+
+
+def listen(host: str, port: int = 0) -> socket.socket:
+    """A listening socket. 0.0.0.0 also takes IPv6 where the machine has it, as a pod may have no other address."""
+    if host == "0.0.0.0" and socket.has_dualstack_ipv6():
+        return socket.create_server(("::", port), family=socket.AF_INET6, dualstack_ipv6=True, backlog=4096)
+    return socket.create_server((host, port), backlog=4096)
+
+
+def local_environment(workers: int) -> dict[str, str]:
+    """This process's variables, with defaults for so many workers that all run on this machine."""
+    return {"OMP_NUM_THREADS": threads_for(workers), **ON_LOOPBACK, **os.environ}

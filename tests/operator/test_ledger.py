@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+import pytest
+
 from kubetrain.api.enums import TrainerState
 from kubetrain.api.heartbeat import Fault, Ledger, Resumption
 from kubetrain.api.status import Phase
@@ -29,6 +31,13 @@ def test_a_restart_in_place_shows_while_it_lasts_and_touches_no_pod():
     assert (status.phase, status.reason, status.restarts, status.counted_restarts) == (Phase.RUNNING, None, 1, 1)
     assert [(failure.pod, failure.iteration, failure.resumed) for failure in status.failures] == [(pod, 8, RESCUED)]
     assert (world.names, [membership(pod) for pod in world.pods]) == (["1-0", "1-1"], told)
+
+
+@pytest.mark.parametrize(("named", "replica"), [(0, 0), (None, 1), (2, None)])
+def test_a_fault_is_in_the_replica_that_it_names_or_else_in_that_of_its_rank(named, replica):
+    world = World({**TASK, "devices": 2}).start()
+    (failure,) = report(world, TrainerState.RUNNING, 1, 1, replace(STALL, replica=named)).failures
+    assert failure.pod == (None if replica is None else world.pods[replica]["metadata"]["name"])
 
 
 def test_more_restarts_than_the_ledger_lists_are_all_counted():

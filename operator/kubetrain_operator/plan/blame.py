@@ -6,7 +6,7 @@ from enum import IntEnum
 
 from kubetrain.api import heartbeat
 from kubetrain.api.assignment import EXIT_INTERRUPTED
-from kubetrain.api.faults import is_gpu_out_of_memory
+from kubetrain.api.faults import fault_of_exit
 from kubetrain.api.status import Failure, GangState
 from kubetrain_operator.builders.names import pod_names
 from kubetrain_operator.builders.security import USER_ID
@@ -143,7 +143,7 @@ def _froze(scene: Scene, replica: int, ended: Exit) -> Blame:
 def _exited(scene: Scene, replica: int, ended: Exit) -> Blame:
     fault = ended.last_word.fault if ended.last_word and scene.is_from(replica, ended.last_word) else None
     failure = Failure(
-        reason=heartbeat.WORKER_KILLED if ended.code > 128 else heartbeat.WORKER_ERROR,
+        reason=fault_of_exit("the container", ended.code, f": {ended.why.message}", is_from_shell=True).reason,
         rank=_only_rank(scene, replica) if not fault or fault.rank is None else fault.rank,
         exit_code=ended.code if not fault or fault.exit_code is None else fault.exit_code,
         message=_with_log(f"the container exited with code {ended.code}", ended),
@@ -160,8 +160,6 @@ def _exited(scene: Scene, replica: int, ended: Exit) -> Blame:
     if scene.job.spec.has_agent and ended.code in (0, EXIT_INTERRUPTED):
         message = "a process in the pod was told to stop before the end"
         return Blame(Kind.PROGRAM, replace(failure, reason=heartbeat.WORKER_KILLED, message=message), time)
-    if is_gpu_out_of_memory(ended.why.message):
-        failure = replace(failure, reason=heartbeat.GPU_OUT_OF_MEMORY)
     return Blame(Kind.PROGRAM, failure, time)
 
 

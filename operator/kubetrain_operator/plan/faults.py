@@ -1,5 +1,6 @@
 """What follows a failed or lost pod: a restart, free or counted, of that pod or of all, or the end."""
 
+from kubetrain.api.faults import restarts_left
 from kubetrain.api.status import GangState
 from kubetrain_operator.model.text import parse_time
 from kubetrain_operator.plan.blame import Blame, Kind, find_blames, find_cause
@@ -33,11 +34,10 @@ def handle_failure(scene: Scene) -> Scene | None:
     if cause.kind is Kind.CONFIGURATION:
         return fail(scene, failure.reason, failure.message)
     if cause.kind > Kind.START:
-        spent, allowed = scene.status.counted_restarts or 0, scene.job.spec.failure_policy.max_restarts
-        if spent >= allowed:
-            return fail(
-                scene, failure.reason, f"{story}\nNo restarts are left: failurePolicy.maxRestarts is {allowed}."
-            )
+        spent, policy = scene.status.counted_restarts or 0, scene.job.spec.failure_policy
+        if not restarts_left(policy, spent):
+            message = f"{story}\nNo restarts are left: failurePolicy.maxRestarts is {policy.max_restarts}."
+            return fail(scene, failure.reason, message)
         scene = scene.with_status(counted_restarts=spent + 1)
     # Pods that go one after the other, as in a drain, make one restart.
     if cause.kind > Kind.START or (cause.kind is Kind.INFRASTRUCTURE and state is GangState.RUNNING):

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from kubetrain.api.faults import latest_ledger
 from kubetrain.api.heartbeat import Fault, Ledger
 from kubetrain.api.status import Failure, GangState, Tally
 from kubetrain_operator.model import reasons
@@ -16,7 +17,7 @@ def note_ledger(scene: Scene) -> Scene:
     """The entries and the number of the last one go into one write."""
     if not scene.job.spec.has_agent:
         return scene
-    ledger, heard = _latest_ledger(scene), scene.gang.heard or Tally()
+    ledger, heard = _members_ledger(scene), scene.gang.heard or Tally()
     listed = {ledger.restarts - age: fault for age, fault in enumerate(reversed(ledger.faults))}
     if (missed := ledger.restarts - heard.restarts) > 0:
         new = {number: _failure(scene, number, listed[number]) for number in sorted(listed) if number > heard.restarts}
@@ -32,15 +33,18 @@ def note_ledger(scene: Scene) -> Scene:
     return _note_resumption(scene, listed)
 
 
-def _latest_ledger(scene: Scene) -> Ledger:
+def _members_ledger(scene: Scene) -> Ledger:
     """Only members count: the copy of a pod that was given up may have gone its own way."""
     words = [pod.exit.last_word for pod in scene.members if pod and pod.exit]
-    ledgers = [word.ledger for word in (latest_heartbeat(scene), *words) if word and word.job == scene.job.uid]
-    return max(filter(None, ledgers), key=lambda ledger: (ledger.restarts, len(ledger.faults)), default=Ledger())
+    return latest_ledger(
+        word.ledger for word in (latest_heartbeat(scene), *words) if word and word.job == scene.job.uid
+    )
 
 
 def _failure(scene: Scene, number: int, fault: Fault) -> Failure:
-    replica = None if fault.rank is None else fault.rank // scene.job.spec.device_count
+    replica = fault.replica
+    if replica is None and fault.rank is not None:  # An agent of release 4be1517 names only the rank.
+        replica = fault.rank // scene.job.spec.device_count
     pod = scene.members[replica] if replica is not None and replica < len(scene.members) else None
     if pod and str(replica) in scene.gang.replaced and fault.time < (pod.placed_at or scene.now):
         pod = None  # It happened in the pod before this one.

@@ -11,6 +11,7 @@ FRAMEWORKS_IMAGE=localhost/frameworks:1
 BASE_IMAGE=localhost/python:3.11
 PAUSE_IMAGE=localhost/pause:1
 BUSYBOX_IMAGE=localhost/busybox:1
+RELEASE=4be1517  # The commit that tests/cluster/test_upgrade.py upgrades from, and the tag of its images.
 
 # In a mount namespace of its own, so that an interrupted build leaves no mounts behind.
 builder() {
@@ -51,7 +52,7 @@ python_files() {
   rm -f "$1/usr/lib/python3.11/EXTERNALLY-MANAGED" "$1/etc/resolv.conf"
 }
 
-# build_target TARGET IMAGE [OPTION...]
+# [CONTEXT=FOLDER] build_target TARGET IMAGE [OPTION...]
 build_target() {
   # The build borrows the machine's CA bundle, and pip's index and folder of wheels where they are set.
   local lent=(--volume "$CACHE/pip.conf:/etc/pip.conf:ro" --volume /etc/ssl/certs/ca-certificates.crt:/run/ca.crt:ro)
@@ -62,7 +63,8 @@ build_target() {
     lent+=(--volume "$PIP_FIND_LINKS:/run/wheels:ro")
   fi
   builder build --layers --pull-never --network host "${lent[@]}" --target "$1" --tag "$2" "${@:3}" \
-    --build-arg "OPERATOR_BASE=$BASE_IMAGE" --build-arg "TRAINER_BASE=$BASE_IMAGE" "$REPO" &> "$CACHE/build.log" ||
+    --build-arg "OPERATOR_BASE=$BASE_IMAGE" --build-arg "TRAINER_BASE=$BASE_IMAGE" "${CONTEXT:-$REPO}" \
+    &> "$CACHE/build.log" ||
     { tail -n 40 "$CACHE/build.log" >&2; fail "the $1 image did not build. The whole log is $CACHE/build.log"; }
 }
 
@@ -75,6 +77,26 @@ build_users_images() {
   build_target bare "$BARE_IMAGE" --file "$HERE/Dockerfile.tests"
   build_target frameworks "$FRAMEWORKS_IMAGE" --file "$HERE/Dockerfile.tests"
   echo "$recipe" > "$CACHE/buildah/recipe"
+}
+
+has_release() { git -C "$REPO" cat-file -e "$RELEASE^{commit}" 2> /dev/null; }
+
+# By the release's own Dockerfile, but on the layers of torch that the other images have, which take minutes to make.
+build_release_images() {
+  local recipe source=$CACHE/release target
+  recipe="$RELEASE $(image_id "$TORCH_IMAGE")"
+  [[ $(cat "$CACHE/buildah/release" 2> /dev/null) != "$recipe" ]] || return 0
+  rm -rf "$source"
+  mkdir "$source"
+  git -C "$REPO" archive "$RELEASE" | tar -x -C "$source"
+  sed -i "s|^FROM torch AS|FROM $TORCH_IMAGE AS|" "$source/Dockerfile"
+  # With this marker, which is true in the image, the operator's dependencies are the same layer too.
+  sed -i "s|\"kopf>=1.45.2|&; python_version >= '3.11'|" "$source/pyproject.toml"
+  for target in operator trainer runtime; do
+    CONTEXT=$source build_target "$target" "localhost/kubetrain-$target:$RELEASE"
+  done
+  rm -rf "$source"
+  echo "$recipe" > "$CACHE/buildah/release"
 }
 
 # A second build waits for the first, and then finds its layers.
@@ -95,10 +117,14 @@ build_images() {
   build_target trainer "$TRAINER_IMAGE"
   build_target runtime "$RUNTIME_IMAGE"
   build_users_images
+  local image released=()
+  if has_release; then
+    build_release_images
+    released=(localhost/kubetrain-{operator,trainer,runtime}:"$RELEASE")
+  fi
   rm -f "$LAYOUT/index.json"
-  local image
   for image in "$PAUSE_IMAGE" "$BUSYBOX_IMAGE" "$OPERATOR_IMAGE" "$TRAINER_IMAGE" "$RUNTIME_IMAGE" "$BARE_IMAGE" \
-    "$FRAMEWORKS_IMAGE"; do
+    "$FRAMEWORKS_IMAGE" "${released[@]}"; do
     add_to_layout "$image"
   done
   comm -23 <(ls "$LAYOUT/blobs/sha256") <(blobs_in_use) | (cd "$LAYOUT/blobs/sha256" && xargs -r rm)

@@ -21,6 +21,7 @@ from typing import Any, TypeVar
 import pytest
 
 REPO = Path(__file__).resolve().parents[2]
+CHART = REPO / "charts/kubetrain"
 HACK = REPO / "hack/cluster"
 OWN_CLUSTER = os.environ.get("KUBETRAIN_TEST_CLUSTER")  # Set by `hack/cluster exec`, to its state folder.
 BUSYBOX = "localhost/busybox:1" if OWN_CLUSTER else "busybox:1.37"
@@ -46,6 +47,10 @@ def run(*command: str | Path, stdin: str | None = None) -> str:
 
 def kubectl(*arguments: str, stdin: str | None = None) -> str:
     return run("kubectl", *arguments, stdin=stdin)
+
+
+def helm(*arguments: str | Path, namespace: str = OPERATOR_NAMESPACE, stdin: str | None = None) -> str:
+    return run("helm", "--namespace", namespace, *arguments, stdin=stdin)
 
 
 def get(*arguments: str) -> Object:

@@ -5,12 +5,14 @@ import signal
 import pytest
 
 from tests.cluster.kube import (
+    CHART,
     HACK,
     OPERATOR_NAMESPACE,
     REPO,
     WAITS,
     Refused,
     eventually,
+    helm,
     holder,
     kubectl,
     leader,
@@ -23,12 +25,7 @@ from tests.cluster.kube import (
 )
 from tests.cluster.processes import first_process
 
-CHART = REPO / "charts/kubetrain"
 OPERATOR = f"system:serviceaccount:{OPERATOR_NAMESPACE}:kubetrain"
-
-
-def helm(*arguments, namespace=OPERATOR_NAMESPACE, stdin=None):
-    return run("helm", "--namespace", namespace, *arguments, stdin=stdin)
 
 
 def may(user, *request):

@@ -132,6 +132,29 @@ def test_the_image_is_pinned_to_the_digest_that_a_registry_gave(image, image_id,
     assert world.status.image == pinned
 
 
+@pytest.mark.parametrize(
+    ("spec", "images"),
+    [
+        ({}, ["example.com/trainer:1@sha256:1"]),
+        ({"image": "mine:1"}, ["kubetrain-runtime@sha256:2", "mine:1@sha256:1"]),
+        ({"pip": ["a"]}, ["kubetrain-runtime@sha256:2", *["example.com/trainer:1@sha256:1"] * 2]),
+    ],
+)
+def test_after_an_upgrade_a_replacement_gets_the_images_that_the_other_pods_run(spec, images):
+    world = World(TASK | spec)
+    for pod in world.pods:
+        run(pod, world.now)
+        pod["status"]["containerStatuses"][0]["imageID"] = f"{world.status.image.removesuffix(':1')}@sha256:1"
+        pod["status"]["initContainerStatuses"] = [{"name": RUNTIME_CONTAINER, "imageID": "kubetrain-runtime@sha256:2"}]
+    world.step()
+    world.settings = replace(SETTINGS, trainer_image="example.com/trainer:2", runtime_image="kubetrain-runtime:2")
+    del world.all_pods[world.pods[1]["metadata"]["name"]]
+    world.step()
+    assert world.names == ["1-0", "2-1"]
+    pod = world.pods[1]["spec"]
+    assert [container["image"] for container in pod.get("initContainers", []) + pod["containers"]] == images
+
+
 def naming(image):
     return {"spec": {"containers": [{"name": "trainer", "image": image}]}}
 

@@ -25,13 +25,13 @@ from kubetrain.api.codec import encode
 from kubetrain.api.status import Gang
 from kubetrain_operator.builders.network import build_service
 from kubetrain_operator.builders.pod import build_pod
-from kubetrain_operator.model.job import Job
-from kubetrain_operator.model.settings import SETTINGS_VARIABLE, Settings
+from kubetrain_operator.model.job import TrainingJob
+from kubetrain_operator.model.settings import SETTINGS_VARIABLE, OperatorSettings
 from kubetrain_operator.model.text import format_time
 from kubetrain_operator.runtime.queue import PROGRESS_PER_SECOND, WORKERS
 
 CLUSTER = Path(__file__).resolve().parents[1] / "hack/cluster"
-SETTINGS = Settings(namespace="kube-system", trainer_image="trainer")
+SETTINGS = OperatorSettings(namespace="kube-system", trainer_image="trainer")
 SPEC = {"task": "a:B", "epochs": 1, "replicas": 2}
 JOBS = "/apis/kubetrain.dev/v1alpha1/namespaces/default/trainingjobs"
 CORE = "/api/v1/namespaces/default"
@@ -90,7 +90,7 @@ async def time_creation(api, jobs, *, children):
         body = {"apiVersion": "kubetrain.dev/v1alpha1", "kind": "TrainingJob", "metadata": {"name": f"job{index}"}}
         created = await api.call("POST", JOBS, {**body, "spec": SPEC})
         if children:
-            job, gang = Job.parse(created), Gang(generation=1, replicas=2, fingerprint="")
+            job, gang = TrainingJob.parse(created), Gang(generation=1, replicas=2, fingerprint="")
             await api.call("POST", f"{CORE}/services", build_service(job))
             for replica in (0, 1):
                 await api.call("POST", f"{CORE}/pods", build_pod(job, gang, replica, "trainer", SETTINGS))

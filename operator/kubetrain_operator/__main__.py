@@ -11,7 +11,8 @@ from collections.abc import Coroutine
 from typing import Any
 
 from kubetrain.api.codec import decode
-from kubetrain_operator.model.settings import SETTINGS_VARIABLE, Settings
+from kubetrain_operator.model.settings import SETTINGS_VARIABLE, OperatorSettings
+from kubetrain_operator.runtime.cache import Cache
 from kubetrain_operator.runtime.client import HttpClient
 from kubetrain_operator.runtime.complaints import poll_complaints
 from kubetrain_operator.runtime.events import Events
@@ -20,26 +21,25 @@ from kubetrain_operator.runtime.lease import Lease, LeaseLost
 from kubetrain_operator.runtime.queue import Queue
 from kubetrain_operator.runtime.reconcile import Reconciler
 from kubetrain_operator.runtime.server import start_server
-from kubetrain_operator.runtime.store import Store
 from kubetrain_operator.runtime.watch import Watcher
 
 
-async def run(settings: Settings) -> None:
+async def run(settings: OperatorSettings) -> None:
     client = await HttpClient.connect()
     # Pods that are on their way up cause most events, and need us least.
-    queue: Queue = Queue(gives_way=lambda uid: uid in store.jobs and store.jobs[uid].starting)
-    store: Store = Store(queue.add)
+    queue: Queue = Queue(gives_way=lambda uid: uid in cache.jobs and cache.jobs[uid].starting)
+    cache: Cache = Cache(queue.add)
     events = Events(client)
-    watcher = Watcher(client, store, settings)
+    watcher = Watcher(client, cache, settings)
     # By the pod's name, so that a leader whose container restarts takes up its own lease at once.
     lease = Lease(client, settings.namespace, settings.lease, socket.gethostname())
-    server = await start_server(store, lease, watcher.synced)
+    server = await start_server(cache, lease, watcher.synced)
     stop = asyncio.Event()
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stop.set)  # kopf takes the signal over, once it runs.
 
     async def work() -> None:
         await watcher.synced.wait()
-        await queue.run(Reconciler(client, store, settings, events.post_changes).reconcile)
+        await queue.run(Reconciler(client, cache, settings, events.post_changes).reconcile)
 
     try:
         await _until_one_ends(stop.wait(), lease.acquire())
@@ -49,8 +49,8 @@ async def run(settings: Settings) -> None:
                 watcher.resync(),
                 watcher.watch(),
                 work(),
-                poll_heartbeats(store, queue),
-                poll_complaints(client, store),
+                poll_heartbeats(cache, queue),
+                poll_complaints(client, cache),
                 events.run(),
             )
             await _until_one_ends(stop.wait(), *parts)
@@ -79,7 +79,7 @@ def main() -> None:
     if SETTINGS_VARIABLE not in os.environ:
         sys.exit(f"{SETTINGS_VARIABLE} is not set. Install the operator with its Helm chart, which sets it.")
     try:
-        asyncio.run(run(decode(Settings, json.loads(os.environ[SETTINGS_VARIABLE]))))
+        asyncio.run(run(decode(OperatorSettings, json.loads(os.environ[SETTINGS_VARIABLE]))))
     except LeaseLost as error:
         sys.exit(f"stopping: {error}")
 

@@ -13,7 +13,7 @@ from kubetrain.conformance.suite import run_suite
 from kubetrain.conformance.tasks import Classifier
 from kubetrain.strategies import xla_runtime
 from kubetrain_operator.builders.accelerators import device_variables
-from kubetrain_operator.model.job import Job
+from kubetrain_operator.model.job import TrainingJob
 from tests.backends.tasks import Normalised
 from tests.operator.world import TASK, job_body
 from tests.support import processes
@@ -164,7 +164,7 @@ def test_what_it_cannot_honour_is_refused(settings, words):
 
 
 def test_torch_xla_reads_the_operators_variables_and_libtpu_stays_off_the_agents_port():
-    job = Job.parse(job_body({**TASK, "accelerator": "tpu", "replicas": 2, "devices": 4}))
+    job = TrainingJob.parse(job_body({**TASK, "accelerator": "tpu", "replicas": 2, "devices": 4}))
     ours = {name: value for name, value in device_variables(job, 1).items() if name.startswith("TPU_")}
     # What GKE's device plugin adds. The first keeps torch_xla from asking a metadata server.
     plugins = {

@@ -8,14 +8,14 @@ from kubetrain.api.errors import FieldError
 from kubetrain.api.names import ASSIGNMENT_ANNOTATION
 from kubetrain.api.status import Gang
 from kubetrain_operator.builders.pod import build_pod
-from kubetrain_operator.model.job import Job
+from kubetrain_operator.model.job import TrainingJob
 from tests.operator.world import COMMAND, SETTINGS, TASK, job_body
 
 TYPE, TOPOLOGY = "cloud.google.com/gke-tpu-accelerator", "cloud.google.com/gke-tpu-topology"
 
 
 def pods_for(spec):
-    job = Job.parse(job_body(spec))
+    job = TrainingJob.parse(job_body(spec))
     gang = Gang(generation=1, replicas=job.spec.replicas, fingerprint="")
     return [build_pod(job, gang, replica, "image", SETTINGS) for replica in range(gang.replicas)]
 

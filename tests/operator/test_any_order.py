@@ -1,4 +1,4 @@
-"""The real reconciler and store, killed between any two writes and told of everything late."""
+"""The real reconciler and cache, killed between any two writes and told of everything late."""
 
 import asyncio
 import itertools
@@ -10,10 +10,10 @@ from kubetrain.api.codec import decode
 from kubetrain.api.heartbeat import MAX_RESTARTS_LISTED, Fault, Heartbeat, Ledger
 from kubetrain.api.status import Gang
 from kubetrain_operator.builders.names import group_name
-from kubetrain_operator.model.job import Job
+from kubetrain_operator.model.job import TrainingJob
+from kubetrain_operator.runtime.cache import Cache
 from kubetrain_operator.runtime.client import ApiError
 from kubetrain_operator.runtime.reconcile import Reconciler
-from kubetrain_operator.runtime.store import Store
 from kubetrain_operator.runtime.watch import list_all
 from tests.operator.simulation import Killed, Server, UnreliableClient
 from tests.operator.world import COMMAND, SETTINGS, TASK, UID, end, job_body, membership, run
@@ -62,7 +62,7 @@ class Story:
         self.client = UnreliableClient(self.server, self.dice, self.meanwhile)
         self.faults = {}  # By generation: "crash" or "loss".
         self.pods_seen, self.ended_as, self.calm, self.kills = set(), None, False, 0
-        self.store, self.dirty, self.wake_at = None, False, None
+        self.cache, self.dirty, self.wake_at = None, False, None
         self.gang, self.transitions = Gang(generation=0, replicas=0, fingerprint="", closed=True), set()
 
     @property
@@ -108,11 +108,11 @@ class Story:
 
     def deliver(self):
         """Each kind has its own watch, so either can be far behind the other."""
-        events = self.server.watches[0] if self.store else []
+        events = self.server.watches[0] if self.cache else []
         kind = self.dice.choice(["Pod", "TrainingJob"])
         if event := next((event for event in events if event[0] == kind), None):
             events.remove(event)
-            self.store.remove(kind, event[1]) if event[2] else self.store.put(kind, event[1], watched=True)
+            self.cache.remove(kind, event[1]) if event[2] else self.cache.put(kind, event[1], watched=True)
 
     def kubelet(self):
         server = self.server
@@ -157,19 +157,19 @@ class Story:
 
     async def operator(self):
         """As the queue would: a pass happens only if an event, a timer or an error asks for one."""
-        if self.store is None:
+        if self.cache is None:
             self.server.watches[:] = [[]]
-            self.store = Store(lambda uid: setattr(self, "dirty", True))
-            await list_all(self.client, self.store, SETTINGS)
+            self.cache = Cache(lambda uid: setattr(self, "dirty", True))
+            await list_all(self.client, self.cache, SETTINGS)
         if self.dirty or (self.wake_at is not None and self.wake_at <= self.server.now):
-            reconciler = Reconciler(self.client, self.store, SETTINGS, lambda *_: None, lambda: self.server.now)
+            reconciler = Reconciler(self.client, self.cache, SETTINGS, lambda *_: None, lambda: self.server.now)
             self.dirty = False
             try:
                 self.wake_at = await reconciler.reconcile(UID)
             except ApiError:
                 self.dirty = True
             except Killed:
-                self.store, self.kills = None, self.kills + 1
+                self.cache, self.kills = None, self.kills + 1
 
     async def play(self, steps):
         for _ in range(steps):
@@ -250,8 +250,8 @@ class AgentStory(Story):
         if number <= MAX_RESTARTS_LISTED:
             ledger = self.ledgers[gang_of(pod)] = Ledger(restarts=number, counted=number, faults=faults)
             self.most_in_place = max(self.most_in_place, number)
-            if self.store and self.dice.random() < 0.5:
-                self.store.heartbeats[UID] = Heartbeat(job=UID, generation=told["generation"], ledger=ledger)
+            if self.cache and self.dice.random() < 0.5:
+                self.cache.heartbeats[UID] = Heartbeat(job=UID, generation=told["generation"], ledger=ledger)
                 self.dirty = True
 
 
@@ -274,6 +274,6 @@ def test_never_a_pod_too_many_a_fault_counted_twice_or_an_ended_job_revived(kind
         assert any(story.successors for story in stories)
         assert seen >= set(itertools.pairwise(["RUNNING", "REPLACING", "RUNNING", "FINISHING", "CLOSED"]))
         for story in stories:
-            last = story.ledgers.get(group_name(job := Job.parse(story.server.job), job.status.gang))
+            last = story.ledgers.get(group_name(job := TrainingJob.parse(story.server.job), job.status.gang))
             if last and story.status["phase"] == "Succeeded":
                 assert story.status["restartsByReason"]["Stalled"] == last.restarts, "a restart in place was missed"

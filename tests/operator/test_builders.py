@@ -15,14 +15,14 @@ from kubetrain.api.errors import FieldError
 from kubetrain.api.status import Gang
 from kubetrain_operator.builders.network import build_service
 from kubetrain_operator.builders.pod import build_pod
-from kubetrain_operator.model.job import Job
+from kubetrain_operator.model.job import TrainingJob
 from tests.operator.world import COMMAND, SETTINGS, TASK, World, job_body
 
 GANG = Gang(generation=1, replicas=2, fingerprint="")
 
 
 def pod_for(spec, settings=SETTINGS, **metadata):
-    return build_pod(Job.parse(job_body(spec, **metadata)), GANG, 1, "image", settings)
+    return build_pod(TrainingJob.parse(job_body(spec, **metadata)), GANG, 1, "image", settings)
 
 
 def trainer_for(spec):
@@ -41,7 +41,7 @@ def mounted_at(pod, path):
 
 @pytest.mark.parametrize("name", ["a", "7", "a.b.c", "x" * 63, "1" * 63, "x" * 43 + "-" + "y" * 19])
 def test_any_job_name_gives_dns_labels(name):
-    job = Job.parse(job_body({**TASK, "replicas": 1024}, name=name))
+    job = TrainingJob.parse(job_body({**TASK, "replicas": 1024}, name=name))
     pod = build_pod(job, Gang(generation=9_999_999, replicas=1024, fingerprint=""), 1023, "image", SETTINGS)
     assert pod["spec"]["subdomain"] == build_service(job)["metadata"]["name"]
     for label in (pod["metadata"]["name"], pod["spec"]["hostname"], pod["spec"]["subdomain"]):

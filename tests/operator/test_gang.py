@@ -9,7 +9,7 @@ import kubetrain_operator
 from kubetrain.api.codec import encode
 from kubetrain.api.status import Gang, Tally
 from kubetrain_operator.builders.names import pod_names
-from kubetrain_operator.model.job import Job
+from kubetrain_operator.model.job import TrainingJob
 from kubetrain_operator.model.pod import Pod
 from kubetrain_operator.model.text import format_time
 from kubetrain_operator.plan import gang
@@ -37,7 +37,7 @@ EACH_STATE = [CREATING, STARTING, RUNNING, REPLACING, FINISHING, CLOSED]
 
 def scene_of(stored, replicas=(), *, old_pod_runs=False):
     """These replicas have a pod on a node."""
-    job = Job.parse({**job_body(TASK), "status": {"gang": stored} if stored else {}})
+    job = TrainingJob.parse({**job_body(TASK), "status": {"gang": stored} if stored else {}})
     names = [pod_names(job, job.status.gang)[replica] for replica in replicas] + ["retired"] * old_pod_runs
     pods = [Pod(namespace="default", name=name, uid=name, version=1, owner=UID, node="node") for name in names]
     return Scene(job=job, pods=pods, now=START, settings=SETTINGS)

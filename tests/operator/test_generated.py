@@ -14,7 +14,7 @@ from hack.generate import CHART, REPO, generated_files, install_text
 from kubetrain.api.codec import decode
 from kubetrain.api.enums import AMPType
 from kubetrain.api.fields import About, described
-from kubetrain_operator.model.settings import Settings
+from kubetrain_operator.model.settings import OperatorSettings
 from kubetrain_operator.schema.shapes import schema_of
 
 DIGEST = "sha256:" + "a" * 64
@@ -65,7 +65,7 @@ def test_both_images_take_a_registry_a_digest_and_pull_secrets(helm):
     (pod,) = [item["spec"]["template"]["spec"] for item in objects if item["kind"] == "Deployment"]
     assert pod["containers"][0]["image"] == f"registry.example.com/ml/kubetrain-operator@{DIGEST}"
     assert pod["imagePullSecrets"] == [{"name": "pull"}]
-    settings = decode(Settings, json.loads(pod["containers"][0]["env"][0]["value"]))
+    settings = decode(OperatorSettings, json.loads(pod["containers"][0]["env"][0]["value"]))
     assert settings.trainer_image == "registry.example.com/ml/kubetrain-trainer:v2"
     assert (settings.trainer_pull_secrets, settings.network_policy_peers) == ([{"name": "pull"}], None)
 

@@ -6,7 +6,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from kubetrain.api.enums import TrainerState
 from kubetrain.api.heartbeat import Fault, Progress
 from kubetrain.api.status import Goodput
-from kubetrain_operator.model.job import Job
+from kubetrain_operator.model.job import TrainingJob
 from kubetrain_operator.runtime.metrics import JobMetrics
 from tests.operator.world import COMMAND, TASK, World, set_condition
 
@@ -22,7 +22,7 @@ def report(world, after, *arguments):
 
 
 def scrape(world, after=0):
-    text = generate_latest(JobMetrics([Job.parse(world.body)], world.now + after)).decode()
+    text = generate_latest(JobMetrics([TrainingJob.parse(world.body)], world.now + after)).decode()
     samples = [sample for family in text_string_to_metric_families(text) for sample in family.samples]
     assert all((s.labels.pop("namespace"), s.labels.pop("trainingjob")) == ("default", "job") for s in samples)
     return {(sample.name.removeprefix("kubetrain_"), *sample.labels.values()): sample.value for sample in samples}

@@ -1,4 +1,4 @@
-"""The queue, the store, the heartbeat reader and the probes."""
+"""The queue, the cache, the heartbeat reader and the probes."""
 
 import asyncio
 import time
@@ -6,10 +6,10 @@ import time
 import pytest
 
 from kubetrain.api.heartbeat import Heartbeat
+from kubetrain_operator.runtime.cache import Cache
 from kubetrain_operator.runtime.heartbeats import fetch, new_session
 from kubetrain_operator.runtime.queue import PROGRESS_PER_SECOND, Queue
 from kubetrain_operator.runtime.server import WATCH_PATIENCE, why_not_alive
-from kubetrain_operator.runtime.store import Store
 from tests.operator.world import TASK, World, job_body
 
 
@@ -82,34 +82,34 @@ def test_in_a_backlog_jobs_that_are_starting_give_way():
     assert calls == ["failed", "new", "starting"]
 
 
-def test_the_store_takes_no_old_news_and_no_pod_from_another_namespace():
-    store, (pod, stranger) = Store(lambda uid: None), World(TASK).pods
-    store.put("TrainingJob", job_body({**TASK, "replicas": 5}, resourceVersion="10"))
-    store.put("TrainingJob", job_body(TASK, resourceVersion="9", generation=0))
+def test_the_cache_takes_no_old_news_and_no_pod_from_another_namespace():
+    cache, (pod, stranger) = Cache(lambda uid: None), World(TASK).pods
+    cache.put("TrainingJob", job_body({**TASK, "replicas": 5}, resourceVersion="10"))
+    cache.put("TrainingJob", job_body(TASK, resourceVersion="9", generation=0))
     stranger["metadata"]["namespace"] = "elsewhere"
-    store.put("Pod", stranger)
-    store.remove("Pod", pod)
-    store.put("Pod", pod)  # The answer to its creation, overtaken by the news of its deletion.
-    (job,) = store.jobs.values()
+    cache.put("Pod", stranger)
+    cache.remove("Pod", pod)
+    cache.put("Pod", pod)  # The answer to its creation, overtaken by the news of its deletion.
+    (job,) = cache.jobs.values()
     assert job.spec.replicas == 5
-    assert [pod.gone for pod in store.pods_of(job)] == [True]
+    assert [pod.gone for pod in cache.pods_of(job)] == [True]
 
 
 def test_a_list_removes_what_vanished_unseen_but_not_what_is_newer_than_itself():
-    store = Store(lambda uid: None)
+    cache = Cache(lambda uid: None)
     for version in ("5", "15"):
-        store.put("TrainingJob", job_body(TASK, uid=version, resourceVersion=version))
-    store.keep_only("TrainingJob", None, set(), version=10)
-    assert list(store.jobs) == ["15"]
+        cache.put("TrainingJob", job_body(TASK, uid=version, resourceVersion=version))
+    cache.keep_only("TrainingJob", None, set(), version=10)
+    assert list(cache.jobs) == ["15"]
 
 
 def test_the_operator_is_not_alive_while_a_watch_never_echoes_its_writes():
-    store, later = Store(lambda uid: None), time.monotonic() + 2 * WATCH_PATIENCE
-    store.put("TrainingJob", job_body(TASK))
-    assert why_not_alive(store, time.monotonic()) is None
-    assert "TrainingJob" in why_not_alive(store, later)
-    store.put("TrainingJob", job_body(TASK), watched=True)
-    assert why_not_alive(store, later) is None
+    cache, later = Cache(lambda uid: None), time.monotonic() + 2 * WATCH_PATIENCE
+    cache.put("TrainingJob", job_body(TASK))
+    assert why_not_alive(cache, time.monotonic()) is None
+    assert "TrainingJob" in why_not_alive(cache, later)
+    cache.put("TrainingJob", job_body(TASK), watched=True)
+    assert why_not_alive(cache, later) is None
 
 
 OK = b"HTTP/1.1 200 OK\r\n\r\n"

@@ -7,9 +7,9 @@ from typing import Any
 from kubetrain.api.codec import encode
 from kubetrain.api.heartbeat import Heartbeat
 from kubetrain_operator.builders.names import pod_names
-from kubetrain_operator.model.job import Job
+from kubetrain_operator.model.job import TrainingJob
 from kubetrain_operator.model.pod import Pod
-from kubetrain_operator.model.settings import Settings
+from kubetrain_operator.model.settings import OperatorSettings
 from kubetrain_operator.model.text import format_time
 from kubetrain_operator.plan.actions import Announce, Create, Delete, DeleteJob, Halt
 from kubetrain_operator.plan.planner import plan
@@ -18,7 +18,7 @@ from kubetrain_operator.plan.scene import Refusal, Scene
 Body = dict[str, Any]
 START = 1_800_000_000.0
 UID = "job-uid"
-SETTINGS = Settings(namespace="kubetrain-system", trainer_image="example.com/trainer:1")
+SETTINGS = OperatorSettings(namespace="kubetrain-system", trainer_image="example.com/trainer:1")
 TASK = {"task": "a:B", "epochs": 1, "replicas": 2, "output": "pvc://runs/x"}
 COMMAND = {"command": ["train"], "replicas": 2}
 
@@ -77,7 +77,7 @@ def request_deletion(pod: Body, now: float, grace: int = 120) -> None:
 class World:
     """One job, with an operator that sees everything at once. Deleted pods stay until `reap`."""
 
-    def __init__(self, spec: Body, settings: Settings = SETTINGS, **metadata: object) -> None:
+    def __init__(self, spec: Body, settings: OperatorSettings = SETTINGS, **metadata: object) -> None:
         self.body, self.settings, self.now = job_body(dict(spec), **metadata), settings, START
         self.all_pods: dict[str, Body] = {}
         self.heartbeat: Heartbeat | None = None
@@ -91,7 +91,7 @@ class World:
     @property
     def pods(self) -> list[Body]:
         """The members that exist, by replica."""
-        names = pod_names(Job.parse(self.body), self.status.gang)
+        names = pod_names(TrainingJob.parse(self.body), self.status.gang)
         return [self.all_pods[name] for name in names if name in self.all_pods]
 
     @property
@@ -103,7 +103,7 @@ class World:
         """Let time pass, then plan and act until there is nothing more to do."""
         self.now += seconds
         for _ in range(100):
-            job, pods = Job.parse(self.body), [Pod.parse(pod) for pod in self.all_pods.values()]
+            job, pods = TrainingJob.parse(self.body), [Pod.parse(pod) for pod in self.all_pods.values()]
             scene = Scene(job=job, pods=pods, now=self.now, settings=self.settings, heartbeat=self.heartbeat)
             decided = plan(replace(scene, refusal=self.refusal, frozen=self.frozen))
             self.status, self.wake_at, self.refusal = decided.status, decided.wake_at, None

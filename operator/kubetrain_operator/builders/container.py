@@ -1,20 +1,29 @@
 """The container that trains."""
 
+import math
 import re
 from typing import Any
 
 from kubetrain.api.assignment import AGENT_PORT, OUTPUT_VARIABLE, rewrite_word, torchrun_variables
+from kubetrain.api.fields import MAX_INT32
 from kubetrain.api.folders import CLAIMS_FOLDER, HOME_FOLDER
 from kubetrain.api.location import CLAIMS_VARIABLE, resolve
 from kubetrain.api.names import TRAINER_CONTAINER
 from kubetrain.api.spec import Spec
+from kubetrain.api.spec.lifecycle import seconds_in
 from kubetrain_operator.builders.accelerators import device_variables, resources_of
 from kubetrain_operator.builders.merge import merge
 from kubetrain_operator.builders.names import host_name, service_name
-from kubetrain_operator.model.job import Job
+from kubetrain_operator.model.job import TrainingJob
+
+_SHORTEST_SILENCE = 10  # A busy node can keep a healthy agent from answering for a few seconds.
+_PROBES = 5
+# A frozen process does not act on SIGTERM. The kubelet goes by this only if another container keeps the pod alive.
+_FROZEN_GRACE_SECONDS = 1
+_STARTUP_PERIOD = 2
 
 
-def build_trainer(job: Job, replica: int, image: str) -> dict[str, Any]:
+def build_trainer(job: TrainingJob, replica: int, image: str) -> dict[str, Any]:
     spec = job.spec
     variables = {
         "HOME": HOME_FOLDER,
@@ -67,3 +76,27 @@ def _escaped(text: str) -> str:
 def _cores(quantity: object) -> float | None:
     match = re.fullmatch(r"([0-9]{0,6}\.?[0-9]{1,9})(m?)", str(quantity))
     return float(match[1]) / (1000 if match[2] else 1) if match else None
+
+
+def add_probes(spec: Spec, trainer: dict[str, Any]) -> None:
+    """Has the kubelet end a pod whose agent is frozen. Probes that the pod template sets are left as they are."""
+    if not spec.has_agent or "livenessProbe" in trainer:
+        return
+    policy = spec.failure_policy
+    period = math.ceil(max(_SHORTEST_SILENCE, seconds_in(policy.stall_timeout)) / _PROBES)
+    trainer["livenessProbe"] = {
+        "httpGet": {"path": "/heartbeat", "port": AGENT_PORT},
+        "periodSeconds": period,
+        "timeoutSeconds": period,
+        "failureThreshold": _PROBES,
+        "terminationGracePeriodSeconds": _FROZEN_GRACE_SECONDS,
+    }
+    # It holds the other probe back until the port is open, which the kernel confirms for a frozen agent too.
+    startup = {
+        "tcpSocket": {"port": AGENT_PORT},
+        "initialDelaySeconds": _STARTUP_PERIOD,
+        "periodSeconds": _STARTUP_PERIOD,
+        "failureThreshold": min(max(60, seconds_in(policy.startup_timeout)) // _STARTUP_PERIOD, MAX_INT32),
+        "terminationGracePeriodSeconds": _FROZEN_GRACE_SECONDS,
+    }
+    trainer.setdefault("startupProbe", startup)

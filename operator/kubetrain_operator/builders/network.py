@@ -5,10 +5,10 @@ from typing import Any
 from kubetrain.api.assignment import AGENT_PORT
 from kubetrain.api.names import JOB_LABEL
 from kubetrain_operator.builders.names import child_metadata, service_name
-from kubetrain_operator.model.job import Job
+from kubetrain_operator.model.job import TrainingJob
 
 
-def build_service(job: Job) -> dict[str, Any]:
+def build_service(job: TrainingJob) -> dict[str, Any]:
     return {
         "apiVersion": "v1",
         "kind": "Service",
@@ -18,7 +18,7 @@ def build_service(job: Job) -> dict[str, Any]:
     }
 
 
-def build_network_policy(job: Job, readers: list[dict[str, Any]]) -> dict[str, Any]:
+def build_network_policy(job: TrainingJob, readers: list[dict[str, Any]]) -> dict[str, Any]:
     """The job's pods reach each other on any port. `readers` reach the agent's port, and nobody else gets in."""
     own_pods = {"podSelector": {"matchLabels": {JOB_LABEL: job.name}}}
     return {

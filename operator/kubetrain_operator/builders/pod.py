@@ -15,18 +15,16 @@ from kubetrain.api.names import (
     TRAINER_CONTAINER,
 )
 from kubetrain.api.status import Gang
-from kubetrain_operator.builders import kueue
 from kubetrain_operator.builders.accelerators import device_placement
-from kubetrain_operator.builders.container import add_command, build_trainer
-from kubetrain_operator.builders.membership import membership_text
+from kubetrain_operator.builders.container import add_command, add_probes, build_trainer
+from kubetrain_operator.builders.membership import KUEUE_GROUP_LABEL, kueue_annotations, membership_text
 from kubetrain_operator.builders.merge import merge
 from kubetrain_operator.builders.names import child_metadata, group_name, host_name, pod_names, service_name
-from kubetrain_operator.builders.probes import add_probes
 from kubetrain_operator.builders.runtime import add_code
 from kubetrain_operator.builders.security import restrict
 from kubetrain_operator.builders.storage import add_storage
-from kubetrain_operator.model.job import Job
-from kubetrain_operator.model.settings import Settings
+from kubetrain_operator.model.job import TrainingJob
+from kubetrain_operator.model.settings import OperatorSettings
 
 _TEMPLATE = ("spec", "podTemplate")
 _NODE_PATIENCE = 30  # Seconds that a pod stays on a node that is down. Kubernetes' own default is 300.
@@ -35,7 +33,7 @@ _MESSAGE_BYTES_IN_A_POD = 12 * 1024  # The kubelet shares them out among the ter
 _TRACKING_LABELS = ("app.kubernetes.io/instance", "app.kubernetes.io/managed-by", "applyset.", "argocd.argoproj.io/")
 
 
-def build_pod(job: Job, gang: Gang, replica: int, image: str, settings: Settings) -> dict[str, Any]:
+def build_pod(job: TrainingJob, gang: Gang, replica: int, image: str, settings: OperatorSettings) -> dict[str, Any]:
     """The trainer is the first container. Raises FieldError where the pod fields make no sense."""
     _check_template(job.spec.pod_template)
     labels = {key: value for key, value in job.labels.items() if not key.startswith(_TRACKING_LABELS)}
@@ -73,7 +71,7 @@ def _check_template(template: dict[str, Any]) -> None:
         raise FieldError((*_TEMPLATE, "spec", "restartPolicy"), "remove it, and set failurePolicy.maxRestarts.")
 
 
-def _base_spec(job: Job, replica: int, image: str, settings: Settings) -> dict[str, Any]:
+def _base_spec(job: TrainingJob, replica: int, image: str, settings: OperatorSettings) -> dict[str, Any]:
     spec, trainer = job.spec, build_trainer(job, replica, image)
     if not spec.image and settings.trainer_pull_policy:
         trainer["imagePullPolicy"] = settings.trainer_pull_policy
@@ -107,7 +105,7 @@ def _tolerate_briefly_a_node_that_is_down(pod: dict[str, Any]) -> None:
     ]
 
 
-def _assignment(job: Job, replica: int, pod: dict[str, Any]) -> Assignment:
+def _assignment(job: TrainingJob, replica: int, pod: dict[str, Any]) -> Assignment:
     share = _MESSAGE_BYTES_IN_A_POD // len(pod["containers"] + pod.get("initContainers", []))
     return Assignment(
         job=job.uid,
@@ -120,7 +118,7 @@ def _assignment(job: Job, replica: int, pod: dict[str, Any]) -> Assignment:
     )
 
 
-def _metadata(job: Job, gang: Gang, assignment: Assignment, written: dict[str, Any]) -> dict[str, Any]:
+def _metadata(job: TrainingJob, gang: Gang, assignment: Assignment, written: dict[str, Any]) -> dict[str, Any]:
     """Of the template's metadata only labels and annotations count, and never in place of ours."""
     replica = assignment.replica
     labels = {**written.get("labels", {}), JOB_LABEL: job.name, REPLICA_LABEL: str(replica)}
@@ -128,6 +126,6 @@ def _metadata(job: Job, gang: Gang, assignment: Assignment, written: dict[str, A
     annotations[ASSIGNMENT_ANNOTATION] = json.dumps(encode(assignment))
     annotations[MEMBERSHIP_ANNOTATION] = membership_text(job, gang, None)
     # Also with no queue label: Kueue may add its default queue, and would then admit the pods one by one.
-    labels[kueue.GROUP_LABEL] = group_name(job, gang)
-    annotations.update(kueue.group_annotations(gang))
+    labels[KUEUE_GROUP_LABEL] = group_name(job, gang)
+    annotations.update(kueue_annotations(gang))
     return {**child_metadata(job, pod_names(job, gang)[replica]), "labels": labels, "annotations": annotations}

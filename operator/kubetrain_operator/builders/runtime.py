@@ -9,8 +9,8 @@ from kubetrain.api.folders import AGENT_FOLDER, RUNTIME_FOLDER, SOURCE_FOLDER, W
 from kubetrain.api.names import PIP_CONTAINER, RUNTIME_CONTAINER
 from kubetrain.api.spec.workload import Source
 from kubetrain_operator.builders.merge import merge
-from kubetrain_operator.model.job import Job
-from kubetrain_operator.model.settings import Settings
+from kubetrain_operator.model.job import TrainingJob
+from kubetrain_operator.model.settings import OperatorSettings
 
 _INSTALLED = ["python3", "-m", "kubetrain.boot"]
 _BROUGHT = [f"{RUNTIME_FOLDER}/busybox", "sh", f"{RUNTIME_FOLDER}/start.sh"]
@@ -19,7 +19,7 @@ _SOURCE_MOUNT = {"name": "kubetrain-source", "mountPath": SOURCE_FOLDER}
 _PROXIES = ("http_proxy", "https_proxy", "all_proxy", "no_proxy")
 
 
-def add_code(job: Job, pod: dict[str, Any], trainer: dict[str, Any], settings: Settings) -> list[str]:
+def add_code(job: TrainingJob, pod: dict[str, Any], trainer: dict[str, Any], settings: OperatorSettings) -> list[str]:
     """Complete a merged pod that has its volumes. Returns the words that run `kubetrain.boot` in it."""
     spec, source_mounts = job.spec, []
     if spec.source:
@@ -50,7 +50,7 @@ def _source_volume(source: Source) -> dict[str, Any] | None:
 
 
 def _runtime_container(
-    job: Job, trainer: dict[str, Any], source_mounts: list[dict[str, str]], settings: Settings
+    job: TrainingJob, trainer: dict[str, Any], source_mounts: list[dict[str, str]], settings: OperatorSettings
 ) -> dict[str, Any]:
     wanted = (AGENT_FOLDER, WORK_FOLDER)
     mounts = [mount for mount in trainer["volumeMounts"] if str(mount["mountPath"]).rstrip("/") in wanted]

@@ -20,7 +20,7 @@ _POD_KEYS = [camel_case(field.name) for field in fields(PodFields)]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Job:
+class TrainingJob:
     namespace: str
     name: str
     uid: str
@@ -53,14 +53,14 @@ class Job:
         return None
 
     @staticmethod
-    def parse(body: dict[str, Any], earlier: "Job | None" = None) -> "Job":
+    def parse(body: dict[str, Any], earlier: "TrainingJob | None" = None) -> "TrainingJob":
         """`earlier` is an older version of the same job, whose spec need not be read again unless it has changed."""
         metadata, written = body["metadata"], body.get("spec", {})
         unchanged = earlier and earlier.generation == metadata["generation"]
         spec, problem = (earlier.spec, earlier.problem) if earlier and unchanged else _read_spec(written)
         # Hashed as written, so that a new default or field in a later operator does not restart running jobs.
         pod_fields = json.dumps({key: written[key] for key in _POD_KEYS if key in written}, sort_keys=True)
-        return Job(
+        return TrainingJob(
             namespace=metadata["namespace"],
             name=metadata["name"],
             uid=metadata["uid"],

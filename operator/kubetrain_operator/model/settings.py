@@ -7,7 +7,7 @@ SETTINGS_VARIABLE = "KUBETRAIN_OPERATOR_SETTINGS"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
+class OperatorSettings:
     namespace: str  # The operator's own.
     lease: str = "kubetrain"
     watch_namespaces: list[str] = field(default_factory=list)  # Empty: all.

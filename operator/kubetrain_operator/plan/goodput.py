@@ -5,7 +5,7 @@ from dataclasses import replace
 from kubetrain.api.enums import TrainerState
 from kubetrain.api.status import GangState, Goodput, Phase, Stopwatch
 from kubetrain_operator.model import reasons
-from kubetrain_operator.model.job import Job
+from kubetrain_operator.model.job import TrainingJob
 from kubetrain_operator.model.text import format_time, parse_time
 from kubetrain_operator.plan.gang import note_recovering_time, note_saving_time
 from kubetrain_operator.plan.observe import latest_heartbeat, shows_training
@@ -61,14 +61,14 @@ def account_for_time(scene: Scene, *, restarted: bool) -> Scene:
     )
 
 
-def seconds_by_activity(job: Job, now: float) -> dict[str, float]:
+def seconds_by_activity(job: TrainingJob, now: float) -> dict[str, float]:
     """Up to now. For a task that runs, up to its last heartbeat: only the next can tell what it has done since."""
     watch = job.status.stopwatch
     unknown = job.spec.task and watch and watch.activity == "running"
     return _with_open_interval(job, None if unknown else now)
 
 
-def _with_open_interval(job: Job, now: float | None) -> dict[str, float]:
+def _with_open_interval(job: TrainingJob, now: float | None) -> dict[str, float]:
     seconds = {name.removesuffix("_seconds"): value for name, value in vars(job.status.goodput or Goodput()).items()}
     watch = job.status.stopwatch
     if now is not None and watch and watch.activity:

@@ -8,9 +8,9 @@ from typing import Any
 from kubetrain.api.heartbeat import Heartbeat
 from kubetrain.api.status import Gang, Status
 from kubetrain_operator.builders.names import pod_names
-from kubetrain_operator.model.job import Job
+from kubetrain_operator.model.job import TrainingJob
 from kubetrain_operator.model.pod import Pod, Why
-from kubetrain_operator.model.settings import Settings
+from kubetrain_operator.model.settings import OperatorSettings
 
 
 @dataclass(frozen=True)
@@ -23,10 +23,10 @@ class Refusal:
 
 @dataclass(frozen=True, kw_only=True)
 class Scene:
-    job: Job
+    job: TrainingJob
     pods: list[Pod]  # Of all generations.
     now: float
-    settings: Settings
+    settings: OperatorSettings
     heartbeat: Heartbeat | None = None  # The latest from replica 0, of whichever generation.
     complaints: Mapping[str, Why] = field(default_factory=dict)  # The kubelet's latest warning, by pod UID.
     frozen: frozenset[str] = frozenset()  # The UIDs of pods that the kubelet ended because a probe failed.

@@ -1,41 +1,41 @@
 """Carries out one action of a plan. Each write names the UID that it is meant for."""
 
 from kubetrain.api.names import KIND, MEMBERSHIP_ANNOTATION
-from kubetrain_operator.model.job import Job
+from kubetrain_operator.model.job import TrainingJob
 from kubetrain_operator.model.pod import REMINDER_ANNOTATION, Pod
 from kubetrain_operator.model.text import clip
 from kubetrain_operator.plan.actions import Action, Announce, Create, Delete, DeleteJob, Halt
 from kubetrain_operator.plan.scene import Refusal
+from kubetrain_operator.runtime.cache import Cache
 from kubetrain_operator.runtime.client import ApiError, Body, Client, get, path_of
-from kubetrain_operator.runtime.store import Store
 
 _POLICY_WORDS = ("admission webhook", "ValidatingAdmissionPolicy")
 
 
-async def apply(client: Client, store: Store, job: Job, action: Action) -> Refusal | None:
+async def apply(client: Client, cache: Cache, job: TrainingJob, action: Action) -> Refusal | None:
     match action:
         case Create(body):
-            return await _create(client, store, job, body)
+            return await _create(client, cache, job, body)
         case Announce(pod, membership, reminder):
             annotations = {MEMBERSHIP_ANNOTATION: membership, **({REMINDER_ANNOTATION: reminder} if reminder else {})}
             metadata = {"uid": pod.uid, "annotations": annotations}
-            await _change(client, store, pod, "PATCH", {"metadata": metadata})
+            await _change(client, cache, pod, "PATCH", {"metadata": metadata})
         case Halt(pod):
             await _change(
-                client, store, pod, "PATCH", {"metadata": {"uid": pod.uid}, "spec": {"activeDeadlineSeconds": 1}}
+                client, cache, pod, "PATCH", {"metadata": {"uid": pod.uid}, "spec": {"activeDeadlineSeconds": 1}}
             )
         case Delete(pod, force):
             options = {"preconditions": {"uid": pod.uid}, **({"gracePeriodSeconds": 0} if force else {})}
-            await _change(client, store, pod, "DELETE", options)
+            await _change(client, cache, pod, "DELETE", options)
         case DeleteJob():
             # With the version, a time to live that was raised a moment ago still holds.
             unchanged = {"uid": job.uid, "resourceVersion": str(job.version)}
             await client.request("DELETE", path_of(KIND, job.namespace, job.name), {"preconditions": unchanged})
-            store.forget_job(job.uid)
+            cache.forget_job(job.uid)
     return None
 
 
-async def _create(client: Client, store: Store, job: Job, body: Body) -> Refusal | None:
+async def _create(client: Client, cache: Cache, job: TrainingJob, body: Body) -> Refusal | None:
     kind, name = body["kind"], body["metadata"]["name"]
     try:
         # Strict, or a misspelt field in a pod template would be dropped without a word.
@@ -48,20 +48,20 @@ async def _create(client: Client, store: Store, job: Job, body: Body) -> Refusal
             return Refusal(clip(error.message, 2000), final=invalid and kind == "Pod")
         if error.code != 409:
             if kind == "Pod" and not 400 <= error.code < 500:  # It may have been made all the same.
-                store.accounted_for.pop(job.uid, None)
+                cache.accounted_for.pop(job.uid, None)
             raise
         created = await get(client, kind, job.namespace, name) if kind == "Pod" else None
         if kind == "Pod" and (created is None or Pod.parse(created).owner != job.uid):
             return Refusal(error.message, final=False)
     if created and kind == "Pod":
-        store.put(kind, created)
+        cache.put(kind, created)
     return None
 
 
-async def _change(client: Client, store: Store, pod: Pod, method: str, body: Body) -> None:
+async def _change(client: Client, cache: Cache, pod: Pod, method: str, body: Body) -> None:
     try:
-        store.put("Pod", await client.request(method, path_of("Pod", pod.namespace, pod.name), body))
+        cache.put("Pod", await client.request(method, path_of("Pod", pod.namespace, pod.name), body))
     except ApiError as error:
         if error.code != 404:
             raise
-        store.forget_pod(pod)
+        cache.forget_pod(pod)

@@ -9,8 +9,8 @@ from collections.abc import Iterable, Iterator
 from kubetrain.api.names import TRAINER_CONTAINER
 from kubetrain_operator.model.pod import Pod, Why
 from kubetrain_operator.model.text import parse_time
+from kubetrain_operator.runtime.cache import Cache
 from kubetrain_operator.runtime.client import ApiError, Client, path_of
-from kubetrain_operator.runtime.store import Store
 
 log = logging.getLogger(__name__)
 _TICK = 0.5  # One pod each time, however many wait, since the API server scans all events to answer.
@@ -19,13 +19,13 @@ _SIGNALLED = (137, 143)
 _STALE_AFTER = 150  # The kubelet repeats a warning about every two minutes while its cause lasts.
 
 
-async def poll_complaints(client: Client, store: Store) -> None:
+async def poll_complaints(client: Client, cache: Cache) -> None:
     asked_at: dict[str, float] = {}
     while True:
         await asyncio.sleep(_TICK)
-        pods, now = {pod.uid: pod for pod in _slow_starters(store)}, time.monotonic()
+        pods, now = {pod.uid: pod for pod in _slow_starters(cache)}, time.monotonic()
         asked_at = {uid: asked_at.get(uid, now) for uid in pods}
-        store.complaints = {uid: why for uid, why in store.complaints.items() if uid in pods}
+        cache.complaints = {uid: why for uid, why in cache.complaints.items() if uid in pods}
         uid = min(asked_at, key=asked_at.__getitem__, default=None)
         if uid is None or now - asked_at[uid] < _INTERVAL:
             continue
@@ -35,16 +35,16 @@ async def poll_complaints(client: Client, store: Store) -> None:
         except ApiError as error:
             log.info("cannot read events: %s", error)
             continue
-        if store.complaints.pop(uid, None) != why:
-            store.changed(str(pods[uid].owner))
+        if cache.complaints.pop(uid, None) != why:
+            cache.changed(str(pods[uid].owner))
         if why:
-            store.complaints[uid] = why
+            cache.complaints[uid] = why
 
 
-def _slow_starters(store: Store) -> Iterator[Pod]:
-    for job in store.jobs.values():
+def _slow_starters(cache: Cache) -> Iterator[Pod]:
+    for job in cache.jobs.values():
         if job.starting:
-            yield from (pod for pod in store.pods_of(job) if pod.being_set_up)
+            yield from (pod for pod in cache.pods_of(job) if pod.being_set_up)
 
 
 async def ended_by_probe(client: Client, pods: Iterable[Pod | None]) -> frozenset[str]:

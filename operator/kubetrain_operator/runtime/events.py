@@ -8,7 +8,7 @@ import time
 from kubetrain.api.names import API_VERSION, KIND
 from kubetrain.api.status import Phase, Status
 from kubetrain_operator.model import reasons
-from kubetrain_operator.model.job import Job
+from kubetrain_operator.model.job import TrainingJob
 from kubetrain_operator.model.text import clip, format_time
 from kubetrain_operator.plan.outcomes import story_of
 from kubetrain_operator.runtime.client import ApiError, Body, Client, path_of
@@ -23,7 +23,7 @@ class Events:
         self._client = client
         self._line: asyncio.Queue[Body] = asyncio.Queue(maxsize=4096)
 
-    def post_changes(self, job: Job, after: Status) -> None:
+    def post_changes(self, job: TrainingJob, after: Status) -> None:
         before = job.status
         known = {(failure.time, failure.pod, failure.in_place) for failure in before.failures}
         new = [failure for failure in after.failures if (failure.time, failure.pod, failure.in_place) not in known]
@@ -35,7 +35,7 @@ class Events:
             reason, kind = after.reason or after.phase.value, "Normal" if after.reason in _ORDINARY else "Warning"
             self._post(job, after.phase, reason, after.message or _SENTENCES.get(after.phase, reason), kind)
 
-    def _post(self, job: Job, phase: Phase, reason: str, message: str, kind: str) -> None:
+    def _post(self, job: TrainingJob, phase: Phase, reason: str, message: str, kind: str) -> None:
         message = clip(message, 1000)
         log.info("%s/%s: %s, %s: %r", job.namespace, job.name, phase.value, reason, message[:200])
         about = {"apiVersion": API_VERSION, "kind": KIND, "namespace": job.namespace, "name": job.name, "uid": job.uid}

@@ -11,10 +11,10 @@ from kubetrain.api.enums import TrainerState
 from kubetrain.api.heartbeat import MAX_BYTES, Heartbeat
 from kubetrain.api.status import GangState
 from kubetrain_operator.builders.names import pod_names
-from kubetrain_operator.model.job import Job
+from kubetrain_operator.model.job import TrainingJob
 from kubetrain_operator.plan.observe import shows_training
+from kubetrain_operator.runtime.cache import Cache
 from kubetrain_operator.runtime.queue import PROGRESS_PER_SECOND, Queue
-from kubetrain_operator.runtime.store import Store
 
 _TICK = 0.5
 _INTERVAL = 1.0
@@ -45,13 +45,13 @@ async def fetch(session: aiohttp.ClientSession, ip: str, port: int = AGENT_PORT)
         return None
 
 
-async def poll_heartbeats(store: Store, queue: Queue) -> None:
+async def poll_heartbeats(cache: Cache, queue: Queue) -> None:
     asked_at: dict[str, float] = {}
     in_flight: dict[str, asyncio.Task[None]] = {}
     async with new_session() as session:
         while True:
             await asyncio.sleep(_TICK)
-            leaders, now = list(_leaders(store)), time.monotonic()
+            leaders, now = list(_leaders(cache)), time.monotonic()
             asked_at = {job.uid: asked_at.get(job.uid, float("-inf")) for job, _ in leaders}
             in_flight = {uid: task for uid, task in in_flight.items() if not task.done()}
             idle = sorted((pair for pair in leaders if pair[0].uid not in in_flight), key=lambda p: asked_at[p[0].uid])
@@ -61,27 +61,27 @@ async def poll_heartbeats(store: Store, queue: Queue) -> None:
             # Asking more often than we may write is no use, so jobs that train take turns.
             for job, ip in waiting[:_WAITING_PER_TICK] + training[: int(PROGRESS_PER_SECOND * _TICK)]:
                 asked_at[job.uid] = now
-                in_flight[job.uid] = asyncio.create_task(_ask(session, store, queue, job, ip))
+                in_flight[job.uid] = asyncio.create_task(_ask(session, cache, queue, job, ip))
 
 
-def _awaits_training(job: Job) -> bool:
+def _awaits_training(job: TrainingJob) -> bool:
     return job.status.state != TrainerState.RUNNING
 
 
-def _leaders(store: Store) -> Iterator[tuple[Job, str]]:
-    for job in store.jobs.values():
+def _leaders(cache: Cache) -> Iterator[tuple[TrainingJob, str]]:
+    for job in cache.jobs.values():
         gang = job.status.gang
         if gang and gang.state in (GangState.RUNNING, GangState.REPLACING, GangState.FINISHING):
             name = pod_names(job, gang)[0]
-            yield from ((job, pod.ip) for pod in store.pods_of(job) if pod.name == name and pod.running and pod.ip)
+            yield from ((job, pod.ip) for pod in cache.pods_of(job) if pod.name == name and pod.running and pod.ip)
 
 
-async def _ask(session: aiohttp.ClientSession, store: Store, queue: Queue, job: Job, ip: str) -> None:
+async def _ask(session: aiohttp.ClientSession, cache: Cache, queue: Queue, job: TrainingJob, ip: str) -> None:
     beat, gang = await fetch(session, ip), job.status.gang
     if not beat or not gang or beat.job != job.uid or beat.generation < gang.generation_of(0):
         return  # The address may have passed to another job's pod.
-    if job.uid in store.jobs and store.heartbeats.get(job.uid) != beat:
-        store.heartbeats[job.uid] = beat
+    if job.uid in cache.jobs and cache.heartbeats.get(job.uid) != beat:
+        cache.heartbeats[job.uid] = beat
         changes_state = _awaits_training(job) == shows_training(beat) or beat.state == TrainerState.FINISHED
         if job.spec.has_agent and changes_state:
             queue.add(job.uid)  # It does not wait in line with progress.

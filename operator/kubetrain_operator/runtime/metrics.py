@@ -9,7 +9,7 @@ from prometheus_client.registry import Collector
 from kubetrain.api.enums import DeviceType, TrainerState
 from kubetrain.api.metrics import ITERATIONS, JOB_LABELS, PLANNED, VALUE, MetricInfo
 from kubetrain.api.status import Phase
-from kubetrain_operator.model.job import Job
+from kubetrain_operator.model.job import TrainingJob
 from kubetrain_operator.model.metrics import GPUS, INFO, JOB_METRICS, PHASE, RESTARTS, STATE, TIME
 from kubetrain_operator.plan.blame import RESTART_REASONS
 from kubetrain_operator.plan.goodput import seconds_by_activity
@@ -22,7 +22,7 @@ _FAMILIES: dict[str, type[CounterMetricFamily | GaugeMetricFamily]] = {
 
 @dataclass(frozen=True)
 class JobMetrics(Collector):
-    jobs: list[Job]
+    jobs: list[TrainingJob]
     now: float
 
     def collect(self) -> Iterator[Metric]:
@@ -30,7 +30,7 @@ class JobMetrics(Collector):
             info: _FAMILIES[info.kind](info.name, info.description, labels=(*JOB_LABELS, *info.labels))
             for info in (*JOB_METRICS, VALUE, ITERATIONS, PLANNED)
         }
-        # For a moment after a job is deleted and applied again, the store can hold both.
+        # For a moment after a job is deleted and applied again, the cache can hold both.
         newest = {(job.namespace, job.name): job for job in sorted(self.jobs, key=lambda job: job.version)}
         for key, job in newest.items():
             for info, value, labels in _samples(job, self.now):
@@ -38,7 +38,7 @@ class JobMetrics(Collector):
         yield from families.values()
 
 
-def _samples(job: Job, now: float) -> Iterator[tuple[MetricInfo, float, tuple[str, ...]]]:
+def _samples(job: TrainingJob, now: float) -> Iterator[tuple[MetricInfo, float, tuple[str, ...]]]:
     spec, status = job.spec, job.status
     at_rest = job.ended or status.phase is Phase.SUSPENDED
     yield from ((STATE, status.state == state, (state.value,)) for state in TrainerState)

@@ -8,28 +8,28 @@ from kubetrain.api.codec import encode
 from kubetrain.api.names import API_VERSION, JOB_LABEL, KIND
 from kubetrain.api.status import GangState, Status
 from kubetrain_operator.builders.names import pod_names
-from kubetrain_operator.model.job import Job
-from kubetrain_operator.model.settings import Settings
+from kubetrain_operator.model.job import TrainingJob
+from kubetrain_operator.model.settings import OperatorSettings
 from kubetrain_operator.plan.actions import Create
 from kubetrain_operator.plan.planner import plan
 from kubetrain_operator.plan.scene import Refusal, Scene
 from kubetrain_operator.runtime.apply import apply
+from kubetrain_operator.runtime.cache import Cache
 from kubetrain_operator.runtime.client import ApiError, Client, get, pages, path_of
 from kubetrain_operator.runtime.complaints import ended_by_probe
-from kubetrain_operator.runtime.store import Store
 
 
 @dataclass(frozen=True)
 class Reconciler:
     client: Client
-    store: Store
-    settings: Settings
-    post_changes: Callable[[Job, Status], None]  # Gets the job as it was, and its new status.
+    cache: Cache
+    settings: OperatorSettings
+    post_changes: Callable[[TrainingJob, Status], None]  # Gets the job as it was, and its new status.
     clock: Callable[[], float] = time.time
 
     async def reconcile(self, uid: str, refusal: Refusal | None = None) -> float | None:
         """Returns when to look again, if no event comes first."""
-        job = self.store.jobs.get(uid)
+        job = self.cache.jobs.get(uid)
         if job is None:
             return None
         scene = await self._gather(job, refusal)
@@ -40,23 +40,23 @@ class Reconciler:
             elif any(isinstance(action, Create) for action in decided.actions) and not await self._is_current(job):
                 return None  # No write has vouched for our copy, and pods for a job that has moved on are too many.
             for action in decided.actions:
-                if refused := await apply(self.client, self.store, job, action):
+                if refused := await apply(self.client, self.cache, job, action):
                     return await self.reconcile(uid, refused)  # This backs off, so it creates nothing more.
         except ApiError as error:
             if error.code not in (404, 409) or await self._is_current(job):
                 raise
-            return None  # The store has the newer job now, and has asked for another pass.
+            return None  # The cache has the newer job now, and has asked for another pass.
         return decided.wake_at
 
-    async def _gather(self, job: Job, refusal: Refusal | None) -> Scene:
+    async def _gather(self, job: TrainingJob, refusal: Refusal | None) -> Scene:
         scene = self._scene(job, refusal)
         gang = scene.gang
         if scene.in_doubt and gang.state is GangState.CLOSED and (gang.unmade or not gang.created) and not job.ended:
             # The next generation must not start beside a pod that the watch has yet to tell of.
             async for page in pages(self.client, "Pod", job.namespace, labelSelector=f"{JOB_LABEL}={job.name}"):
                 for item in page["items"]:
-                    self.store.put("Pod", item)
-            self.store.accounted_for[job.uid] = scene.gang.generation
+                    self.cache.put("Pod", item)
+            self.cache.accounted_for[job.uid] = scene.gang.generation
             return self._scene(job, refusal)
         if gang.state in (GangState.CREATING, GangState.CLOSED):
             return scene
@@ -65,42 +65,42 @@ class Reconciler:
         names = pod_names(job, gang) if missing else []
         for replica in missing:
             if body := await get(self.client, "Pod", job.namespace, names[replica]):
-                self.store.put("Pod", body)
+                self.cache.put("Pod", body)
         if missing:
             scene = self._scene(job, refusal)
         frozen = await ended_by_probe(self.client, scene.members) if job.spec.has_agent else None
         return replace(scene, frozen=frozen) if frozen else scene
 
-    def _scene(self, job: Job, refusal: Refusal | None) -> Scene:
+    def _scene(self, job: TrainingJob, refusal: Refusal | None) -> Scene:
         return Scene(
             job=job,
-            pods=self.store.pods_of(job),
-            heartbeat=self.store.heartbeats.get(job.uid),
-            complaints=self.store.complaints,
+            pods=self.cache.pods_of(job),
+            heartbeat=self.cache.heartbeats.get(job.uid),
+            complaints=self.cache.complaints,
             refusal=refusal,
-            in_doubt=self.store.accounted_for.get(job.uid, 0) != _generation(job.status),
+            in_doubt=self.cache.accounted_for.get(job.uid, 0) != _generation(job.status),
             now=self.clock(),
             settings=self.settings,
         )
 
-    async def _write(self, job: Job, status: Status) -> Job:
+    async def _write(self, job: TrainingJob, status: Status) -> TrainingJob:
         if _generation(status) != _generation(job.status):
-            self.store.accounted_for[job.uid] = _generation(status)
+            self.cache.accounted_for[job.uid] = _generation(status)
         metadata = {"name": job.name, "uid": job.uid, "resourceVersion": str(job.version)}
         body = {"apiVersion": API_VERSION, "kind": KIND, "metadata": metadata, "status": encode(status)}
         written = await self.client.request("PUT", path_of(KIND, job.namespace, job.name, "status"), body)
-        self.store.put(KIND, written, notify=False)
+        self.cache.put(KIND, written, notify=False)
         self.post_changes(job, status)
         if _moved_on(job.status, status):
-            self.store.changed(job.uid)
+            self.cache.changed(job.uid)
         return replace(job, status=status, version=int(written["metadata"]["resourceVersion"]))
 
-    async def _is_current(self, job: Job) -> bool:
+    async def _is_current(self, job: TrainingJob) -> bool:
         body = await get(self.client, KIND, job.namespace, job.name)
         if body is None or body["metadata"]["uid"] != job.uid:
-            self.store.forget_job(job.uid)
+            self.cache.forget_job(job.uid)
             return False
-        self.store.put(KIND, body)
+        self.cache.put(KIND, body)
         return int(body["metadata"]["resourceVersion"]) == job.version
 
 

@@ -8,17 +8,17 @@ from aiohttp import web
 from prometheus_client import generate_latest
 
 from kubetrain_operator.runtime import instruments
+from kubetrain_operator.runtime.cache import Cache
 from kubetrain_operator.runtime.lease import DURATION, Lease
 from kubetrain_operator.runtime.metrics import JobMetrics
-from kubetrain_operator.runtime.store import Store
 
 PORT = 8080
 WATCH_PATIENCE = 120
 
 
-def why_not_alive(store: Store, now: float) -> str | None:
+def why_not_alive(cache: Cache, now: float) -> str | None:
     """Each write must come back as an event. A watch that owes one for long is dead, whatever its socket says."""
-    silent = [kind for kind, since in store.ahead_of_watch.items() if now - since > WATCH_PATIENCE]
+    silent = [kind for kind, since in cache.ahead_of_watch.items() if now - since > WATCH_PATIENCE]
     return f"the watch of {silent[0]}s has been silent for {WATCH_PATIENCE} s" if silent else None
 
 
@@ -29,7 +29,7 @@ def why_not_ready(lease: Lease, synced: asyncio.Event, now: float) -> str | None
     return "has not listed the jobs yet" if lease.held and not synced.is_set() else None
 
 
-async def start_server(store: Store, lease: Lease, synced: asyncio.Event) -> web.AppRunner:
+async def start_server(cache: Cache, lease: Lease, synced: asyncio.Event) -> web.AppRunner:
     def probe(problem: Callable[[], str | None]) -> Callable[[web.Request], Awaitable[web.Response]]:
         async def answer(_: web.Request) -> web.Response:
             text = problem()
@@ -39,12 +39,12 @@ async def start_server(store: Store, lease: Lease, synced: asyncio.Event) -> web
 
     async def metrics(_: web.Request) -> web.Response:
         instruments.leader.set(lease.held)
-        jobs = await asyncio.to_thread(generate_latest, JobMetrics(list(store.jobs.values()), time.time()))
+        jobs = await asyncio.to_thread(generate_latest, JobMetrics(list(cache.jobs.values()), time.time()))
         text = generate_latest(instruments.REGISTRY) + jobs
         return web.Response(body=text, headers={"Content-Type": "text/plain; version=0.0.4; charset=utf-8"})
 
     app = web.Application()
-    app.router.add_get("/healthz", probe(lambda: why_not_alive(store, time.monotonic())))
+    app.router.add_get("/healthz", probe(lambda: why_not_alive(cache, time.monotonic())))
     app.router.add_get("/readyz", probe(lambda: why_not_ready(lease, synced, time.monotonic())))
     app.router.add_get("/metrics", metrics)
     runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)

@@ -1,4 +1,4 @@
-"""Feeds the store: kopf's watches for the news, and a list now and then for what they missed."""
+"""Feeds the cache: kopf's watches for the news, and a list now and then for what they missed."""
 
 import asyncio
 import contextlib
@@ -8,16 +8,16 @@ from typing import Any, cast
 import kopf
 
 from kubetrain.api.names import GROUP, JOB_LABEL, KIND, PLURAL, VERSION
-from kubetrain_operator.model.settings import Settings
+from kubetrain_operator.model.settings import OperatorSettings
+from kubetrain_operator.runtime.cache import Cache
 from kubetrain_operator.runtime.client import ApiError, Client, HttpClient, pages
-from kubetrain_operator.runtime.store import Store
 
 log = logging.getLogger(__name__)
 RESYNC_SECONDS = 300
 _BETWEEN_LISTS = 10
 
 
-async def list_all(client: Client, store: Store, settings: Settings) -> None:
+async def list_all(client: Client, cache: Cache, settings: OperatorSettings) -> None:
     """Jobs come first, so that the pods are never older than the status that speaks of them."""
     namespaces: list[str | None] = [*settings.watch_namespaces] or [None]
     for kind, query in ((KIND, {}), ("Pod", {"labelSelector": JOB_LABEL})):
@@ -27,14 +27,14 @@ async def list_all(client: Client, store: Store, settings: Settings) -> None:
                 version = int(page["metadata"]["resourceVersion"])
                 for body in page["items"]:
                     uids.add(body["metadata"]["uid"])
-                    store.put(kind, body)
-            store.keep_only(kind, namespace, uids, version)
-    store.prune()
+                    cache.put(kind, body)
+            cache.keep_only(kind, namespace, uids, version)
+    cache.prune()
 
 
 class Watcher:
-    def __init__(self, client: HttpClient, store: Store, settings: Settings) -> None:
-        self._client, self._store, self._settings = client, store, settings
+    def __init__(self, client: HttpClient, cache: Cache, settings: OperatorSettings) -> None:
+        self._client, self._cache, self._settings = client, cache, settings
         self._relisted = asyncio.Event()
         self.synced = asyncio.Event()
 
@@ -43,7 +43,7 @@ class Watcher:
         while True:
             self._relisted.clear()
             try:
-                await list_all(self._client, self._store, self._settings)
+                await list_all(self._client, self._cache, self._settings)
             except ApiError as error:
                 log.warning("cannot list jobs and pods: %s", error)
                 await asyncio.sleep(2)
@@ -73,9 +73,9 @@ class Watcher:
     async def _on_event(self, **context: Any) -> None:
         event, kind = context["event"], context["resource"].kind
         if event["type"] == "DELETED":
-            self._store.remove(kind, event["object"])
+            self._cache.remove(kind, event["object"])
         else:
-            self._store.put(kind, event["object"], watched=True)
+            self._cache.put(kind, event["object"], watched=True)
         if event["type"] is None:
             self._relisted.set()
 

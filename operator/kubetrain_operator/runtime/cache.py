@@ -9,7 +9,7 @@ from dataclasses import replace
 from kubetrain.api.errors import FieldError
 from kubetrain.api.heartbeat import Heartbeat
 from kubetrain.api.names import KIND
-from kubetrain_operator.model.job import Job
+from kubetrain_operator.model.job import TrainingJob
 from kubetrain_operator.model.pod import Pod, Why
 from kubetrain_operator.runtime.client import Body
 
@@ -17,12 +17,12 @@ log = logging.getLogger(__name__)
 _REMEMBER_SECONDS = 300  # What was deleted, so that late news cannot bring it back.
 
 
-class Store:
+class Cache:
     """An object only ever moves to a higher resourceVersion. `changed` gets the UID of each job that is affected."""
 
     def __init__(self, changed: Callable[[str], None]) -> None:
         self.changed = changed
-        self.jobs: dict[str, Job] = {}
+        self.jobs: dict[str, TrainingJob] = {}
         self.heartbeats: dict[str, Heartbeat] = {}
         self.complaints: dict[str, Why] = {}  # By pod UID.
         self.accounted_for: dict[str, int] = {}  # For each job, a generation of which we know every pod ever made.
@@ -30,7 +30,7 @@ class Store:
         self._deleted: dict[str, float] = {}
         self.ahead_of_watch: dict[str, float] = {}  # By kind: since when its watch has owed us an event.
 
-    def pods_of(self, job: Job) -> list[Pod]:
+    def pods_of(self, job: TrainingJob) -> list[Pod]:
         """With those deleted a short while ago, whose last state may say why. Anyone can name a job as an owner."""
         return [pod for pod in self._pods.get(job.uid, {}).values() if pod.namespace == job.namespace]
 
@@ -48,7 +48,7 @@ class Store:
         if uid in self._deleted or (known and known.version >= int(body["metadata"]["resourceVersion"])):
             return None
         try:
-            self.jobs[uid] = Job.parse(body, known)
+            self.jobs[uid] = TrainingJob.parse(body, known)
         except FieldError as error:  # Someone has written to its status, or the CRD is not this release's.
             log.error("cannot read the job %s/%s: %s", body["metadata"]["namespace"], body["metadata"]["name"], error)
             return None
@@ -87,10 +87,10 @@ class Store:
     def keep_only(self, kind: str, namespace: str | None, uids: set[str], version: int) -> None:
         """Forget what a list at `version` should have held and did not."""
         pods = (pod for pods in self._pods.values() for pod in pods.values() if not pod.gone)
-        known: list[Job | Pod] = [*self.jobs.values()] if kind == KIND else [*pods]
+        known: list[TrainingJob | Pod] = [*self.jobs.values()] if kind == KIND else [*pods]
         for item in known:
             if namespace in (None, item.namespace) and item.version <= version and item.uid not in uids:
-                if isinstance(item, Job):
+                if isinstance(item, TrainingJob):
                     self.forget_job(item.uid)
                 else:
                     self.forget_pod(item)

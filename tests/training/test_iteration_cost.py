@@ -12,9 +12,9 @@ from torch.overrides import TorchFunctionMode
 import kubetrain as kt
 from kubetrain.conformance.plain_loop import train_plainly
 from kubetrain.conformance.ranks import on_ranks
+from kubetrain.distributed.vote import Ballot, Means, vote
 from kubetrain.distributed.world import World
 from kubetrain.strategies.gradients import unscale_and_check
-from kubetrain.training.means import Means
 from tests.support.costs import BUSY, LENGTH, per_iteration
 from tests.support.tasks import Line, assert_same, fit, log_of, points, sigterm_at, weights_of
 
@@ -203,11 +203,11 @@ def test_names_that_come_and_go_do_not_make_the_collective_ever_longer():
         def gather(self, value):
             return [value, value]
 
-    means = Means(Twins([torch.device("cpu")], size=2))
+    means, world = Means(), Twins([torch.device("cpu")], size=2)
     for iteration in range(100):
         values = {"loss": 0.5} | {f"{iteration}_{number}": float(number) for number in range(100)}
         means.add(values, 4)
-        assert means.agree()[0] == values
+        assert vote(world, Ballot(), means).means == values
     assert max(lengths[100:]) == max(lengths[:100]) < 2500
 
 
@@ -247,17 +247,6 @@ def test_a_step_that_was_replaced_on_torchs_class_is_called(monkeypatch):
 def test_the_finite_check_finds_any_one_element_and_is_not_fooled_by_a_sum(size, dtype, last, is_finite):
     gradient = torch.tensor([3e38] * (size - 1) + [last], dtype=dtype)
     assert (float(unscale_and_check([torch.ones(2**16), gradient], 1.0)) == 0) == is_finite
-
-
-@pytest.mark.slow
-def test_numbers_that_wait_for_the_next_sum_come_with_it_once():
-    def sums():
-        world, totals = World.of_this_process("cpu", 1), []
-        world.join()
-        world.sum_with_next([10.0], totals.append)
-        return [world.sum([world.rank, 0.5]), world.sum([1]), totals]
-
-    assert on_ranks(sums, 3) == [[[3, 1.5], [3], [[30]]]] * 3
 
 
 @pytest.mark.parametrize("name", ["SGD", "AdamW", "Adagrad", "RMSprop", "Adafactor", "NAdam"])

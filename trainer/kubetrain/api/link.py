@@ -25,7 +25,6 @@ _TICKS, _STAGE, _ITERATION, _SAMPLES, _SAMPLES_AT_WORK, _GPU = range(6)
 _BYTES = 64
 _WAITING = re.compile(
     r"/(torch/(distributed|autograd|nn/parallel|cuda)|horovod|deepspeed|torch_xla|kubetrain/(strategies|distributed))/"
-    r"|/kubetrain/training/means\.py"
 )
 
 

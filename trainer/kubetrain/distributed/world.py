@@ -7,7 +7,7 @@ import functools
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, ClassVar, TypeVar
 
 import torch
@@ -37,7 +37,6 @@ class World:
     local_rank: int = 0
     local_size: int = 1
     _host_group: Any = None
-    _waiting: list[tuple[Sequence[float], Callable[[list[float]], None]]] = field(default_factory=list)
 
     @staticmethod
     def is_launched() -> bool:
@@ -93,21 +92,9 @@ class World:
     def sum(self, numbers: Sequence[float]) -> list[float]:
         if self.size == 1:
             return list(numbers)
-        waiting, self._waiting = self._waiting, []
-        everything = [*numbers, *(number for more, _ in waiting for number in more)]
-        tensor = torch.tensor(everything, dtype=torch.float64, device="cpu")
+        tensor = torch.tensor(numbers, dtype=torch.float64, device="cpu")
         dist.all_reduce(tensor, group=self._host_group)
-        totals, start = tensor.tolist(), len(numbers)
-        for more, receive in waiting:
-            receive(totals[start : (start := start + len(more))])
-        return totals[: len(numbers)]
-
-    def sum_with_next(self, numbers: Sequence[float], receive: Callable[[list[float]], None]) -> None:
-        """Saves a collective: the sums come with those of the next call of `sum`."""
-        if self.size == 1:
-            receive(list(numbers))
-        else:
-            self._waiting.append((numbers, receive))
+        return tensor.tolist()
 
     def barrier(self) -> None:
         """Waits for as long as a download or an export may take, which is longer than any step."""
@@ -125,20 +112,10 @@ class World:
                 torch.cuda.current_stream(self.device).synchronize()
             self.sum([0])
 
-    def all_have(self, number: int) -> bool:
-        """Whether the number is the same on all ranks, but for a chance of one in a million."""
-        own = _powers_of(number)
+    def all_have(self, digest: int) -> bool:
+        """Whether its lowest 40 bits are the same on all ranks."""
+        own = comparable(digest)
         return self.sum(own) == [self.size * each for each in own]
-
-    def require_same(self, number: int, refusal: Callable[[], Exception]) -> None:
-        """Like `all_have`, with no collective: if the ranks differ, the next call of `sum` raises on all of them."""
-        own = _powers_of(number)
-
-        def compare(totals: list[float]) -> None:
-            if totals != [self.size * each for each in own]:
-                raise refusal()
-
-        self.sum_with_next(own, compare)
 
     def any(self, flag: bool) -> bool:
         return self.sum([flag])[0] > 0
@@ -187,9 +164,12 @@ def abort_device_collectives() -> None:
             atexit.unregister(_leave)
 
 
-def _powers_of(number: int) -> list[int]:
-    """Small enough to be summed exactly. The mean of the squares is the square of the mean only for equal numbers."""
-    return [number % 2**20, (number % 2**20) ** 2]
+def comparable(digest: int) -> list[int]:
+    """Numbers whose sums over the ranks show, on all of them, whether all have the same digest.
+
+    The mean of the squares is the square of the mean only for equal numbers. Ten bits at a time keep the sums exact.
+    """
+    return [(digest >> shift & 1023) ** power for shift in (0, 10, 20, 30) for power in (1, 2)]
 
 
 def _leave() -> None:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from kubetrain.api.errors import MisconfigurationException
 from kubetrain.data.seeds import derive, seed_device
-from kubetrain.distributed.world import World
+from kubetrain.distributed.vote import Verdict
 from kubetrain.extensions.entry import Entry, free_name
 from kubetrain.extensions.extension import Extension
 from kubetrain.extensions.triggers import TriggerLike, firing_of, make_trigger
@@ -25,7 +25,7 @@ class Schedule:
         self._need_shared_reports: set[str] = set()
         self._compared: set[str] = set()
         self._fires_alike = True
-        self._has_changed = False
+        self.has_changed = False
         self.cut_short: str | None = None
         """The extension that has started but not ended. It and those after it are still owed this iteration."""
         self.has_fired = True
@@ -65,7 +65,7 @@ class Schedule:
             is_addition=not is_default and type(extension) not in default_classes,
         )
         self.entries = sorted([*kept, entry], key=lambda each: -each.priority)
-        self._has_changed = True
+        self.has_changed = True
 
     def of_type(self, kind: type) -> list[Any]:
         return [entry.extension for entry in self.entries if isinstance(entry.extension, kind)]
@@ -82,16 +82,13 @@ class Schedule:
         users = [each for each in self.entries if each.needs_agreement]
         firings = [firing_of(each.trigger) for each in users]
         firings += [None for each in trainer._parts.plugins if not is_ours(each)]  # These can act in any iteration.
-        self._compared, self._has_changed = {each.name for each in users}, False
+        self._compared, self.has_changed = {each.name for each in users}, False
         self._fires_alike = all(each == firings and None not in each for each in trainer.strategy.world.gather(firings))
 
-    def watch_for_additions(self, world: World) -> None:
-        """The next sum tells whether a rank has added an extension since the comparison, which then no longer holds."""
-
-        def receive(changes: list[float]) -> None:
-            self._fires_alike &= not changes[0]
-
-        world.sum_with_next([self._has_changed], receive)
+    def accept(self, verdict: Verdict) -> None:
+        """Once a rank has added an extension, the comparison no longer holds."""
+        self._fires_alike &= not verdict.new_extension
+        self.unconfirmed = None
 
     def keep_in_step(self, trainer: "Trainer", wait_for_all: Callable[[], None]) -> None:
         """For a rescue: no rank starts one of the user's extensions before all have ended the one before.

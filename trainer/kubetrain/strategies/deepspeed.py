@@ -16,10 +16,11 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from kubetrain.api.enums import DistributedType
+from kubetrain.distributed.vote import Verdict
 from kubetrain.strategies.deepspeed_state import EngineState
 from kubetrain.strategies.registry import Registry
-from kubetrain.strategies.strategy import Forward, Root, Strategy
-from kubetrain.strategies.usage import Usage, leaves_of
+from kubetrain.strategies.strategy import Forward, Gradients, Root, Strategy
+from kubetrain.strategies.usage import Usage, leaves_of, unused
 
 _ELEMENTWISE = ("SGD", "Adam", "AdamW", "Adamax", "NAdam", "RAdam", "RMSprop", "Adadelta", "FusedAdam", "FusedLion")
 
@@ -78,12 +79,12 @@ class DeepSpeedStrategy(Strategy):
     def evaluation_pass(self, forward: Forward) -> None:
         self._forward(forward)
 
-    def unscale_and_check(self, optimizer: Optimizer, scale: float) -> Tensor | float:
-        self._usage.find_unused(self._trainable, self.world, self._note_unused)
-        return super().unscale_and_check(optimizer, scale)
+    def forward_backward(self, *args: Any, **kwargs: Any) -> Gradients:
+        return super().forward_backward(*args, **kwargs)._replace(used=self._usage.take())
 
-    def _note_unused(self, parameters: list[Tensor]) -> None:
-        self._unused = parameters
+    def accept(self, verdict: Verdict) -> bool:
+        self._unused = unused(self._trainable, verdict)
+        return False
 
     def gradients(self, optimizer: Optimizer) -> list[Tensor]:
         return [each for group in self._engine.optimizer.averaged_gradients.values() for each in group or ()]

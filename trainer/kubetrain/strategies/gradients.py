@@ -2,7 +2,7 @@
 
 import math
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -14,7 +14,7 @@ from kubetrain.distributed import torch_internals
 _LEAST_SUMMED = 2**15
 
 
-class _Verdict(threading.local):
+class _CheckOnHost(threading.local):
     """For the commonest case. To make the kernel's two scalars anew, and to read one, would cost as much as it does."""
 
     def __init__(self) -> None:
@@ -37,7 +37,7 @@ class _Verdict(threading.local):
         return float(self._number[0])
 
 
-_verdict = _Verdict()
+_check_on_host = _CheckOnHost()
 
 
 def local_part(tensor: Tensor) -> Tensor:
@@ -55,7 +55,7 @@ def unscale_and_check(gradients: Sequence[Tensor], scale: float) -> Tensor | flo
     """Divide by `scale` in place. The result is above zero if any element here is not finite."""
     if not gradients:
         return 0.0
-    if scale == 1 and (verdict := _verdict.on(gradients)) is not None:
+    if scale == 1 and (verdict := _check_on_host.on(gradients)) is not None:
         return verdict
     parts = [local_part(gradient) for gradient in gradients]
     device, fused, others = parts[0].device, list[Tensor](), list[Tensor]()
@@ -87,10 +87,10 @@ def norm_of(gradients: Sequence[Tensor]) -> Tensor:
     return whole(torch.nn.utils.get_total_norm([_dense(each) for each in gradients]))
 
 
-def clip(gradients: Sequence[Tensor], how: GradientClip, global_norm: Callable[[], Tensor]) -> None:
+def clip(gradients: Sequence[Tensor], how: GradientClip, norm: Tensor | None) -> None:
     if how.algorithm == GradClipAlgorithmType.VALUE:
         for gradient in gradients:
             local_part(gradient).clamp_(-how.value, how.value)
-    elif gradients:
-        factor = (how.value / (global_norm() + 1e-6)).clamp(max=1.0)
+    elif gradients and norm is not None:
+        factor = (how.value / (norm + 1e-6)).clamp(max=1.0)
         torch_internals.multiply([local_part(gradient) for gradient in gradients], factor)

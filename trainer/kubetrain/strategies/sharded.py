@@ -2,22 +2,23 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.device_mesh import DeviceMesh
 from torch.optim import Optimizer
 
 from kubetrain.api.enums import DistributedType
+from kubetrain.distributed.topology import REPLICATE, SHARD, Topology
 from kubetrain.distributed.torch_internals import is_batch_norm, reduce_unused_too
+from kubetrain.distributed.vote import Verdict
 from kubetrain.reporting import is_metric
 from kubetrain.strategies.blocks import find_blocks, forwards_replaced, recomputing
 from kubetrain.strategies.half_gather import halved_layers, kept_in_fp32, widening
 from kubetrain.strategies.meta_init import materialize
 from kubetrain.strategies.registry import Registry
-from kubetrain.strategies.strategy import Forward, Root, Strategy
-from kubetrain.strategies.usage import Usage
+from kubetrain.strategies.strategy import Forward, Gradients, Root, Strategy
+from kubetrain.strategies.usage import Usage, unused
 from kubetrain.strategies.whole_weights import whole_weights, whole_weights_on_first
 
 
@@ -41,7 +42,6 @@ class FullyShardedStrategy(Strategy):
         self.cpu_offload, self.meta_init, self.gather_in_fp32 = cpu_offload, meta_init, gather_in_fp32
         self._root: Any = None
         self._units: list[Any] = []
-        self._called: list[int] = []
         self._halved_layers: list[nn.Module] = []
         self._compiles_blocks = self._has_begun = False
 
@@ -51,6 +51,10 @@ class FullyShardedStrategy(Strategy):
             "ddp_fully_sharded", cls, "FSDP2: parameters, gradients and optimizer state sharded, by block"
         )
         registry.register("fsdp", cls, "Another name for ddp_fully_sharded")
+
+    @property
+    def topology(self) -> Topology:
+        return Topology(self.world.rank, {SHARD: self.world.size})
 
     def check(self) -> None:
         if self.gather_in_fp32 and self.precision.model_dtype:
@@ -66,7 +70,7 @@ class FullyShardedStrategy(Strategy):
         blocks = self._blocks = find_blocks(model, self.blocks)
         if self.activation_checkpointing and not blocks:
             raise self.refusal("found no block for activationCheckpointing. Name their classes in the option `blocks`.")
-        self._mesh, self._root = self._make_mesh(), Root(model)
+        self._mesh, self._root = self.topology.device_mesh(self.world), Root(model)
         self._root.kept_in_fp32 = nn.ParameterList()
         if self.meta_init:
             if not any(parameter.is_meta for parameter in model.parameters()):
@@ -99,13 +103,26 @@ class FullyShardedStrategy(Strategy):
         self._compiles_blocks = bool(self._blocks)
         return loss if self._compiles_blocks else super().compiled(loss)
 
+    def forward_backward(self, *args: Any, **kwargs: Any) -> Gradients:
+        return super().forward_backward(*args, **kwargs)._replace(used=self._usage.take())
+
+    def accept(self, verdict: Verdict) -> bool:
+        # Ranks that call different blocks of one shape gather each other's weights, and nothing else would say so.
+        if verdict.paths_differ:
+            raise self.refusal(
+                "needs all ranks to call the same blocks in the same order. In the option `blocks`, name only classes "
+                "that every micro-batch calls, or write [] to shard the model as one."
+            )
+        dropped = [each for each in unused(self._sharded, verdict) if each.grad is not None]
+        for parameter in dropped:
+            parameter.grad = None
+        return bool(dropped)
+
     def train_pass(self, forward: Forward, last: bool) -> None:
         # Every pass is reduced, so that gradients stay sharded. Only the sum between pods waits for the last.
         self._root.set_requires_all_reduce(last)
         with forwards_replaced(self._training_forwards):
             self._forward(forward).backward()
-        if last:
-            self._usage.find_unused(self._sharded, self.world, _drop_gradients)
 
     def evaluation_pass(self, forward: Forward) -> None:
         with forwards_replaced(self._forwards):
@@ -134,13 +151,9 @@ class FullyShardedStrategy(Strategy):
         return recomputing(block, forward, self.device) if self.activation_checkpointing else forward
 
     def _forward(self, forward: Forward) -> Tensor:
-        """Ranks that call different blocks of one shape would gather each other's weights, and nothing would say so."""
         if not self._has_begun:
             self._settle_types()
-        self._called = []
         loss: Tensor = self._root(forward)
-        if len(self._units) > 1:
-            self.world.require_same(hash(tuple(self._called)), self._blocks_differ)  # Known before any step.
         return loss
 
     def _settle_types(self) -> None:
@@ -162,16 +175,6 @@ class FullyShardedStrategy(Strategy):
                 for parameter in thawed:
                     parameter.requires_grad_(False)
 
-    def _blocks_differ(self) -> Exception:
-        return self.refusal(
-            "needs all ranks to call the same blocks in the same order. In the option `blocks`, name only classes "
-            "that every micro-batch calls, or write [] to shard the model as one."
-        )
-
-    def _make_mesh(self) -> Any:
-        # `init_device_mesh` may make a group of its own, with torch's default timeout.
-        return DeviceMesh.from_group(cast(Any, torch.distributed.group.WORLD), self.device.type)
-
     def _shard_block(self, block: nn.Module) -> None:
         half = self.precision.model_dtype
         is_native_half = self.precision.dtype is not torch.float32 and not half
@@ -189,7 +192,7 @@ class FullyShardedStrategy(Strategy):
         from torch.distributed import fsdp
 
         offload = fsdp.CPUOffloadPolicy(self.device.type == "cuda") if self.cpu_offload else fsdp.OffloadPolicy()
-        shared = {"mesh": self._mesh, "reshard_after_forward": releases, "offload_policy": offload}
+        shared: dict[str, Any] = {"mesh": self._mesh, "reshard_after_forward": releases, "offload_policy": offload}
         is_apex = self.precision.model_dtype is not None
         # As in apex, BatchNorm stays in fp32.
         in_fp32 = [each for each in unit.modules() if is_apex and is_batch_norm(each) and each.affine]
@@ -214,16 +217,11 @@ class FullyShardedStrategy(Strategy):
             self._own_parameters.append([self._sharded[number] for number, _, _ in places])
 
             def watch_gathered(*_: Any, places: Any = places, position: int = position) -> None:
-                self._called.append(position)
+                self.path = hash((self.path, position))
                 for number, module, name in places:
                     self._usage.watch(number, getattr(module, name))
 
             unit.register_forward_pre_hook(torch.compiler.disable(watch_gathered))
-
-
-def _drop_gradients(parameters: list[Tensor]) -> None:
-    for parameter in parameters:
-        parameter.grad = None
 
 
 class HybridShardedStrategy(FullyShardedStrategy):
@@ -231,10 +229,10 @@ class HybridShardedStrategy(FullyShardedStrategy):
     def register_strategies(cls, registry: Registry) -> None:
         registry.register("hsdp", cls, "ddp_fully_sharded inside each pod, replicated between pods")
 
-    def _make_mesh(self) -> Any:
-        ranks = torch.arange(self.world.size, device="cpu").view(-1, self.world.local_size)
-        groups = [self.world.subgroup(each.tolist()) for each in (ranks.T, ranks)]
-        return DeviceMesh.from_group(groups, self.device.type, ranks, mesh_dim_names=("replicate", "shard"))
+    @property
+    def topology(self) -> Topology:
+        world = self.world
+        return Topology(world.rank, {REPLICATE: world.size // world.local_size, SHARD: world.local_size})
 
 
 class ShardedStrategy(FullyShardedStrategy):

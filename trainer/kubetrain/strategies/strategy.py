@@ -2,17 +2,20 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from kubetrain.api.enums import DeviceType
+from kubetrain.api.enums import DeviceType, GradClipAlgorithmType
 from kubetrain.api.errors import FieldError
+from kubetrain.api.link import pulse
 from kubetrain.api.spec.training import GradientClip
 from kubetrain.distributed import torch_internals
+from kubetrain.distributed.topology import REPLICATE, Topology
+from kubetrain.distributed.vote import Verdict
 from kubetrain.distributed.world import World
 from kubetrain.plugins.plugin import Plugin, Replacement
 from kubetrain.plugins.precision import Precision
@@ -25,6 +28,18 @@ _BUCKET_BYTES = 2**28
 
 Forward = Callable[[], Tensor]
 """Runs this rank's micro-batches of one pass, and returns their weighted loss."""
+
+
+Pass = tuple[AbstractContextManager[Any], Forward]
+"""The context is to be entered around both the forward and the backward pass."""
+
+
+class Gradients(NamedTuple):
+    """What a rank knows of an objective's gradients before the vote."""
+
+    not_finite: Tensor | float
+    norm: Tensor | None
+    used: Sequence[float] = ()
 
 
 class Root(nn.Module):
@@ -92,6 +107,8 @@ class Strategy(Plugin):
     precision: Precision
     gradient_clip: GradientClip | None
     model: nn.Module
+    path = 0
+    """A digest of the calls so far that all ranks must make alike. Each vote compares it."""
 
     @classmethod
     def register_strategies(cls, registry: "Registry") -> None:
@@ -99,6 +116,10 @@ class Strategy(Plugin):
 
     def configure(self, name: str, world: World, precision: Precision, gradient_clip: GradientClip | None) -> None:
         self.name, self.world, self.precision, self.gradient_clip = name, world, precision, gradient_clip
+
+    @property
+    def topology(self) -> Topology:
+        return Topology(self.world.rank, {REPLICATE: self.world.size})
 
     def check(self) -> None:
         """Refuse what this strategy cannot honour."""
@@ -157,8 +178,24 @@ class Strategy(Plugin):
         for parameter in (*self._parameters, *parameters_of(optimizer)):
             parameter.grad = None
 
+    def forward_backward(
+        self, passes: Sequence[Pass], optimizer: Optimizer, loss_scale: float, *, wants_norm: bool
+    ) -> Gradients:
+        """All of an objective's work up to the vote, and so every collective on the device that the step depends on."""
+        for number, (context, forward) in enumerate(passes, start=1):
+            with context:
+                self.train_pass(forward, last=number == len(passes))
+            pulse.tick()
+        not_finite = self.unscale_and_check(optimizer, loss_scale)
+        clips_by_norm = self.gradient_clip and self.gradient_clip.algorithm != GradClipAlgorithmType.VALUE
+        return Gradients(not_finite, self.gradient_norm(optimizer) if wants_norm or clips_by_norm else None)
+
+    def accept(self, verdict: Verdict) -> bool:
+        """Learn what the ranks have agreed on. Returns whether that has changed which gradients there are."""
+        return False
+
     def train_pass(self, forward: Forward, last: bool) -> None:
-        """Forward and backward. After the `last` pass, each gradient must be the mean over the ranks."""
+        """Forward and backward. After the `last` pass, each gradient must be the mean over the data ranks."""
         torch_internals.backward(forward())
 
     def evaluation_pass(self, forward: Forward) -> None:
@@ -176,9 +213,9 @@ class Strategy(Plugin):
         """Of the whole model's gradients."""
         return norm_of(self.gradients(optimizer))
 
-    def clip(self, optimizer: Optimizer) -> None:
+    def clip(self, optimizer: Optimizer, norm: Tensor | None) -> None:
         if self.gradient_clip:
-            clip(self.gradients(optimizer), self.gradient_clip, lambda: self.gradient_norm(optimizer))
+            clip(self.gradients(optimizer), self.gradient_clip, norm)
 
     def step(self, optimizer: Optimizer) -> None:
         torch_internals.step(optimizer)

@@ -4,11 +4,11 @@ Sharded strategies reduce a zero for a parameter that had no gradient. Plain tor
 a zero would let momentum and weight decay move it.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from torch import Tensor
 
-from kubetrain.distributed.world import World
+from kubetrain.distributed.vote import Verdict
 
 
 class Usage:
@@ -25,12 +25,14 @@ class Usage:
     def mark(self, index: int) -> None:
         self._used[index] = 1.0
 
-    def find_unused(self, parameters: Sequence[Tensor], world: World, receive: Callable[[list[Tensor]], None]) -> None:
-        """The answer comes with the ranks' next sum, the one that decides on the step. Also starts the next count."""
+    def take(self) -> list[float]:
+        """For the vote. This also starts the next count."""
         used, self._used = self._used, [0.0] * len(self._used)
-        world.sum_with_next(
-            used, lambda counts: receive([each for each, count in zip(parameters, counts, strict=True) if not count])
-        )
+        return used
+
+
+def unused(parameters: Sequence[Tensor], verdict: Verdict) -> list[Tensor]:
+    return [parameter for parameter, users in zip(parameters, verdict.used, strict=False) if not users]
 
 
 def leaves_of(loss: Tensor) -> set[Tensor]:

@@ -124,7 +124,7 @@ class Assembly:
 
     def _batches(self, stage: str, batch_size: int, seed: int, shuffle: bool) -> Batches | None:
         self.prepare()
-        settings, world = self.settings, self.strategy.world
+        settings, world, topology = self.settings, self.strategy.world, self.strategy.topology
         # The same seed on each rank and for each stage, so that a random split is the same split.
         seed_everything(settings.seed)
         dataset = getattr(self.task, f"{stage}_data")()
@@ -133,7 +133,9 @@ class Assembly:
             batches = Batches(
                 f"{stage}_data()",
                 dataset,
-                Layout(batch_size, settings.micro_batch_size, world.rank, world.size, len(world.devices)),
+                Layout(
+                    batch_size, settings.micro_batch_size, topology.data_rank, topology.data_size, len(world.devices)
+                ),
                 seed=seed,
                 shuffle=shuffle,
                 user_order=defined(self.task, "order_samples") if stage == "train" else None,

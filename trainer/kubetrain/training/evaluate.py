@@ -8,6 +8,7 @@ import torch
 from kubetrain.api.link import pulse
 from kubetrain.data.batches import Batches
 from kubetrain.data.order import Position
+from kubetrain.distributed.vote import Ballot, vote
 from kubetrain.strategies.strategy import saved_buffers
 from kubetrain.training.assembly import Assembly
 from kubetrain.training.modes import evaluating
@@ -35,12 +36,14 @@ def evaluate(parts: Assembly, batches: Batches, stage: str, stop: StopVote) -> d
                             forward = partial(passes.forward, loss, name, batch, micro_batches, place, 1.0)
                             strategy.evaluation_pass(forward)
                 pulse.tick()
-                if strategy.world.any(stop.signalled and time.monotonic() - started > PATIENCE_SECONDS):
+                is_overdue = stop.signalled and time.monotonic() - started > PATIENCE_SECONDS
+                strategy.accept(verdict := vote(strategy.world, Ballot(signal=is_overdue, path=strategy.path)))
+                if verdict.signal:
                     raise CutShort
-        means, _ = passes.means.agree()
+        means = vote(strategy.world, Ballot(), passes.means).means
         if "loss" not in losses and means:
             means["loss"] = sum(means[name] for name in losses)
-        means |= compute_over_ranks(task, passes.metrics, strategy.world)
+        means |= compute_over_ranks(task, passes.metrics, strategy)
     finally:
         passes.reset_metrics()
     return {f"{stage}_{name}": value for name, value in means.items()}

@@ -79,9 +79,7 @@ class Fit:
                 pulse.begin(run.position.iteration + 1)
 
     def _vote(self) -> None:
-        self._extensions.watch_for_additions(self._world)
-        self._stop.vote(self._world)
-        self._extensions.unconfirmed = None
+        self._extensions.accept(self._stop.vote(self._world, new_extension=self._extensions.has_changed))
 
     def _set_up(self, stack: contextlib.ExitStack) -> None:
         trainer, parts = self._trainer, self._parts

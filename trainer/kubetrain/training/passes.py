@@ -11,11 +11,11 @@ from kubetrain.api.errors import MisconfigurationException
 from kubetrain.data.batches import Batch, Batches
 from kubetrain.data.seeds import derive, seed_device, seed_host
 from kubetrain.data.transfer import transfer
+from kubetrain.distributed.vote import Means
 from kubetrain.plugins.plugin import hooks_named, is_ours
 from kubetrain.reporting import destination, is_metric
 from kubetrain.training.assembly import Assembly
 from kubetrain.training.buffers import BufferCopy
-from kubetrain.training.means import Means
 from kubetrain.training.task import Loss, defined
 
 
@@ -38,7 +38,7 @@ class Passes:
         self._contexts_may_draw = not all(map(is_ours, self._contexts))
         self._transfers = parts.strategy.device.type != "cpu" or len(parts.objectives) > 1
         self._plans_by_size: dict[int, Plan] = {}
-        self.means = Means(parts.strategy.world)
+        self.means = Means()
         self.metrics: dict[str, Any] = {}
         """The torchmetrics objects that have been reported."""
 
@@ -96,7 +96,7 @@ class Passes:
             weights[number] = float(self._weigh(data))
             if not 0 <= weights[number] < math.inf:
                 raise MisconfigurationException(f"loss_weight() returned {weights[number]}. It must be 0 or more.")
-        return self._strategy.world.sum(weights)
+        return self._strategy.world.sum(weights if self._strategy.topology.counts_its_samples else [0.0] * len(weights))
 
     def _filler(self, batch: Batch, number: int) -> Any:
         """It can serve several passes, so the loss function gets lists and dicts of its own, as `transfer` makes."""

@@ -6,6 +6,7 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
+from kubetrain.distributed.vote import Ballot, Means, Verdict, vote
 from kubetrain.distributed.world import World
 
 
@@ -27,15 +28,10 @@ class StopVote:
         """Whether the last vote found a signal on any rank: the run is to be saved, and to go on later."""
         self.by_keyboard = False
 
-    def ballot(self) -> list[float]:
-        """This rank's vote, to be summed over the ranks and given to `count`. It can share a collective."""
-        return [self.requested, self.signalled]
-
-    def count(self, requests: float, signals: float) -> None:
-        self.ends, self.interrupts = requests > 0, signals > 0
-
-    def vote(self, world: World) -> None:
-        self.count(*world.sum(self.ballot()))
+    def vote(self, world: World, means: Means | None = None, **fields: Any) -> Verdict:
+        verdict = vote(world, Ballot(stop=self.requested, signal=self.signalled, **fields), means)
+        self.ends, self.interrupts = verdict.stop, verdict.signal
+        return verdict
 
     @property
     def is_wanted(self) -> bool:

@@ -9,12 +9,11 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from kubetrain.api.errors import NonFiniteError
-from kubetrain.api.link import pulse
 from kubetrain.data.batches import Batch
 from kubetrain.data.seeds import derive, seed_device
 from kubetrain.distributed.torch_internals import is_only_torch
 from kubetrain.plugins.plugin import hooks_named, is_ours
-from kubetrain.strategies.strategy import parameters_of
+from kubetrain.strategies.strategy import Gradients, parameters_of
 from kubetrain.training.assembly import Assembly
 from kubetrain.training.buffers import BufferCopy
 from kubetrain.training.passes import MicroBatch, Passes
@@ -56,15 +55,15 @@ class Update:
         losses = []
         for index, objective in enumerate(self._parts.objectives):
             if passes and iteration % objective.every == 0:
-                self._accumulate(index, objective, batch, passes, weight)
-                loss, is_finite = self._check(objective)
+                gradients = self._forward_backward(index, objective, batch, passes, weight)
+                loss, is_finite, norm = self._commit(objective, gradients)
                 self._run.is_torn = True
                 losses.append(loss)
                 # What the step, plugins and schedulers draw must be the same on all ranks, or they would drift apart.
                 if self._may_draw or not is_only_torch(objective.optimizer):
                     seed_device(derive(self._parts.settings.seed, "step", iteration, index), self._strategy.device)
                 if is_finite:
-                    self._step(index, objective)
+                    self._step(index, objective, norm)
                 else:
                     self._strategy.skip(objective.optimizer)
                     self._before_objective.put_back()
@@ -84,37 +83,39 @@ class Update:
         if self._has_touched_buffers:
             self._before_objective.put_back()
 
-    def _accumulate(
-        self, index: int, objective: Objective, batch: Batch, passes: list[list[MicroBatch]], weight: float
-    ) -> None:
-        strategy = self._strategy
+    def _forward_backward(
+        self, index: int, objective: Objective, batch: Batch, plan: list[list[MicroBatch]], weight: float
+    ) -> Gradients:
+        strategy, loss_scale = self._strategy, self._loss_scale()
         strategy.clear_gradients(objective.optimizer)
         self._before_objective.take()
         self._has_touched_buffers = True
         # The strategy averages over the ranks, and we want the weighted sum.
-        scale = strategy.world.size * self._loss_scale() / weight
-        place = ("forward", batch.end.iteration, index)
-        for number, micro_batches in enumerate(passes, start=1):
-            forward = partial(self._passes.forward, objective.loss, objective.name, batch, micro_batches, place, scale)
-            with self._passes.context(micro_batches):
-                strategy.train_pass(forward, last=number == len(passes))
-            pulse.tick()
+        scale, place = strategy.topology.data_size * loss_scale / weight, ("forward", batch.end.iteration, index)
+        forward = partial(self._passes.forward, objective.loss, objective.name, batch)
+        passes = [(self._passes.context(each), partial(forward, each, place, scale)) for each in plan]
+        wants_norm = self._run.meter.gradient_norms is not None
+        gradients = strategy.forward_backward(passes, objective.optimizer, loss_scale, wants_norm=wants_norm)
         self._before_objective.share(strategy)  # Before the step, so that any rank has the whole of this iteration.
+        return gradients
 
-    def _check(self, objective: Objective) -> tuple[float, bool]:
-        """The iteration's one wait for the device, which also brings the reports, the clock and the stop vote."""
-        strategy = self._strategy
-        not_finite = strategy.unscale_and_check(objective.optimizer, self._loss_scale())
-        clock = 0.0 if strategy.world.rank else time.monotonic() - self._clock_start
-        means, (faults, self._elapsed, *votes) = self._passes.means.agree(not_finite, clock, *self._stop.ballot())
-        self._stop.count(*votes)
-        self._run.observation.unread.update(means)
-        return means[objective.name], faults == 0 and math.isfinite(means[objective.name])
+    def _commit(self, objective: Objective, gradients: Gradients) -> tuple[float, bool, Tensor | None]:
+        strategy, (not_finite, norm, used) = self._strategy, gradients
+        fields = {"not_finite": not_finite, "used": used, "path": strategy.path}
+        clock = time.monotonic() - self._clock_start
+        verdict = self._stop.vote(strategy.world, self._passes.means, clock=clock, **fields)
+        if strategy.accept(verdict) and norm is not None:
+            # The zeros of unused parameters change the order of the norm's sum, and so its last bit.
+            norm = strategy.gradient_norm(objective.optimizer)
+            strategy.world.confirm_device_collectives()
+        self._elapsed, loss = verdict.clock, verdict.means[objective.name]
+        self._run.observation.unread.update(verdict.means)
+        return loss, not verdict.not_finite and math.isfinite(loss), norm
 
-    def _step(self, index: int, objective: Objective) -> None:
-        if (norms := self._run.meter.gradient_norms) is not None:
-            norms[objective.name] = self._strategy.gradient_norm(objective.optimizer)
-        self._strategy.clip(objective.optimizer)
+    def _step(self, index: int, objective: Objective, norm: Tensor | None) -> None:
+        if (norms := self._run.meter.gradient_norms) is not None and norm is not None:
+            norms[objective.name] = norm
+        self._strategy.clip(objective.optimizer, norm)
         for hook in self._before_step:
             hook(objective.optimizer, index)
         self._strategy.step(objective.optimizer)

@@ -8,28 +8,29 @@ import torch
 from torch import Tensor, nn
 
 from kubetrain.api.errors import MisconfigurationException
-from kubetrain.distributed.world import World
+from kubetrain.strategies.strategy import Strategy
 
 
-def compute_over_ranks(task: nn.Module, reported: Mapping[str, Any], world: World) -> dict[str, float]:
+def compute_over_ranks(task: nn.Module, reported: Mapping[str, Any], strategy: Strategy) -> dict[str, float]:
     """A rank that had no samples has reported nothing, so the ranks name their objects by their place in the task."""
     places = {module: place for place, module in task.named_modules()}
     if strays := [name for name, metric in reported.items() if metric not in places]:
         raise MisconfigurationException(f"report: the metric {strays[0]} must be an attribute of the task.")
     own = {name: places[metric] for name, metric in reported.items()}
     metrics: dict[str, Any] = {
-        name: task.get_submodule(place) for each in world.gather(own) for name, place in each.items()
+        name: task.get_submodule(place) for each in strategy.world.gather(own) for name, place in each.items()
     }
-    results = {name: _compute(metric, world) for name, metric in metrics.items()}
+    results = {name: _compute(metric, strategy) for name, metric in metrics.items()}
     for metric in metrics.values():
         metric.reset()
     return {key: number for name, result in results.items() for key, number in _numbers(name, result)}
 
 
-def _compute(metric: Any, world: World) -> Any:
+def _compute(metric: Any, strategy: Strategy) -> Any:
     def gather(state: Tensor, group: Any = None) -> list[Tensor]:
         """torchmetrics' own needs one type and number of axes on all ranks, which an empty state does not have."""
-        parts = world.gather(state.cpu())
+        own = state.cpu() if strategy.topology.counts_its_samples else None
+        parts = [part for part in strategy.world.gather(own) if part is not None]
         return [each.to(state.device) for each in ([part for part in parts if part.numel()] or parts)]
 
     parts = [(part, part.dist_sync_fn, part._to_sync) for part in metric.modules() if hasattr(part, "dist_sync_fn")]

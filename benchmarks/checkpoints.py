@@ -25,8 +25,8 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import kubetrain as kt
-from kubetrain.extensions.memory import resident_bytes
-from kubetrain.training.saving import Saver
+from kubetrain.reporting import resident_bytes
+from kubetrain.session.saving import Saver
 
 ROUNDS = 7
 SAMPLES = 10_000_000

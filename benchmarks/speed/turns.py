@@ -15,7 +15,7 @@ import torch
 
 from kubetrain.api.rendezvous import ON_LOOPBACK, RankInfo, listen
 from kubetrain.distributed.world import hosting_rendezvous
-from kubetrain.extensions.memory import resident_bytes
+from kubetrain.reporting import resident_bytes
 
 Weights = dict[str, torch.Tensor]
 

@@ -75,7 +75,7 @@ def with_the_trainer(accelerator: str, params: dict[str, Any], folder: Path) -> 
 
     def note(trainer: kt.Trainer) -> None:
         reading.note(trainer.observation["loss"], trainer.device)
-        reading.pause = trainer._run.meter.last_pause_seconds or 0.0
+        reading.pause = trainer.progress.meter.last_pause_seconds or 0.0
 
     trainer.extend(note)
     trainer.fit()

@@ -34,7 +34,7 @@ def part(output, iteration):
 
 def flip_a_bit(path):
     data = bytearray(path.read_bytes())
-    data[data.index(b'"elapsed": ') + 11 if path.suffix == ".json" else len(data) // 2] ^= 1
+    data[len(data) // 2] ^= 1
     path.write_bytes(data)
 
 
@@ -42,8 +42,9 @@ DAMAGE = {
     "is truncated": lambda output: os.truncate(part(output, 4), 10),
     "is missing": lambda output: part(output, 4).unlink(),
     "bin does not match its checksum": lambda output: flip_a_bit(part(output, 4)),
-    "json does not match its checksum": lambda output: flip_a_bit(folder(output, 4) / "manifest.json"),
-    "cannot be read": lambda output: os.truncate(folder(output, 4) / "manifest.json", 100),
+    "gz cannot be read": lambda output: flip_a_bit(next(folder(output, 4).glob("index-*"))),
+    "gz is missing": lambda output: next(folder(output, 4).glob("index-*")).unlink(),
+    "json cannot be read": lambda output: os.truncate(folder(output, 4) / "manifest.json", 20),
     "no manifest": lambda output: (folder(output, 4) / "manifest.json").unlink(),
 }
 
@@ -69,8 +70,8 @@ def test_with_every_checkpoint_damaged_the_run_does_not_start_afresh(tmp_path):
 
 def test_a_newer_format_is_refused_and_not_passed_over(tmp_path):
     fit(output=tmp_path, checkpoint=EVERY_2, extensions=[sigterm_at(4)])
-    (folder(tmp_path, 4) / "manifest.json").write_text(json.dumps({"format": 2}))
-    with pytest.raises(kt.MisconfigurationException, match=r"format 2.*Upgrade kubetrain"):
+    (folder(tmp_path, 4) / "manifest.json").write_text(json.dumps({"format": 3}))
+    with pytest.raises(kt.MisconfigurationException, match=r"format 3.*Upgrade kubetrain"):
         fit(output=tmp_path)
 
 
@@ -148,9 +149,10 @@ def test_the_command_line_lists_checks_and_exports(tmp_path, capsys):
     assert main(["checkpoints", str(tmp_path / "nowhere")]) == 2
 
 
-def test_the_stored_checkpoint_of_format_1_resumes_to_the_model_of_an_unbroken_run(tmp_path):
-    """Never regenerate this fixture: it stands for what users have stored. Two ranks wrote it, under fsdp."""
-    shutil.copytree(Path(__file__).parent / "format-1", tmp_path, dirs_exist_ok=True)
+@pytest.mark.parametrize("stored", ["format-1", "format-2"])
+def test_the_stored_checkpoint_of_each_format_resumes_to_the_model_of_an_unbroken_run(tmp_path, stored):
+    """Never regenerate these fixtures: they stand for what users have stored. Two ranks wrote each, under fsdp."""
+    shutil.copytree(Path(__file__).parent / stored, tmp_path, dirs_exist_ok=True)
     settings = {"params": {"adam": True, "evaluates": True}, "micro_batch_size": 2}
     resumed = fit(Noisy, output=tmp_path, **settings)
     assert (len(resumed.task.seen), [row["iteration"] for row in log_of(tmp_path)]) == (6, [1, 2, 3, 4, 5, 6])

@@ -12,7 +12,7 @@ import kubetrain as kt
 from kubetrain.cli.main import main
 from kubetrain.conformance.ranks import on_ranks
 from kubetrain.conformance.tasks import Adversaries, OddParameters
-from kubetrain.state import writing
+from kubetrain.state import store
 from tests.support.streams import Streaming
 from tests.support.tasks import Noisy, assert_same, fit, log_of, sigterm_at, weights_of
 
@@ -134,7 +134,7 @@ def test_a_tensor_of_many_pieces_is_cut_anew_for_another_size(tmp_path):
     class Big(Noisy):
         def __init__(self):
             super().__init__()
-            writing.PIECE_BYTES = 256
+            store.BOX_BYTES = 256
             self.table = torch.nn.Parameter(torch.randn(101, 7))
 
     leg(("fsdp", 2, 1), Big, 1, output=tmp_path)

@@ -119,6 +119,16 @@ def test_a_state_is_handed_on_only_where_a_whole_one_survives(tmp_path, changes,
     assert [each[2] for each in found.story()] == sources
 
 
+def test_hsdp_loses_a_pod_or_a_worker_and_redoes_nothing(tmp_path):
+    changes = {"strategy": "hsdp", "devices": 2, "batchSize": 16, "params": {"size": 64}}
+    changes["extensions"] = [{"type": f"{HERE}:Witness"}, {"type": "WeightAverage", "options": {"decay": 0.5}}]
+    plan = "kill-agent 0 backward 3,kill-agent 3 backward 7,kill 1 evaluation 12"
+    found = run(tmp_path / "broken", plan, **changes)
+    assert_same_run(found, run(tmp_path / "unbroken", **changes))
+    assert [each[2:] for each in found.story()] == [("Rescue", 2), ("Rescue", 6), ("Rescue", 12)]
+    assert [found.steps(rank) for rank in range(4)] == [Counter(ITERATIONS)] * 4
+
+
 def test_early_stopping_that_is_called_again_counts_once_and_still_stops(tmp_path):
     stopping = {"type": f"{HERE}:InjuredStopping", "options": {"monitor": "index", "patience": 3, "minDelta": 1000}}
     extensions = [{"type": f"{HERE}:Witness"}, stopping]

@@ -7,7 +7,8 @@ import torch
 
 import kubetrain as kt
 from kubetrain.data.transfer import transfer
-from kubetrain.state.staging import Share, Stage
+from kubetrain.state.shards import own_shard
+from kubetrain.state.staging import StagingBuffer
 from tests.support.costs import BUSY, per_iteration
 from tests.support.faulty_runs import assert_same_run, run
 from tests.support.tasks import Line, fit
@@ -42,13 +43,13 @@ def test_uploads_arrive_whole_while_the_device_is_busy():
 
 
 def test_a_staged_state_is_whole_when_the_copy_returns_and_pinned_for_a_gpu(device):
-    stage = Stage(device)
+    stage = StagingBuffer(device)
     for rows in (2**4, 2**10):  # The second outgrows the buffer.
         if device.type == "cuda":
             torch.cuda._sleep(10**8)
         values = torch.arange(rows * 2**10, device=device).view(rows, -1).T
-        [staged] = stage.copy([Share("key", tuple(values.shape), 0, values)])
-        found = torch.frombuffer(staged.data, dtype=values.dtype).view(values.shape)
+        [staged] = stage.copy([own_shard("key", values)])
+        found = staged.values
         assert torch.equal(found.clone(), values.cpu())
         assert found.is_pinned() == (device.type == "cuda")
 

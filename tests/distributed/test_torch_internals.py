@@ -86,7 +86,7 @@ def test_the_public_ways_train_stop_and_resume_to_the_same_bits(strategy, amp, t
         fit(Everything, output=tmp_path, extensions=[sigterm_at(5)], **settings)
         public = fit(Everything, output=tmp_path, loader_workers=1, **settings)
         assert not multiprocessing.active_children()
-        assert public._run.skipped == private._run.skipped > 0  # fp16 overflows until it has found its scale.
+        assert public.progress.skipped == private.progress.skipped > 0  # fp16 overflows until it has found its scale.
         return weights_of(public), weights_of(private)
 
     for public, private in on_ranks(train, 2):

@@ -15,7 +15,7 @@ from kubetrain.api.faults import fault_from
 from kubetrain.api.link import GPUActivity
 from kubetrain.distributed import cuda, torch_internals
 from kubetrain.session.link import gpu_activity
-from kubetrain.state.staging import Stage
+from kubetrain.state.staging import StagingBuffer
 from tests.support.faulty_runs import run
 from tests.support.tasks import Line, log_of
 
@@ -78,7 +78,7 @@ def test_a_stage_is_unpinned_exactly_if_it_was_pinned(error, monkeypatch):
     calls = []
     monkeypatch.setattr(torch.cuda, "cudart", lambda: Runtime)
     monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
-    stage = Stage(GPU)
+    stage = StagingBuffer(GPU)
     for size in (10, 20, 2**22):
         stage.reserve(size)
     del stage

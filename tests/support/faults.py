@@ -11,7 +11,7 @@ from torch import nn
 import kubetrain as kt
 from kubetrain.api.link import GPUActivity, pulse
 from kubetrain.api.processes import stat_of
-from kubetrain.training import saving
+from kubetrain.session.saving import Saver
 from tests.support.tasks import Noisy
 
 
@@ -156,13 +156,13 @@ class StuckSaves(Fragile):
     """Lets a plan stop a rank's background save where a collective might."""
 
     def prepare(self):
-        write = saving.write_checkpoint
+        write = Saver._write
 
-        def injured_write(*arguments, iteration, **options):
+        def injured_write(saver, world, iteration, *arguments):
             injure("write", iteration)
-            write(*arguments, iteration=iteration, **options)
+            write(saver, world, iteration, *arguments)
 
-        saving.write_checkpoint = injured_write
+        Saver._write = injured_write
 
 
 class Witness(kt.Extension):

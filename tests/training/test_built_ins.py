@@ -12,7 +12,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import kubetrain as kt
 from kubetrain.conformance.ranks import on_ranks
-from kubetrain.extensions import BUILT_IN
+from kubetrain.training.settings import BUILT_IN
 from tests.support.tasks import Line, Noisy, assert_same, crash_at, fit, log_of, points, sigterm_at, weights_of
 
 EVALUATED = {"params": {"evaluates": True}}

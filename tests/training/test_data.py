@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from torch.utils.data import DataLoader, IterableDataset, random_split
 
 import kubetrain as kt
-from kubetrain.data.layout import Layout
+from kubetrain.data.batches import Layout
 from kubetrain.data.seeds import derive
 from kubetrain.data.transfer import transfer
 from tests.support.tasks import Line, Noisy, assert_same, fit, points, weights_of

@@ -7,6 +7,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import kubetrain as kt
 from kubetrain.api.rendezvous import listen
+from kubetrain.conformance.ranks import on_ranks
 from tests.support.tasks import Line, at, crash_at, fit, log_of, status_of
 
 
@@ -195,3 +196,37 @@ def test_prometheus_serves_reported_names_as_text():
     assert samples["kubetrain_metric", name] == 7
     assert samples["kubetrain_iterations_total", None] >= 1
     assert samples["kubetrain_skipped_iterations_total", None] == 0
+
+
+@pytest.mark.slow
+def test_one_ranks_wish_for_a_checkpoint_gets_one_of_that_iteration(tmp_path):
+    def train():
+        def wish(trainer):
+            if trainer.iteration in (2, 4) and trainer.rank == trainer.world_size - 1:
+                trainer.save()
+
+        trainer = fit(output=(output := tmp_path / str(kt.Trainer(Line).world_size)), extensions=[wish])
+        return sorted(int(path.name[-9:]) for path in output.glob("checkpoints/*")), trainer.progress.saved_at
+
+    assert [train(), *on_ranks(train, 2)] == [([2, 4, 6], 6)] * 3
+
+
+@pytest.mark.parametrize(("stop", "expected"), [(None, [4, 6, 6]), (5, [4, 5])])
+def test_an_extension_that_runs_at_the_end_sees_the_last_iteration(stop, expected):
+    class Last(kt.Extension):
+        trigger, runs_at_end = "4 iterations", True
+
+        def __call__(self, trainer):
+            calls.append(trainer.iteration)
+
+    calls = []
+    fit(extensions=[Last(), lambda trainer: trainer.iteration == stop and trainer.stop()])
+    assert calls == expected
+
+
+@pytest.mark.parametrize("ask", [kt.Trainer.save, lambda trainer: trainer.write_weights("mine.safetensors")])
+def test_what_needs_an_output_or_a_run_says_so(ask):
+    with pytest.raises(kt.MisconfigurationException, match="Call it from an extension"):
+        ask(kt.Trainer(Line))
+    with pytest.raises(kt.MisconfigurationException, match="Set output"):
+        fit(extensions=[ask])

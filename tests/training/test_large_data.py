@@ -10,9 +10,8 @@ from hypothesis import strategies as st
 from torch.utils.data import Dataset, Subset, TensorDataset, default_collate
 
 import kubetrain as kt
-from kubetrain.data.gather import can_gather, gather
-from kubetrain.data.order import IndexOrder, Position
-from kubetrain.data.permutation import MOST_HELD, Permutation
+from kubetrain.data.batches import can_gather, gather
+from kubetrain.data.order import MOST_HELD, IndexOrder, Permutation, Position
 from tests.support.tasks import Line, assert_same, fit, points
 
 

@@ -15,5 +15,12 @@ def line(iteration):
 def test_a_mended_log_ends_just_before_the_rescued_iteration(tmp_path, written):
     path = tmp_path / "log.jsonl"
     path.write_text("".join(map(line, range(1, written + 1))) + '{"iteration": torn')
-    size = _mend(path, 100, [(each, line(each)) for each in range(90 if written else 1, 100)])
-    assert (path.read_text(), size) == ("".join(map(line, range(1, 100))), path.stat().st_size)
+    has_added = _mend(path, 100, [(each, line(each)) for each in range(90 if written else 1, 100)])
+    assert (path.read_text(), has_added) == ("".join(map(line, range(1, 100))), written < 99)
+
+
+def test_zeros_that_a_crash_left_after_the_checkpoint_are_cut_off(tmp_path):
+    path = tmp_path / "log.jsonl"
+    path.write_text(line(1) + line(2) + "\0" * 50 + line(4) + line(5))
+    _mend(path, 3, [])
+    assert path.read_text() == line(1) + line(2)

@@ -68,7 +68,7 @@ def firings(trigger, stop=None, **settings):
 
 @pytest.fixture(autouse=True)
 def clock(monkeypatch):
-    monkeypatch.setattr("kubetrain.training.update.time", Timed.clock)
+    monkeypatch.setattr("kubetrain.session.session.time", Timed.clock)
 
 
 @pytest.mark.parametrize(("trigger", "expected"), TABLE, ids=range(len(TABLE)))
@@ -80,13 +80,13 @@ def test_a_trigger_fires_at_the_same_iterations_with_or_without_resumes(tmp_path
 @pytest.mark.slow
 def test_all_ranks_decide_alike_though_their_clocks_differ_and_one_alone_reports():
     def on_a_rank():
-        from kubetrain.training import update
+        from kubetrain.session import session
 
         class Skewed(Clock):
             def monotonic(self):
                 return Timed.clock.now * (1 + 9 * kt.Trainer(Line).rank)
 
-        update.time = Skewed()
+        session.time = Skewed()
         return [firings(trigger) for trigger, _ in TABLE]
 
     assert on_ranks(on_a_rank, 2) == [[expected for _, expected in TABLE]] * 2

@@ -78,7 +78,7 @@ def test_fp16_lowers_its_scale_until_the_gradients_fit_without_failing():
             return 1000 * self.net(batch[0]).mean()
 
     trainer = fit(Steep, params={"lr": 1e-6}, precision="fp16", epochs=10)
-    assert trainer._run.skipped >= 10
+    assert trainer.progress.skipped >= 10
     assert 1 <= trainer.strategy.precision.loss_scale.value <= 64
     assert not torch.equal(trainer.task.net.bias, kt.Trainer(Steep).task.net.bias)
 

@@ -18,15 +18,13 @@ if TYPE_CHECKING:
     from kubetrain.api.enums import TrainerState as TrainerState
     from kubetrain.api.errors import MisconfigurationException as MisconfigurationException
     from kubetrain.data.streams import ShardedStream as ShardedStream
+    from kubetrain.extensions.displays import Heartbeat as Heartbeat
+    from kubetrain.extensions.displays import ProgressBar as ProgressBar
+    from kubetrain.extensions.displays import Prometheus as Prometheus
+    from kubetrain.extensions.displays import Table as Table
     from kubetrain.extensions.early_stopping import EarlyStopping as EarlyStopping
     from kubetrain.extensions.evaluation import Evaluation as Evaluation
-    from kubetrain.extensions.extension import PRIORITY_EDITOR as PRIORITY_EDITOR
-    from kubetrain.extensions.extension import PRIORITY_READER as PRIORITY_READER
-    from kubetrain.extensions.extension import PRIORITY_WRITER as PRIORITY_WRITER
-    from kubetrain.extensions.extension import Extension as Extension
-    from kubetrain.extensions.extension import make_extension as make_extension
     from kubetrain.extensions.gradient_norm import GradientNorm as GradientNorm
-    from kubetrain.extensions.heartbeat import Heartbeat as Heartbeat
     from kubetrain.extensions.keep_best import KeepBest as KeepBest
     from kubetrain.extensions.learning_rate import LearningRate as LearningRate
     from kubetrain.extensions.log import Log as Log
@@ -34,15 +32,9 @@ if TYPE_CHECKING:
     from kubetrain.extensions.parameter_statistics import ParameterStatistics as ParameterStatistics
     from kubetrain.extensions.plot import Plot as Plot
     from kubetrain.extensions.profiler import Profiler as Profiler
-    from kubetrain.extensions.progress_bar import ProgressBar as ProgressBar
-    from kubetrain.extensions.prometheus import Prometheus as Prometheus
     from kubetrain.extensions.snapshot import Snapshot as Snapshot
-    from kubetrain.extensions.table import Table as Table
     from kubetrain.extensions.tensorboard import TensorBoard as TensorBoard
     from kubetrain.extensions.throughput import Throughput as Throughput
-    from kubetrain.extensions.triggers.best_value import BestValue as BestValue
-    from kubetrain.extensions.triggers.counting import At as At
-    from kubetrain.extensions.triggers.counting import Once as Once
     from kubetrain.extensions.weight_average import WeightAverage as WeightAverage
     from kubetrain.plugins.plugin import Plugin as Plugin
     from kubetrain.reporting import report as report
@@ -51,10 +43,18 @@ if TYPE_CHECKING:
     from kubetrain.strategies.registry import call_register_strategies as call_register_strategies
     from kubetrain.strategies.registry import is_register_strategies_overridden as is_register_strategies_overridden
     from kubetrain.strategies.strategy import Strategy as Strategy
+    from kubetrain.training.extension import PRIORITY_EDITOR as PRIORITY_EDITOR
+    from kubetrain.training.extension import PRIORITY_READER as PRIORITY_READER
+    from kubetrain.training.extension import PRIORITY_WRITER as PRIORITY_WRITER
+    from kubetrain.training.extension import Extension as Extension
+    from kubetrain.training.extension import make_extension as make_extension
     from kubetrain.training.state import trainer_state as trainer_state
     from kubetrain.training.task import Objective as Objective
     from kubetrain.training.task import Task as Task
     from kubetrain.training.trainer import Trainer as Trainer
+    from kubetrain.training.triggers import At as At
+    from kubetrain.training.triggers import BestValue as BestValue
+    from kubetrain.training.triggers import Once as Once
 
 # Brought into a user's image, we carry our dependencies along. They come last, so the image's own versions win.
 if os.path.isdir(_spares := f"{__path__[0]}/spares") and _spares not in sys.path:  # noqa: PTH112
@@ -68,9 +68,8 @@ _NAMES_BY_MODULE = {
     "data.streams": "ShardedStream",
     "extensions.early_stopping": "EarlyStopping",
     "extensions.evaluation": "Evaluation",
-    "extensions.extension": "PRIORITY_EDITOR PRIORITY_READER PRIORITY_WRITER Extension make_extension",
     "extensions.gradient_norm": "GradientNorm",
-    "extensions.heartbeat": "Heartbeat",
+    "extensions.displays": "Heartbeat ProgressBar Prometheus Table",
     "extensions.keep_best": "KeepBest",
     "extensions.learning_rate": "LearningRate",
     "extensions.log": "Log",
@@ -78,20 +77,17 @@ _NAMES_BY_MODULE = {
     "extensions.parameter_statistics": "ParameterStatistics",
     "extensions.plot": "Plot",
     "extensions.profiler": "Profiler",
-    "extensions.progress_bar": "ProgressBar",
-    "extensions.prometheus": "Prometheus",
     "extensions.snapshot": "Snapshot",
-    "extensions.table": "Table",
     "extensions.tensorboard": "TensorBoard",
     "extensions.throughput": "Throughput",
-    "extensions.triggers.best_value": "BestValue",
-    "extensions.triggers.counting": "At Once",
     "extensions.weight_average": "WeightAverage",
     "plugins.plugin": "Plugin",
     "reporting": "report",
     "strategies.ddp": "DDPStrategy",
     "strategies.registry": "StrategyRegistry call_register_strategies is_register_strategies_overridden",
     "strategies.strategy": "Strategy",
+    "training.extension": "PRIORITY_EDITOR PRIORITY_READER PRIORITY_WRITER Extension make_extension",
+    "training.triggers": "At BestValue Once",
     "training.state": "trainer_state",
     "training.task": "Objective Task",
     "training.trainer": "Trainer",

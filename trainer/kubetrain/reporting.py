@@ -1,8 +1,11 @@
 """`report`, and the observation that collects what an iteration reported."""
 
+import logging
 import os
+import resource
 import time
 from collections.abc import Iterator, Mapping, MutableMapping
+from pathlib import Path
 from typing import Any
 
 from kubetrain.api.link import REPORTS_VARIABLE
@@ -114,3 +117,26 @@ class Pace:
             return False
         self._next = now + self._seconds
         return True
+
+
+def resident_bytes() -> int:
+    try:
+        return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+    except OSError:
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss  # macOS: the peak, in bytes.
+
+
+class _ToStandardError(logging.Handler):
+    """Speaks only while the program has set up no logging of its own."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if not logging.getLogger().handlers and logging.lastResort:
+            logging.lastResort.emit(record)
+
+
+def show_log() -> None:
+    """A resume, or a checkpoint that was passed over, must not go unseen."""
+    log = logging.getLogger("kubetrain")
+    if not log.handlers:
+        log.addHandler(_ToStandardError())
+        log.setLevel(log.level or logging.INFO)

@@ -13,12 +13,12 @@ gc.disable()  # Imports make little garbage, and a fifth of their time would go 
 import torch  # noqa: E402
 
 import kubetrain.agent.worker  # noqa: E402, F401
-from kubetrain.training.settings import Settings, read_settings  # noqa: E402
+from kubetrain.training.settings import Settings, default_extensions, read_settings  # noqa: E402
 
 torch.compiler.disable(print)  # This imports torch's compiler, as building the first optimizer would.
 
-# Reading settings compiles patterns and resolves annotations, which every round would otherwise pay for.
-read_settings(vars(Settings(output="output", epochs=1)))
+# This compiles patterns, resolves annotations and imports modules, which every round would otherwise pay for.
+default_extensions(*read_settings(vars(Settings(output="output", epochs=1))))
 
 # At its exit a worker would otherwise unregister torch's operators one by one, while the next round waits.
 for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]

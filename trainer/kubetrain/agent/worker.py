@@ -29,8 +29,9 @@ from kubetrain.api.spec import Spec
 from kubetrain.api.spec.training import CheckpointPolicy
 from kubetrain.distributed.world import World, hosting_rendezvous
 from kubetrain.session.link import AgentLink
+from kubetrain.session.rescue import save_as_checkpoint
 from kubetrain.state.lock import LockLost, holder_for
-from kubetrain.state.parcel import save_as_checkpoint
+from kubetrain.state.manifest import Damaged
 from kubetrain.state.storage import Storage
 from kubetrain.strategies.registry import StrategyRegistry
 from kubetrain.strategies.selection import registered_name
@@ -87,7 +88,7 @@ def save(assignment: Assignment, generation: int, folder: Path) -> None:
             folder, str(spec.output), holder, (spec.checkpoint or CheckpointPolicy()).keep
         ):
             print(f"Saved the last whole iteration as {location}.", file=sys.stderr)
-    except (OSError, LockLost, MisconfigurationException) as error:
+    except (OSError, Damaged, LockLost, MisconfigurationException) as error:
         print(f"The last whole iteration could not be saved: {error}", file=sys.stderr)
 
 

@@ -26,6 +26,9 @@ def claim_of(location: str) -> str | None:
     return location.removeprefix(_CLAIM_SCHEME).partition("/")[0] if location.startswith(_CLAIM_SCHEME) else None
 
 
+LOG_FILE = "log.jsonl"
+
+
 def is_in_object_store(location: str) -> bool:
     return re.fullmatch(_OBJECT_STORE, location) is not None
 

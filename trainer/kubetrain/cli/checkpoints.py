@@ -5,36 +5,35 @@ import sys
 from kubetrain.api.errors import MisconfigurationException
 from kubetrain.cli.table import print_table
 from kubetrain.state import tree
+from kubetrain.state.checkpoints import Checkpoints
 from kubetrain.state.manifest import Damaged
 from kubetrain.state.model_file import folder_and_name, write_model
-from kubetrain.state.reading import read_tensors
-from kubetrain.state.shelf import Shelf
 from kubetrain.state.storage import open_storage
 
 
-def _chosen(output: str, iteration: int | None) -> tuple[Shelf, list[int]]:
-    shelf = Shelf(open_storage(output))
-    present = shelf.iterations()
+def _chosen(output: str, iteration: int | None) -> tuple[Checkpoints, list[int]]:
+    checkpoints = Checkpoints(open_storage(output))
+    present = checkpoints.iterations()
     if not present:
         raise MisconfigurationException(f"There are no checkpoints in {output}.")
     if iteration is not None and iteration not in present:
         raise MisconfigurationException(f"{output} has no checkpoint at iteration {iteration}. It has: {present}.")
-    return shelf, present if iteration is None else [iteration]
+    return checkpoints, present if iteration is None else [iteration]
 
 
 def list_checkpoints(output: str, iteration: int | None, *, check: bool) -> int:
-    shelf, iterations = _chosen(output, iteration)
+    checkpoints, iterations = _chosen(output, iteration)
     rows, is_any_damaged = [("ITERATION", "SAVED", "SIZE", "STATE")], False
     for each in reversed(iterations):
         saved = size = ""
         try:
             state = "incomplete: no manifest"
-            if manifest := shelf.manifest(each):
+            if manifest := checkpoints.at(each).manifest():
                 saved, size = manifest.time, f"{manifest.size / 2**20:.1f} MiB"
                 if check:
-                    shelf.verify(manifest)
+                    checkpoints.at(each).verify(manifest)
                 state = ("good" if check else "complete") + (
-                    ", end of the run" if shelf.ending(each) is not None else ""
+                    ", end of the run" if checkpoints.ending(each) is not None else ""
                 )
         except Damaged as damage:
             state, is_any_damaged = f"damaged: {damage}", True
@@ -44,12 +43,12 @@ def list_checkpoints(output: str, iteration: int | None, *, check: bool) -> int:
 
 
 def export_checkpoint(output: str, iteration: int | None, file: str) -> int:
-    shelf, iterations = _chosen(output, iteration)
+    checkpoints, iterations = _chosen(output, iteration)
     for each in iterations:
         try:
-            if manifest := shelf.manifest(each):
+            if manifest := checkpoints.at(each).manifest():
                 keys = {name: key for name, node in manifest.state["weights"].items() if (key := tree.key_of(node))}
-                tensors = read_tensors(shelf.storage, shelf.folder(each), manifest, dict.fromkeys(keys.values()))
+                tensors = checkpoints.at(each).read_whole(manifest, keys.values())
                 folder, file_name = folder_and_name(file)
                 write_model(open_storage(folder), {name: tensors[key] for name, key in keys.items()}, file_name)
                 print(f"Wrote the weights of iteration {each} to {file}.")

@@ -66,9 +66,8 @@ def _check_task(spec: Spec) -> str | None:
 
 def _check_against(task: object, spec: Spec) -> None:
     # These import torch, which the task's module has done by now.
-    from kubetrain.extensions import BUILT_IN
     from kubetrain.strategies.selection import registered_name
-    from kubetrain.training.settings import extension_from
+    from kubetrain.training.settings import BUILT_IN, extension_from
 
     if not callable(task):
         raise FieldError(("task",), f"{spec.task} is not a Task class.")

@@ -4,14 +4,56 @@ from collections.abc import Callable, Iterator, Sized
 from dataclasses import dataclass
 from typing import Any
 
-from torch.utils.data import DataLoader, IterableDataset
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset, default_collate
 
+from kubetrain.api.enums import AutoRestartBatchKeys
 from kubetrain.api.errors import MisconfigurationException
-from kubetrain.data.fetch import POSITION, Collate, Fetch
-from kubetrain.data.layout import Layout
 from kubetrain.data.loader_workers import LoaderWorkers
 from kubetrain.data.order import Draw, IndexOrder, Order, Position, UserOrder
+from kubetrain.data.seeds import derive, seed_host
 from kubetrain.data.streams import StreamOrder
+from kubetrain.data.transfer import is_plain_tensor, transfer
+
+POSITION = AutoRestartBatchKeys.PL_SAMPLERS.value
+
+Collate = Callable[[list[Any]], Any]
+
+
+@dataclass(frozen=True, slots=True)
+class Cut:
+    spans: list[slice]
+    """The micro-batches, in the order of their numbers."""
+    passes: list[list[int]]
+    """For each pass, the numbers of this rank's micro-batches. All ranks have equally many passes."""
+    own: list[int]
+    """The same numbers in one list."""
+
+
+class Layout:
+    """Micro-batches are dealt to all devices in turn. A *pass* runs one on each device; a *lane* is a rank's device."""
+
+    def __init__(self, batch_size: int, micro_batch_size: int | None, rank: int, ranks: int, lanes: int) -> None:
+        self.batch_size, self.devices = batch_size, ranks * lanes
+        self._micro_batch_size = micro_batch_size
+        self._own_devices = range(rank * lanes, (rank + 1) * lanes)
+        self._cuts: dict[int, Cut] = {}
+
+    def cut(self, samples: int) -> Cut:
+        if samples not in self._cuts:
+            if self._micro_batch_size:
+                starts = list(range(0, samples, self._micro_batch_size))
+            else:
+                parts = min(self.devices, samples)
+                starts = [-(-part * samples // parts) for part in range(parts)]
+            spans = [slice(start, stop) for start, stop in zip(starts, [*starts[1:], samples], strict=True)]
+            passes = [
+                [first + device for device in self._own_devices if first + device < len(spans)]
+                for first in range(0, len(spans), self.devices)
+            ]
+            self._cuts[samples] = Cut(spans, passes, [number for numbers in passes for number in numbers])
+        return self._cuts[samples]
 
 
 @dataclass(slots=True)
@@ -76,6 +118,59 @@ class Batches:
                 raise MisconfigurationException(
                     f"{self.name} has no samples left for epoch {epoch}. A stream must start over when iterated again."
                 )
+
+
+class Fetch:
+    """Loads micro-batches, in the training process or in a loader worker."""
+
+    def __init__(self, dataset: Any, collate: Collate | None, layout: Layout, seed: int) -> None:
+        self._dataset, self._collate, self._layout, self._seed = dataset, collate or default_collate, layout, seed
+        self._gathers = collate is None and can_gather(dataset)
+
+    def __getitem__(self, draw: Draw) -> dict[str, Any]:
+        """For a DataLoader's workers. The position travels with the data, so it never counts a prefetch."""
+        return {"micro_batches": self.micro_batches(draw), POSITION: draw.end}
+
+    def micro_batches(self, draw: Draw) -> dict[int, Any]:
+        """This rank's, by number."""
+        return {number: self.micro_batch(draw, number) for number in self._layout.cut(draw.size).own}
+
+    def micro_batch(self, draw: Draw, number: int) -> Any:
+        spans = self._layout.cut(draw.size).spans
+        items = draw.items if len(spans) == 1 else draw.items[spans[number]]
+        if self._gathers:
+            return gather(self._dataset, torch.tensor(items, device="cpu") if type(items) is list else items)
+        seed_host(derive(self._seed, "load", draw.end.iteration, number))
+        if isinstance(self._dataset, IterableDataset):
+            return self._collate(list(items))
+        indices = list(items) if isinstance(items, list) else items.tolist()
+        get_many = getattr(self._dataset, "__getitems__", None)
+        return self._collate(get_many(indices) if get_many else [self._dataset[index] for index in indices])
+
+
+def can_gather(dataset: Any) -> bool:
+    """Not from subclasses, which may augment in `__getitem__`."""
+    if type(dataset) is Subset:
+        indices = dataset.indices
+        are_numbers = indices.ndim == 1 if hasattr(indices, "ndim") else type(next(iter(indices), 0)) is int
+        return are_numbers and can_gather(dataset.dataset)
+    tensors = dataset.tensors if type(dataset) is TensorDataset else [dataset]
+    return all(map(is_plain_tensor, tensors))
+
+
+def gather(dataset: Any, indices: Tensor) -> Any:
+    """What `default_collate` would make of those samples, with one index operation for each tensor."""
+    if type(dataset) is TensorDataset:
+        return [
+            each.index_select(0, indices if each.is_cpu else transfer(indices, each.device)) for each in dataset.tensors
+        ]
+    if type(dataset) is Tensor:
+        return dataset.index_select(0, transfer(indices, dataset.device))
+    if isinstance(dataset.indices, Tensor):
+        chosen = dataset.indices[indices].long()
+    else:
+        chosen = torch.tensor([dataset.indices[index] for index in indices.tolist()], dtype=torch.long, device="cpu")
+    return gather(dataset.dataset, torch.where(chosen < 0, chosen + len(dataset.dataset), chosen))
 
 
 def _order_of(name: str, dataset: Any, seed: int, shuffle: bool, user_order: UserOrder | None) -> Order:

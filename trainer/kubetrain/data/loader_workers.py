@@ -8,16 +8,16 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from kubetrain.data.fetch import Fetch
 from kubetrain.data.order import Draw
 from kubetrain.distributed import torch_internals
 
 
 class LoaderWorkers:
-    def __init__(self, fetch: Fetch, count: int, *, pin_memory: bool) -> None:
+    def __init__(self, fetch: Any, count: int, *, pin_memory: bool) -> None:
+        """`fetch[draw]` loads a draw."""
         self._requests = _Requests()
         self._loader: DataLoader[Any] = DataLoader(
-            fetch,  # type: ignore[arg-type]
+            fetch,
             batch_size=None,
             sampler=self._requests,
             collate_fn=_unchanged,

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import pickle
 import random
 from collections.abc import Iterator
 
@@ -38,6 +39,11 @@ def seed_device(seed: int, device: torch.device) -> None:
 def seed_everything(seed: int) -> None:
     torch.manual_seed(seed)
     seed_host(seed)
+
+
+def host_generator_states() -> object:
+    """Equal at two moments if nothing has drawn on the host between them."""
+    return torch.get_rng_state().tolist(), random.getstate(), pickle.dumps(numpy.random.get_state())
 
 
 @contextlib.contextmanager

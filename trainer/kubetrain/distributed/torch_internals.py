@@ -6,7 +6,6 @@ with the same result on all others. Nothing private is looked up at import. For 
 """
 
 import json
-import warnings
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -158,30 +157,15 @@ def unfinished_nccl_collectives() -> list[str] | None:
 # Checkpoints and loaders.
 
 
-def save_through(writer: Any, planner: Any, group: Any) -> None:
-    """Run torch's distributed save. `group` is None for one rank."""
-    import torch.distributed.checkpoint as dcp
-
-    if is_tested:
-        dcp.state_dict_saver._save_state_dict({}, writer, group, no_dist=group is None, planner=planner)
-    else:
-        _accept_single_process()
-        dcp.save({}, storage_writer=writer, planner=planner, process_group=group, no_dist=group is None)
-
-
-def load_through(reader: Any, planner: Any) -> None:
-    import torch.distributed.checkpoint as dcp
-
-    if is_tested:
-        dcp.state_dict_loader._load_state_dict({}, reader, no_dist=True, planner=planner)
-    else:
-        _accept_single_process()
-        dcp.load({}, storage_reader=reader, planner=planner, no_dist=True)
-
-
-def _accept_single_process() -> None:
-    """The filter stays, because a thread cannot take one away safely."""
-    warnings.filterwarnings("ignore", r"torch\.distributed is disabled, unavailable or uninitialized, assuming")
+def only_copies_on_loading(model: nn.Module) -> bool:
+    """Whether `load_state_dict` is known to run nothing but torch's own code."""
+    if not is_tested or type(model).load_state_dict is not nn.Module.load_state_dict:
+        return False
+    hooks = [
+        getattr(hook, "hook", hook) for each in model.modules() for hook in each._load_state_dict_pre_hooks.values()
+    ]
+    loaders = [type(each)._load_from_state_dict for each in model.modules()]
+    return all((getattr(each, "__module__", None) or "").startswith("torch.") for each in (*hooks, *loaders))
 
 
 def end_workers(loader: DataLoader[Any]) -> None:

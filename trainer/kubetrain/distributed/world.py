@@ -7,7 +7,7 @@ import functools
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, TypeVar
 
 import torch
@@ -84,10 +84,10 @@ class World:
         return group
 
     @functools.cached_property
-    def background_group(self) -> Any:
-        """For a thread's collectives, which would cross with training's in any other group. None for one rank."""
+    def in_background(self) -> "World":
+        """The same ranks for a thread, whose collectives would cross with training's in any other group."""
         timeout = self.timeout or datetime.timedelta(days=1)
-        return dist.new_group(backend="gloo", timeout=timeout) if self.size > 1 else None
+        return replace(self, _host_group=dist.new_group(backend="gloo", timeout=timeout) if self.size > 1 else None)
 
     def sum(self, numbers: Sequence[float]) -> list[float]:
         if self.size == 1:
@@ -98,8 +98,7 @@ class World:
 
     def barrier(self) -> None:
         """Waits for as long as a download or an export may take, which is longer than any step."""
-        if self.size > 1:
-            dist.all_reduce(torch.zeros(1, device="cpu"), group=self.background_group)
+        self.in_background.sum([0])
 
     def confirm_device_collectives(self) -> None:
         """Raise unless the device's collectives so far were whole, on all ranks.
@@ -127,18 +126,38 @@ class World:
             dist.all_gather_object(values, value, group=self._host_group)
         return values
 
-    def by_first(self, action: Callable[[], T]) -> T:
-        """Rank 0 acts while the others wait. All get its result, or all refuse as it did."""
+    def gather_on_first(self, value: T) -> list[T]:
+        """Every rank's value on rank 0, and none on the others."""
+        values = [value] * (0 if self.rank else self.size)
+        if self.size > 1:
+            dist.gather_object(value, values or None, 0, self._host_group)
+        return values
+
+    def broadcast(self, value: Any, source: int) -> Any:
+        received = [value]
+        if self.size > 1:
+            dist.broadcast_object_list(received, source, self._host_group)
+        return value if self.rank == source else received[0]
+
+    def transfer(self, tensor: torch.Tensor, sender: int, receiver: int) -> None:
+        """Only those two call this."""
+        if self.rank == sender:
+            dist.send(tensor, receiver, self._host_group)
+        else:
+            dist.recv(tensor, sender, self._host_group)
+
+    def by_first(self, action: Callable[[], T], sharing: type[Exception] = MisconfigurationException) -> T:
+        """Rank 0 acts while the others wait. All get its result, or its refusal, or its error of that kind."""
         result: Any = None
-        refusal = None
+        error = None
         try:
             result = action() if self.rank == 0 else None
-        except MisconfigurationException as error:
-            refusal = error
+        except (MisconfigurationException, sharing) as raised:
+            error = raised
         shared: T
-        shared, shared_refusal = self.gather((result, refusal))[0]
-        if shared_refusal:
-            raise refusal or shared_refusal
+        shared, error = self.broadcast((result, error), 0)
+        if error:
+            raise error
         return shared
 
 

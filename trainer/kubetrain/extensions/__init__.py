@@ -1,8 +1,1 @@
-"""Extensions: what runs between iterations."""
-
-BUILT_IN = (
-    *("EarlyStopping", "Evaluation", "GradientNorm", "Heartbeat", "KeepBest", "LearningRate", "Log", "Memory"),
-    *("ParameterStatistics", "Plot", "Profiler", "ProgressBar", "Prometheus", "Snapshot", "Table", "TensorBoard"),
-    *("Throughput", "WeightAverage"),
-)
-"""The names that `spec.extensions` can give as a type."""
+"""The built-in extensions. They use of the trainer only what a user's extension can."""

@@ -1,13 +1,11 @@
 """Ends a run that has stopped improving."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from kubetrain.api.errors import MisconfigurationException
-from kubetrain.extensions.extension import Extension
-from kubetrain.extensions.triggers.best_value import BestValue, Mode
-
-if TYPE_CHECKING:
-    from kubetrain.training.trainer import Trainer
+from kubetrain.training.extension import Extension
+from kubetrain.training.trainer import Trainer
+from kubetrain.training.triggers import BestValue, Mode
 
 
 class EarlyStopping(Extension):
@@ -21,7 +19,7 @@ class EarlyStopping(Extension):
         self._record, self._patience, self._bad_checks = BestValue(monitor, mode, min_delta), patience, 0
         self._checked_at: int | None = None
 
-    def __call__(self, trainer: "Trainer") -> None:
+    def __call__(self, trainer: Trainer) -> None:
         # After a fault, an iteration can come round again.
         if self._checked_at != trainer.iteration and (is_best := self._record.check(trainer)) is not None:
             self._bad_checks, self._checked_at = 0 if is_best else self._bad_checks + 1, trainer.iteration

@@ -1,12 +1,8 @@
 """Evaluates the task's `val_data`."""
 
-from typing import TYPE_CHECKING
-
-from kubetrain.extensions.extension import PRIORITY_WRITER, Extension
-from kubetrain.extensions.triggers import TriggerLike
-
-if TYPE_CHECKING:
-    from kubetrain.training.trainer import Trainer
+from kubetrain.training.extension import PRIORITY_WRITER, Extension
+from kubetrain.training.trainer import Trainer
+from kubetrain.training.triggers import TriggerLike
 
 
 class Evaluation(Extension):
@@ -14,9 +10,7 @@ class Evaluation(Extension):
 
     trigger: TriggerLike = (1, "epoch")
     priority = PRIORITY_WRITER
+    runs_at_end = True
 
-    def __call__(self, trainer: "Trainer") -> None:
-        if trainer._run.validated_at != trainer.iteration:
-            trainer.observation.update(means := trainer._evaluate("val", keeps_workers=True))
-            trainer._parts.schedules.after_validation(means)
-            trainer._run.validated_at = trainer.iteration
+    def __call__(self, trainer: Trainer) -> None:
+        trainer.run_validation()

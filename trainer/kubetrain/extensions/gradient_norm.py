@@ -1,11 +1,7 @@
 """Reports the size of the gradients."""
 
-from typing import TYPE_CHECKING
-
-from kubetrain.extensions.extension import PRIORITY_WRITER, Extension
-
-if TYPE_CHECKING:
-    from kubetrain.training.trainer import Trainer
+from kubetrain.training.extension import PRIORITY_WRITER, Extension
+from kubetrain.training.trainer import Trainer
 
 
 class GradientNorm(Extension):
@@ -13,9 +9,9 @@ class GradientNorm(Extension):
 
     priority = PRIORITY_WRITER
 
-    def initialize(self, trainer: "Trainer") -> None:
-        trainer._run.meter.gradient_norms = {}  # By the time an extension runs, the gradients have been clipped.
+    def initialize(self, trainer: Trainer) -> None:
+        trainer.watch_gradient_norms()  # By the time an extension runs, the gradients have been clipped.
 
-    def __call__(self, trainer: "Trainer") -> None:
-        for name, norm in (trainer._run.meter.gradient_norms or {}).items():
+    def __call__(self, trainer: Trainer) -> None:
+        for name, norm in trainer.watch_gradient_norms().items():
             trainer.observation[name.removesuffix("loss") + "gradient_norm"] = norm

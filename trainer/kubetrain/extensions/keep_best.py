@@ -1,13 +1,11 @@
 """Keeps the best weights of the run."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from kubetrain.extensions.extension import Extension
-from kubetrain.extensions.results import storage_for, write_weights
-from kubetrain.extensions.triggers.best_value import BestValue, Mode
-
-if TYPE_CHECKING:
-    from kubetrain.training.trainer import Trainer
+from kubetrain.extensions.needs import output_for
+from kubetrain.training.extension import Extension
+from kubetrain.training.trainer import Trainer
+from kubetrain.training.triggers import BestValue, Mode
 
 
 class KeepBest(Extension):
@@ -17,13 +15,13 @@ class KeepBest(Extension):
         self._record = BestValue(monitor, mode)
         self._best_at: int | None = None
 
-    def initialize(self, trainer: "Trainer") -> None:
-        storage_for(self, trainer)
+    def initialize(self, trainer: Trainer) -> None:
+        output_for(self, trainer)
 
-    def __call__(self, trainer: "Trainer") -> None:
+    def __call__(self, trainer: Trainer) -> None:
         if self._best_at == trainer.iteration or self._record(trainer):  # A fault may have cut the writing short.
             self._best_at = trainer.iteration
-            write_weights(trainer, "best.safetensors")
+            trainer.write_weights("best.safetensors")
             trainer.observation["best_iteration"] = trainer.iteration
 
     def state_dict(self) -> dict[str, Any]:

@@ -1,11 +1,7 @@
 """Reports learning rates."""
 
-from typing import TYPE_CHECKING
-
-from kubetrain.extensions.extension import PRIORITY_WRITER, Extension
-
-if TYPE_CHECKING:
-    from kubetrain.training.trainer import Trainer
+from kubetrain.training.extension import PRIORITY_WRITER, Extension
+from kubetrain.training.trainer import Trainer
 
 
 class LearningRate(Extension):
@@ -13,8 +9,8 @@ class LearningRate(Extension):
 
     priority = PRIORITY_WRITER
 
-    def __call__(self, trainer: "Trainer") -> None:
-        for objective in trainer._parts.objectives:
+    def __call__(self, trainer: Trainer) -> None:
+        for objective in trainer.objectives:
             groups = objective.optimizer.param_groups
             for number, group in enumerate(groups):
                 name = objective.name.removesuffix("loss") + (f"lr_{number}" if len(groups) > 1 else "lr")

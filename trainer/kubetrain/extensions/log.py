@@ -1,25 +1,29 @@
-"""Writes log.jsonl: one line for each iteration, however often the run was resumed."""
+"""Writes log.jsonl: one line for each iteration, however often the run was resumed.
 
+At its start the file is cut back to the run's iteration. Every rank remembers the lines that would be lost with rank 0,
+and the state of an interrupted run holds them, so that its successor can add those that the file lacks.
+"""
+
+import contextlib
 import json
 import math
 import os
 from collections import deque
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from kubetrain.api.location import is_in_object_store
-from kubetrain.extensions.extension import PRIORITY_READER, Extension
+from kubetrain.api.enums import TrainerState
+from kubetrain.api.location import LOG_FILE, is_in_object_store
 from kubetrain.reporting import Observation, Pace
+from kubetrain.training.extension import PRIORITY_READER, Extension
+from kubetrain.training.trainer import Trainer
 
-if TYPE_CHECKING:
-    from kubetrain.training.trainer import Trainer
-
-LOG_FILE = "log.jsonl"
 PLACE_KEYS = ("iteration", "epoch", "elapsed", "notes")
 """The keys of a line that are not reported values."""
 _FLUSH_SECONDS = 1.0
 _MOST_RECENT = 50_000
 _TAIL_BYTES = 2**20
+_Row = tuple[dict[str, Any], Observation]
 _as_json = json.JSONEncoder(allow_nan=False, check_circular=False).encode
 
 
@@ -29,98 +33,88 @@ class Log(Extension):
     priority = PRIORITY_READER - 1
 
     def __init__(self) -> None:
+        self._trainer: Trainer | None = None
+        """Set while it trains with an output."""
         self._path: Path | None = None
         self._pace = Pace(_FLUSH_SECONDS)
-        self._rows: dict[int, tuple[dict[str, Any], Observation]] = {}
-        self._size = 0
-        self._held_back: dict[str, Any] | None = None
-        self._recent: deque[tuple[dict[str, Any], Observation]] | None = None
-        """For a rescue, on every rank: the lines that would be lost with rank 0."""
-        self._rescued: list[tuple[int, str]] | None = None
+        self._unwritten: dict[int, _Row] = {}
+        self._recent: deque[_Row] = deque(maxlen=_MOST_RECENT)
+        self._loaded: dict[str, Any] = {"held_back": None}
 
-    def initialize(self, trainer: "Trainer") -> None:
-        if trainer._output is None:
+    def initialize(self, trainer: Trainer) -> None:
+        if (output := trainer.output) is None:
             return
-        self._run, self._confirm, storage = trainer._run, trainer._output.confirm, trainer._output.storage
-        self._is_written_through = not is_in_object_store(storage.location)
-        held_back = [(self._held_back, trainer.observation)] if self._held_back else []
-        rescued, self._rescued = self._rescued, None
-        if trainer._run.is_rescuable:
-            rows = (json.loads(line) for _, line in rescued or ())
-            self._recent = deque([*((row, Observation()) for row in rows), *held_back], _MOST_RECENT)
+        self._trainer, self._output, self._notes = trainer, output, trainer.progress.notes
+        self._is_written_through = not is_in_object_store(output.location)
+        lines, place = self._loaded.get("lines", []), self._loaded["held_back"]
+        held_back = [(place, trainer.observation)] if place else []
+        self._recent = deque([*((json.loads(line), Observation()) for _, line in lines), *held_back], _MOST_RECENT)
         if trainer.rank == 0:
-            self._path = storage.local_copy(LOG_FILE, fetch=self._size > 0 or rescued is not None)
-            if rescued is None:
-                self._size = _cut(self._path, self._size)
-            else:
-                self._size = _mend(self._path, trainer.iteration, rescued)
-                storage.publish(LOG_FILE)
-            self._rows = {trainer.iteration: held_back[0]} if held_back else {}
+            self._path = output.local_copy(LOG_FILE, fetch=trainer.iteration > 0)
+            if _mend(self._path, trainer.iteration, lines):
+                output.publish(LOG_FILE)
+            self._unwritten = {place["iteration"]: held_back[0]} if place else {}
 
-    def __call__(self, trainer: "Trainer") -> None:
-        if self._path or self._recent is not None:
-            run = trainer._run
-            iteration, epoch, _, _ = run.position
-            place: dict[str, Any] = {"iteration": iteration, "epoch": epoch, "elapsed": round(run.counts.elapsed, 3)}
-            if run.notes:
-                place["notes"], run.notes = run.notes, []
+    def __call__(self, trainer: Trainer) -> None:
+        if self._trainer:
+            iteration = trainer.iteration
+            place: dict[str, Any] = {
+                "iteration": iteration,
+                "epoch": trainer.epoch,
+                "elapsed": round(trainer.elapsed, 3),
+            }
+            if self._notes:
+                place["notes"], self._notes = list(self._notes), ()
+            self._recent.append(row := (place, trainer.observation))
             if self._path:
-                self._rows[iteration] = place, run.observation
-            if self._recent is not None:
-                self._recent.append((place, run.observation))
+                self._unwritten[iteration] = row
             if self._pace.is_due():
                 self.flush()
-                self._forget_what_is_safe()
-
-    def recent(self) -> dict[str, Any] | None:
-        """What a survivor hands on, for `take_up`."""
-        if self._recent is None:
-            return None
-        self._forget_what_is_safe()
-        rows = {place["iteration"]: (place, observation) for place, observation in self._recent}
-        held_back, _ = rows.pop(self._run.position.iteration, (None, None))
-        return {"lines": [[iteration, _line(*row)] for iteration, row in rows.items()], "held_back": held_back}
-
-    def take_up(self, recent: dict[str, Any] | None) -> None:
-        if recent:
-            self._rescued, self._held_back = recent["lines"], recent["held_back"]
 
     def flush(self) -> None:
-        if self._path:
-            self._size += self._write(before=self._run.position.iteration)
+        """Write all but the newest line, and forget what is safe.
 
-    def finalize(self, trainer: "Trainer") -> None:
-        if self._path and trainer._output:
-            trainer._output.confirm()
-            self._held_back = self.state_dict()["held_back"]
+        A bucket gets the log with each checkpoint. A disk has had all but the last moments of it.
+        """
+        if trainer := self._trainer:
+            self._write(before=trainer.iteration)
+            recent = self._recent
+            while len(recent) > 3 and (
+                recent[0][0]["iteration"] < trainer.progress.saved_at
+                or (
+                    self._is_written_through and recent[2][0]["elapsed"] < recent[-2][0]["elapsed"] - 2 * _FLUSH_SECONDS
+                )
+            ):
+                recent.popleft()
+
+    def finalize(self, trainer: Trainer) -> None:
+        if self._path:
+            self._output.confirm()
             self._write(before=math.inf)
-            self._path = None
-            trainer._output.storage.publish(LOG_FILE)
+            self._output.publish(LOG_FILE)
+        places = [place for place, _ in self._recent if place["iteration"] == trainer.iteration]
+        self._loaded = {"held_back": places[-1] if places else None}
+        self._trainer, self._path, self._recent = None, None, deque()
 
     def state_dict(self) -> dict[str, Any]:
+        if (trainer := self._trainer) is None:
+            return self._loaded
         self.flush()
-        return {"size": self._size, "held_back": next((place for place, _ in self._rows.values()), None)}
+        rows = {place["iteration"]: (place, observation) for place, observation in self._recent}
+        held_back, _ = rows.pop(trainer.iteration, (None, None))
+        is_interrupted = trainer.state == TrainerState.INTERRUPTED
+        return {"held_back": held_back, "lines": [[each, _line(*rows[each])] for each in rows if is_interrupted]}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._size, self._held_back = state["size"], state["held_back"]
+        self._loaded = state
 
-    def _write(self, before: float) -> int:
-        lines = [_line(*self._rows.pop(iteration)) for iteration in [each for each in self._rows if each < before]]
-        if not lines or self._path is None:
-            return 0
-        if self._is_written_through:
-            self._confirm()  # This pod may have been given up for dead, and replaced.
-        with self._path.open("ab") as file:
-            return file.write("".join(lines).encode())
-
-    def _forget_what_is_safe(self) -> None:
-        """A bucket gets the log with each checkpoint. A disk has had all but the last moments of it."""
-        recent = self._recent or deque()
-        while len(recent) > 3 and (
-            recent[0][0]["iteration"] < (self._run.saved_at or 0)
-            or (self._is_written_through and recent[2][0]["elapsed"] < recent[-2][0]["elapsed"] - 2 * _FLUSH_SECONDS)
-        ):
-            recent.popleft()
+    def _write(self, before: float) -> None:
+        lines = [_line(*self._unwritten.pop(each)) for each in list(self._unwritten) if each < before]
+        if lines and self._path:
+            if self._is_written_through:
+                self._output.confirm()  # This pod may have been given up for dead, and replaced.
+            with self._path.open("ab") as file:
+                file.write("".join(lines).encode())
 
 
 def _line(place: dict[str, Any], observation: Observation) -> str:
@@ -131,25 +125,18 @@ def _line(place: dict[str, Any], observation: Observation) -> str:
         return _as_json(place | numbers | place) + "\n"
 
 
-def _mend(path: Path, iteration: int, lines: list[tuple[int, str]]) -> int:
-    """Make the log end just before `iteration`, with a survivor's lines where it lacks some. Returns its size."""
-    size, last = _cut(path, 2**62), 0
+def _mend(path: Path, end: int, lines: list[tuple[int, str]]) -> bool:
+    """Make the log stop before iteration `end`, with those of the lines that it lacks. True if there were any."""
     with path.open("a+b") as file:
+        size, last = file.seek(0, os.SEEK_END) if end > 1 else 0, 0
         while size and not last:
             start = file.seek(max(size - _TAIL_BYTES, 0))
             block = file.read(size - start).splitlines(keepends=True)
             for line in reversed(block[1:] if start and len(block) > 1 else block):  # The first may be a part of one.
-                if (found := json.loads(line)["iteration"]) < iteration:
-                    last = found
-                    break
+                with contextlib.suppress(ValueError, KeyError, TypeError):  # A crash can leave a torn line, or zeros.
+                    if line.endswith(b"\n") and (found := json.loads(line)["iteration"]) < end:
+                        last = found
+                        break
                 size -= len(line)
         file.truncate(size)
-        return size + file.write("".join(line for number, line in lines if number > last).encode())
-
-
-def _cut(path: Path, size: int) -> int:
-    """Drop what came after the checkpoint, and any torn line. Returns the size that is left."""
-    with path.open("a+b") as file:
-        end = min(size, file.seek(0, os.SEEK_END))
-        start = file.seek(max(end - _TAIL_BYTES, 0))
-        return file.truncate(start + file.read(end - start).rfind(b"\n") + 1)
+        return file.write("".join(line for number, line in lines if number > last).encode()) > 0

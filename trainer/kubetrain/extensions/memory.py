@@ -1,24 +1,11 @@
 """Reports how much memory the workers use."""
 
-import os
-import resource
-from pathlib import Path
-from typing import TYPE_CHECKING
-
 import torch
 
-from kubetrain.extensions.extension import PRIORITY_WRITER, Extension
-from kubetrain.extensions.triggers import TriggerLike
-
-if TYPE_CHECKING:
-    from kubetrain.training.trainer import Trainer
-
-
-def resident_bytes() -> int:
-    try:
-        return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
-    except OSError:
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss  # macOS: the peak, in bytes.
+from kubetrain.reporting import resident_bytes
+from kubetrain.training.extension import PRIORITY_WRITER, Extension
+from kubetrain.training.trainer import Trainer
+from kubetrain.training.triggers import TriggerLike
 
 
 class Memory(Extension):
@@ -27,7 +14,7 @@ class Memory(Extension):
     trigger: TriggerLike = (100, "iteration")
     priority = PRIORITY_WRITER
 
-    def __call__(self, trainer: "Trainer") -> None:
+    def __call__(self, trainer: Trainer) -> None:
         own, world = {"host_memory_bytes": resident_bytes()}, trainer.strategy.world
         if trainer.device.type == "cuda":
             own["gpu_peak_memory_bytes"] = max(map(torch.cuda.max_memory_allocated, world.devices))

@@ -1,16 +1,13 @@
 """Reports the size of the weights."""
 
 from collections import defaultdict
-from typing import TYPE_CHECKING
 
 import torch
+from torch.distributed.tensor import DTensor
 
-from kubetrain.extensions.extension import PRIORITY_WRITER, Extension
-from kubetrain.extensions.triggers import TriggerLike
-from kubetrain.strategies.gradients import whole
-
-if TYPE_CHECKING:
-    from kubetrain.training.trainer import Trainer
+from kubetrain.training.extension import PRIORITY_WRITER, Extension
+from kubetrain.training.trainer import Trainer
+from kubetrain.training.triggers import TriggerLike
 
 
 class ParameterStatistics(Extension):
@@ -22,10 +19,11 @@ class ParameterStatistics(Extension):
     def __init__(self, depth: int = 1) -> None:
         self._depth = max(depth, 1)
 
-    def __call__(self, trainer: "Trainer") -> None:
+    def __call__(self, trainer: Trainer) -> None:
         weights, by_module = trainer.strategy.weights(trainer.task), defaultdict(list)
         for name, _ in trainer.task.named_parameters():
-            if (values := whole(weights[name].detach().to(trainer.device)).float()).numel():
+            weight = weights[name].detach().to(trainer.device)
+            if (values := (weight.full_tensor() if isinstance(weight, DTensor) else weight).float()).numel():
                 variance, mean = torch.var_mean(values, correction=0)
                 summary = torch.stack([values.new_tensor(values.numel()), mean, variance, values.abs().max()])
                 by_module[".".join(name.split(".")[: self._depth])].append(summary)

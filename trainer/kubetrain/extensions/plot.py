@@ -1,19 +1,16 @@
 """Draws the run's curves."""
 
-import importlib.util
 import json
 import math
 from collections import defaultdict
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from kubetrain.extensions.extension import PRIORITY_READER, Extension
-from kubetrain.extensions.log import LOG_FILE, PLACE_KEYS, Log
-from kubetrain.extensions.results import needs_package, storage_for
-from kubetrain.extensions.triggers import TriggerLike
-
-if TYPE_CHECKING:
-    from kubetrain.training.trainer import Trainer
+from kubetrain.api.location import LOG_FILE
+from kubetrain.extensions.log import PLACE_KEYS
+from kubetrain.extensions.needs import output_for, require_package
+from kubetrain.training.extension import PRIORITY_READER, Extension
+from kubetrain.training.trainer import Trainer
+from kubetrain.training.triggers import TriggerLike
 
 _MOST_PANELS = 12
 
@@ -27,24 +24,21 @@ class Plot(Extension):
     priority = PRIORITY_READER - 2  # After the log.
 
     def __init__(self, names: list[str] | None = None) -> None:
-        if importlib.util.find_spec("matplotlib") is None:
-            raise needs_package(self, "matplotlib")
+        require_package(self, "matplotlib")
         self._names = names
 
-    def initialize(self, trainer: "Trainer") -> None:
-        storage_for(self, trainer)
+    def initialize(self, trainer: Trainer) -> None:
+        output_for(self, trainer)
 
-    def __call__(self, trainer: "Trainer") -> None:
-        if trainer.rank == 0 and trainer._output:
-            for log in trainer._extensions.of_type(Log):
-                log.flush()
-            storage = trainer._output.storage
-            if panels := self._panels(_read(storage.local_copy(LOG_FILE))):
-                with storage.replacing("curves.png") as draft:
-                    _draw(panels, draft)
+    def __call__(self, trainer: Trainer) -> None:
+        output = output_for(self, trainer)
+        if trainer.rank == 0 and (panels := self._panels(_read(output.local_copy(LOG_FILE)))):
+            with output.replacing("curves.png") as draft:
+                _draw(panels, draft)
 
-    def finalize(self, trainer: "Trainer") -> None:
-        self(trainer)
+    def finalize(self, trainer: Trainer) -> None:
+        if trainer.output:
+            self(trainer)
 
     def _panels(self, curves: Curves) -> dict[str, Curves]:
         panels: dict[str, Curves] = defaultdict(dict)

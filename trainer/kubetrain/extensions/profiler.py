@@ -1,15 +1,11 @@
 """Runs torch's profiler over a few iterations."""
 
-from typing import TYPE_CHECKING
-
 import torch
 
 from kubetrain.api.errors import MisconfigurationException
-from kubetrain.extensions.extension import PRIORITY_READER, Extension
-from kubetrain.extensions.results import storage_for
-
-if TYPE_CHECKING:
-    from kubetrain.training.trainer import Trainer
+from kubetrain.extensions.needs import output_for
+from kubetrain.training.extension import PRIORITY_READER, Extension
+from kubetrain.training.trainer import Trainer
 
 
 class Profiler(Extension):
@@ -23,21 +19,21 @@ class Profiler(Extension):
         self._window, self._ranks = range(start, start + iterations), ranks
         self._profile: torch.profiler.profile | None = None
 
-    def initialize(self, trainer: "Trainer") -> None:
-        storage_for(self, trainer)
-        if not trainer._run.finished:
+    def initialize(self, trainer: Trainer) -> None:
+        output_for(self, trainer)
+        if not trainer.progress.finished:
             self(trainer)
 
-    def __call__(self, trainer: "Trainer") -> None:
+    def __call__(self, trainer: Trainer) -> None:
         if trainer.iteration + 1 not in self._window:
             self.finalize(trainer)
         elif self._profile is None and trainer.rank in self._ranks:
             self._profile = torch.profiler.profile(record_shapes=True, acc_events=True)
             self._profile.start()
 
-    def finalize(self, trainer: "Trainer") -> None:
+    def finalize(self, trainer: Trainer) -> None:
         profile, self._profile = self._profile, None
         if profile:
             profile.stop()
-            with storage_for(self, trainer).replacing(f"profile/rank-{trainer.rank}.json") as draft:
+            with output_for(self, trainer).replacing(f"profile/rank-{trainer.rank}.json") as draft:
                 profile.export_chrome_trace(str(draft))

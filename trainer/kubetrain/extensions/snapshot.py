@@ -1,13 +1,9 @@
 """Takes checkpoints."""
 
-from typing import TYPE_CHECKING
-
-from kubetrain.extensions.extension import Extension
-from kubetrain.extensions.results import storage_for
-from kubetrain.extensions.triggers import TriggerLike
-
-if TYPE_CHECKING:
-    from kubetrain.training.trainer import Trainer
+from kubetrain.extensions.needs import output_for
+from kubetrain.training.extension import Extension
+from kubetrain.training.trainer import Trainer
+from kubetrain.training.triggers import TriggerLike
 
 
 class Snapshot(Extension):
@@ -16,8 +12,8 @@ class Snapshot(Extension):
     trigger: TriggerLike = (5, "minute")
     priority = -(2**31)  # Last, so that a checkpoint describes a finished iteration.
 
-    def initialize(self, trainer: "Trainer") -> None:
-        storage_for(self, trainer)
+    def initialize(self, trainer: Trainer) -> None:
+        output_for(self, trainer)
 
-    def __call__(self, trainer: "Trainer") -> None:
-        trainer._run.wants_checkpoint = True
+    def __call__(self, trainer: Trainer) -> None:
+        trainer.save()

@@ -1,14 +1,11 @@
 """Writes reported values for TensorBoard."""
 
-import importlib.util
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from kubetrain.extensions.extension import PRIORITY_READER, Extension
-from kubetrain.extensions.results import needs_package, storage_for
+from kubetrain.extensions.needs import output_for, require_package
 from kubetrain.reporting import Pace
-
-if TYPE_CHECKING:
-    from kubetrain.training.trainer import Trainer
+from kubetrain.training.extension import PRIORITY_READER, Extension
+from kubetrain.training.trainer import Trainer
 
 _FOLDER = "tensorboard"
 
@@ -19,36 +16,35 @@ class TensorBoard(Extension):
     priority = PRIORITY_READER - 1
 
     def __init__(self) -> None:
-        if importlib.util.find_spec("tensorboard") is None:
-            raise needs_package(self, "tensorboard")
+        require_package(self, "tensorboard")
         self._writer: Any = None
         self._pace = Pace(60.0)
         self._step = 0
         self._written: list[str] = []
 
-    def initialize(self, trainer: "Trainer") -> None:
-        storage = storage_for(self, trainer)
-        if trainer.rank == 0 and not trainer._run.finished:
+    def initialize(self, trainer: Trainer) -> None:
+        output = output_for(self, trainer)
+        if trainer.rank == 0 and not trainer.progress.finished:
             from torch.utils.tensorboard import SummaryWriter
 
             self._writer = SummaryWriter(
-                str(storage.local_copy(_FOLDER, fetch=False)), purge_step=trainer.iteration + 1, flush_secs=1
+                str(output.local_copy(_FOLDER, fetch=False)), purge_step=trainer.iteration + 1, flush_secs=1
             )
 
-    def __call__(self, trainer: "Trainer") -> None:
+    def __call__(self, trainer: Trainer) -> None:
         if self._writer:
             self._write(trainer)
             if self._pace.is_due():
                 self._writer.flush()
-                storage_for(self, trainer).publish(_FOLDER)
+                output_for(self, trainer).publish(_FOLDER)
 
-    def finalize(self, trainer: "Trainer") -> None:
+    def finalize(self, trainer: Trainer) -> None:
         if self._writer:
-            if trainer._run.finished:
+            if trainer.progress.finished:
                 self._write(trainer)  # The final evaluation comes after the last call.
             self._writer.close()
             self._writer = None
-            storage_for(self, trainer).publish(_FOLDER)
+            output_for(self, trainer).publish(_FOLDER)
 
     def state_dict(self) -> dict[str, Any]:
         if self._writer:
@@ -58,7 +54,7 @@ class TensorBoard(Extension):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._step, self._written = state["step"], state["written"]
 
-    def _write(self, trainer: "Trainer") -> None:
+    def _write(self, trainer: Trainer) -> None:
         done = set(self._written) if self._step == trainer.iteration else set()
         for name, value in trainer.observation.items():
             if name not in done:

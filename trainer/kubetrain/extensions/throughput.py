@@ -1,12 +1,8 @@
 """Reports how fast the run goes."""
 
-from typing import TYPE_CHECKING
-
-from kubetrain.extensions.extension import PRIORITY_WRITER, Extension
-from kubetrain.extensions.triggers import TriggerLike
-
-if TYPE_CHECKING:
-    from kubetrain.training.trainer import Trainer
+from kubetrain.training.extension import PRIORITY_WRITER, Extension
+from kubetrain.training.trainer import Trainer
+from kubetrain.training.triggers import TriggerLike
 
 
 class Throughput(Extension):
@@ -18,10 +14,10 @@ class Throughput(Extension):
     def __init__(self) -> None:
         self._last: list[float] = []
 
-    def initialize(self, trainer: "Trainer") -> None:
+    def initialize(self, trainer: Trainer) -> None:
         self._last = self._last or self._totals(trainer)
 
-    def __call__(self, trainer: "Trainer") -> None:
+    def __call__(self, trainer: Trainer) -> None:
         now = self._totals(trainer)
         seconds, samples, weight = (total - before for total, before in zip(now, self._last, strict=True))
         if seconds > 0:
@@ -35,6 +31,5 @@ class Throughput(Extension):
         self._last = state
 
     @staticmethod
-    def _totals(trainer: "Trainer") -> list[float]:
-        counts = trainer._run.counts
-        return [counts.elapsed, counts.samples, counts.weight]
+    def _totals(trainer: Trainer) -> list[float]:
+        return [trainer.elapsed, trainer.progress.samples, trainer.progress.loss_weight]

@@ -2,18 +2,14 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor
+from torch.distributed.tensor import DTensor, distribute_tensor
 
 from kubetrain.api.errors import MisconfigurationException
-from kubetrain.extensions.extension import PRIORITY_WRITER, Extension
-from kubetrain.extensions.results import write_weights
-from kubetrain.state.shards import cut_like, is_distributed
-from kubetrain.strategies.gradients import local_part
-
-if TYPE_CHECKING:
-    from kubetrain.training.trainer import Trainer
+from kubetrain.training.extension import PRIORITY_WRITER, Extension
+from kubetrain.training.trainer import Trainer
 
 
 class WeightAverage(Extension):
@@ -31,33 +27,32 @@ class WeightAverage(Extension):
         self._average: dict[str, Tensor] = {}
         self._updated_at = 0
 
-    def initialize(self, trainer: "Trainer") -> None:
+    def initialize(self, trainer: Trainer) -> None:
         if self._average:
             for name, weight in self._parameters(trainer).items():
-                if not is_distributed(saved := self._average[name]):
-                    self._average[name] = cut_like(saved, weight).to(weight.device)
+                self._average[name] = _placed_like(self._average[name], weight)
 
-    def __call__(self, trainer: "Trainer") -> None:
+    def __call__(self, trainer: Trainer) -> None:
         # An evaluation that a stop cut short brings this iteration round again.
         if self._updated_at != trainer.iteration:
             self._updated_at = trainer.iteration
             for name, weight in self._parameters(trainer).items():
                 if name in self._average:
-                    local_part(self._average[name]).lerp_(local_part(weight), 1 - self._decay)
+                    _local(self._average[name]).lerp_(_local(weight), 1 - self._decay)
                 else:
                     self._average[name] = weight.clone()
-        if self._evaluates and trainer._run.validated_at == trainer.iteration:
+        if self._evaluates and trainer.progress.validated_at == trainer.iteration:
             with self.applied(trainer):
-                means = trainer._evaluate("val")
+                means = trainer.validate()
             trainer.observation.update({name.replace("val_", "val_averaged_", 1): each for name, each in means.items()})
 
-    def finalize(self, trainer: "Trainer") -> None:
-        if trainer._run.finished and trainer._output and self._average:
+    def finalize(self, trainer: Trainer) -> None:
+        if trainer.progress.finished and trainer.output and self._average:
             with self.applied(trainer):
-                write_weights(trainer, "averaged.safetensors")
+                trainer.write_weights("averaged.safetensors")
 
     @contextlib.contextmanager
-    def applied(self, trainer: "Trainer") -> Iterator[None]:
+    def applied(self, trainer: Trainer) -> Iterator[None]:
         """Within this the task has the averaged weights. Every rank must enter it."""
         task, strategy = trainer.task, trainer.strategy
         own = {
@@ -81,8 +76,20 @@ class WeightAverage(Extension):
         self._average, self._updated_at = state["average"], state["updated_at"]
 
     @staticmethod
-    def _parameters(trainer: "Trainer") -> dict[str, Tensor]:
+    def _parameters(trainer: Trainer) -> dict[str, Tensor]:
         weights = trainer.strategy.weights(trainer.task)
         return {
             name: weights[name].detach() for name, each in trainer.task.named_parameters() if each.is_floating_point()
         }
+
+
+def _local(tensor: Tensor) -> Tensor:
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+def _placed_like(saved: Tensor, weight: Tensor) -> Tensor:
+    """It may have been saved under another strategy."""
+    if isinstance(weight, DTensor) and getattr(saved, "placements", None) != weight.placements:
+        whole = saved.full_tensor() if isinstance(saved, DTensor) else saved
+        saved = distribute_tensor(whole, weight.device_mesh, weight.placements, src_data_rank=None).clone()
+    return saved.to(weight.device)

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -10,11 +11,25 @@ from torch import Tensor, nn
 from kubetrain.api.enums import AMPType
 from kubetrain.api.errors import FieldError
 from kubetrain.distributed.torch_internals import is_batch_norm, tensor_tables
-from kubetrain.plugins.loss_scale import LossScale
 from kubetrain.plugins.plugin import Plugin
 from kubetrain.plugins.stand_ins import stand_ins
 
-_AS_IT_IS = contextlib.nullcontext()
+GROWTH_INTERVAL = 2000
+
+
+@dataclass
+class LossScale:
+    """Keeps small fp16 gradients from rounding to zero. It follows the vote, so no device is read for it."""
+
+    value: float = 2.0**16
+    good_steps: int = 0
+
+    def update(self, finite: bool) -> None:
+        self.good_steps = self.good_steps + 1 if finite else 0
+        if not finite:
+            self.value = max(self.value / 2, 1.0)
+        elif self.good_steps == GROWTH_INTERVAL:
+            self.value, self.good_steps = self.value * 2, 0
 
 
 class Precision(Plugin):
@@ -30,7 +45,7 @@ class Precision(Plugin):
 
     def pass_context(self, model: nn.Module) -> contextlib.AbstractContextManager[None]:
         """Entered around a forward pass and its backward pass, which may run parts of the forward pass again."""
-        return _AS_IT_IS
+        return contextlib.nullcontext()
 
 
 class Autocast(Precision):

@@ -1,1 +1,1 @@
-"""The output: its storage, its one writer, its checkpoints and its model file."""
+"""A state is JSON and boxes of named tensors. Here are its stores, and the rest of an output."""

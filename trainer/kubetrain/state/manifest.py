@@ -1,36 +1,60 @@
-"""The file that makes a folder a checkpoint. docs/checkpoint-format.md describes it."""
+"""What a store holds: the JSON half of a state, and where each box of each tensor is.
 
+docs/checkpoint-format.md describes the files. Like tensors share one tiling, and a record's place in its file follows
+from the sizes of those before it. So a manifest grows with the tensors plus the ranks, and not with their product.
+"""
+
+import functools
+import gzip
 import json
 import zlib
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 
-from kubetrain.api.errors import MisconfigurationException
+from kubetrain.state.shards import Box
 
-FORMAT = 1
-MANIFEST_FILE = "manifest.json"
+CRC_BYTES = 4
+_RESIDUE = 0x2144DF1C
+"""The CRC-32 of any bytes that end in their own."""
 
 
 class Damaged(Exception):
-    """A checkpoint's files are not what was written."""
+    """A store's files are not what was written."""
 
 
-class Piece(NamedTuple):
-    """A run of a flattened tensor's elements, and where its bytes are."""
+@dataclass(frozen=True, eq=False)
+class Tiling:
+    """Compared by identity, so that what is worked out for one tensor is quickly found for all that are like it."""
 
-    start: int
-    length: int
-    file: str
-    offset: int
-    crc32: int
-
-
-class StoredTensor(NamedTuple):
     dtype: torch.dtype
     shape: tuple[int, ...]
-    pieces: list[Piece]
+    boxes: tuple[tuple[str, Box], ...]
+    """Each with the name of its file."""
+
+
+class Record(NamedTuple):
+    """Bytes of a file that are read and checked together."""
+
+    offset: int
+    size: int
+    seed: int
+    crc32: int
+    start: int = 0
+    """Where a box begins among them."""
+
+
+def record_order(key: str, dtype: torch.dtype, box: Box) -> tuple[int, str, Box]:
+    """The small ones come first, so that one request fetches the scalars that every rank needs."""
+    return box.numel * dtype.itemsize, key, box
+
+
+def record_seed(file: str, key: str, box: Box) -> int:
+    """A record's checksum goes on from this, so the right bytes of another box do not pass."""
+    return zlib.crc32(json.dumps([file, key, box.offsets]).encode())
 
 
 @dataclass(frozen=True)
@@ -39,44 +63,105 @@ class Manifest:
     time: str
     state: dict[str, Any]
     """The JSON half of the state."""
-    tensors: dict[str, StoredTensor]
+    tensors: dict[str, Tiling]
+    listed_records: dict[str, dict[tuple[str, Box], Record]] = field(default_factory=dict)
+    """By file. Only format 1 lists them."""
 
     @property
     def size(self) -> int:
-        return sum(piece.length * each.dtype.itemsize for each in self.tensors.values() for piece in each.pieces)
+        groups = self._keys_by_tiling.items()
+        return sum(len(keys) * box.numel * each.dtype.itemsize for each, keys in groups for _, box in each.boxes)
 
-    def to_bytes(self) -> bytes:
-        tensors = {
-            key: {"dtype": str(each.dtype).removeprefix("torch."), "shape": each.shape, "pieces": each.pieces}
-            for key, each in self.tensors.items()
-        }
-        content = {"iteration": self.iteration, "time": self.time, "state": self.state, "tensors": tensors}
-        return json.dumps({"format": FORMAT, "crc32": _checksum(content), "content": content}).encode()
+    @functools.cached_property
+    def files(self) -> dict[str, list[tuple[Tiling, Box]]]:
+        files = defaultdict(list)
+        for tiling in self._keys_by_tiling:
+            for file, box in tiling.boxes:
+                files[file].append((tiling, box))
+        return dict(files)
+
+    def records_in(self, file: str) -> dict[tuple[str, Box], Record]:
+        if self.listed_records:
+            return self.listed_records[file]
+        records, offset, keys = {}, 0, self._keys_by_tiling
+        listed = (record_order(key, tiling.dtype, box) for tiling, box in self.files[file] for key in keys[tiling])
+        for size, key, box in sorted(listed):
+            records[key, box] = Record(offset, size + CRC_BYTES, record_seed(file, key, box), _RESIDUE)
+            offset += size + CRC_BYTES
+        return records
+
+    def size_of(self, file: str) -> int:
+        return sum(record.size for record in self.records_in(file).values())
+
+    def to_index(self) -> bytes:
+        tensors = [
+            {
+                "dtype": str(tiling.dtype).removeprefix("torch."),
+                "shape": tiling.shape,
+                "boxes": [[file, *box] for file, box in tiling.boxes],
+                "keys": keys,
+            }
+            for tiling, keys in self._keys_by_tiling.items()
+        ]
+        index = {"iteration": self.iteration, "time": self.time, "state": self.state, "tensors": tensors}
+        return gzip.compress(json.dumps(index).encode(), compresslevel=6)
 
     @staticmethod
-    def parse(data: bytes) -> "Manifest":
-        try:
-            document = json.loads(data)
-            if document["format"] > FORMAT:
-                raise MisconfigurationException(
-                    f"The checkpoint is in format {document['format']}, and this kubetrain reads up to {FORMAT}. "
-                    "Upgrade kubetrain."
-                )
-            content = document["content"]
-            if _checksum(content) != document["crc32"]:
-                raise Damaged(f"{MANIFEST_FILE} does not match its checksum")
-            tensors = {key: _stored_tensor(**each) for key, each in content["tensors"].items()}
-            return Manifest(content["iteration"], content["time"], content["state"], tensors)
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
-            raise Damaged(f"{MANIFEST_FILE} cannot be read ({type(error).__name__}: {error})") from error
+    def from_index(data: bytes) -> "Manifest":
+        index, tensors = json.loads(gzip.decompress(data)), {}
+        for each in index["tensors"]:
+            boxes = [(file, Box(tuple(offsets), tuple(sizes))) for file, offsets, sizes in each["boxes"]]
+            tensors.update(dict.fromkeys(each["keys"], _tiling(each, boxes)))
+        return Manifest(index["iteration"], index["time"], index["state"], tensors)
+
+    @staticmethod
+    def from_format_1(document: dict[str, Any]) -> "Manifest":
+        """It has runs of flattened tensors, each of which is a few boxes in one record."""
+        content, tensors = document["content"], {}
+        if zlib.crc32(json.dumps(content, separators=(",", ":")).encode()) != document["crc32"]:
+            raise Damaged("manifest.json does not match its checksum")
+        records: dict[str, dict[tuple[str, Box], Record]] = defaultdict(dict)
+        for key, each in content["tensors"].items():
+            boxes, itemsize = [], getattr(torch, each["dtype"]).itemsize
+            for first, length, file, offset, crc32 in each["pieces"]:
+                start = 0
+                for box in Box.of_whole(each["shape"]).run(first, first + length):
+                    records[file][key, box] = Record(offset, length * itemsize, 0, crc32, start)
+                    boxes.append((file, box))
+                    start += box.numel * itemsize
+            tensors[key] = _tiling(each, boxes)
+        # A survivor's lines of the log were kept apart from the Log's own state.
+        states = (each.get("extension") for each in content["state"]["extensions"].values())
+        logs = [each for each in states if isinstance(each, dict) and each.keys() == {"size", "held_back"}]
+        for log, recent in zip(logs, content["state"].get("rescue", {}).get("log", ()), strict=False):
+            log.update(recent or {})
+        return Manifest(content["iteration"], content["time"], content["state"], tensors, records)
+
+    @functools.cached_property
+    def _keys_by_tiling(self) -> dict[Tiling, list[str]]:
+        keys = defaultdict(list)
+        for key, tiling in self.tensors.items():
+            keys[tiling].append(key)
+        return dict(keys)
 
 
-def _stored_tensor(dtype: str, shape: list[int], pieces: list[list[Any]]) -> StoredTensor:
-    stored = StoredTensor(getattr(torch, dtype), tuple(shape), [Piece(*piece) for piece in pieces])
-    if not isinstance(stored.dtype, torch.dtype) or any("/" in piece.file for piece in stored.pieces):
+def joined(parts: Iterable[Mapping[str, Tiling]]) -> dict[str, Tiling]:
+    """The tensors of several files as one listing. A key need not be in all of them."""
+    by_key, known = defaultdict(list), dict[tuple[Tiling, ...], Tiling]()
+    for part in parts:
+        for key, tiling in part.items():
+            by_key[key].append(tiling)
+    for key, tilings in by_key.items():
+        if tuple(tilings) not in known:
+            kind, *others = {(each.dtype, each.shape) for each in tilings}
+            if others:
+                raise RuntimeError(f"The ranks do not agree on the type and shape of {key}, so it cannot be saved.")
+            known[tuple(tilings)] = Tiling(*kind, tuple(box for each in tilings for box in each.boxes))
+    return {key: known[tuple(tilings)] for key, tilings in by_key.items()}
+
+
+def _tiling(entry: dict[str, Any], boxes: list[tuple[str, Box]]) -> Tiling:
+    dtype = getattr(torch, entry["dtype"])
+    if not isinstance(dtype, torch.dtype) or any("/" in file for file, _ in boxes):
         raise ValueError("a tensor has no valid type or file")
-    return stored
-
-
-def _checksum(content: object) -> int:
-    return zlib.crc32(json.dumps(content, separators=(",", ":")).encode())
+    return Tiling(dtype, tuple(entry["shape"]), tuple(boxes))

@@ -1,56 +1,120 @@
-"""A rank's part of a tensor, seen as one run of the flattened whole. That view is the same for every strategy."""
+"""Boxes of tensors. They are all that a store knows of a strategy, so any strategy can load what another has saved."""
 
 import math
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 from torch import Tensor
+
+
+class Box(NamedTuple):
+    """The elements from `offsets` on, so many along each dimension."""
+
+    offsets: tuple[int, ...]
+    sizes: tuple[int, ...]
+
+    @staticmethod
+    def of_whole(shape: tuple[int, ...]) -> "Box":
+        return Box((0,) * len(shape), tuple(shape))
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.sizes)
+
+    def narrowed(self, dimension: int, start: int, stop: int) -> "Box":
+        """`start` and `stop` count from the tensor's beginning."""
+        offsets, sizes = list(self.offsets), list(self.sizes)
+        offsets[dimension], sizes[dimension] = start, max(stop - start, 0)
+        return Box(tuple(offsets), tuple(sizes))
+
+    def intersection(self, other: "Box") -> "Box":
+        offsets = tuple(map(max, self.offsets, other.offsets))
+        ends = map(min, self._ends(), other._ends())
+        return Box(offsets, tuple(max(end - start, 0) for start, end in zip(offsets, ends, strict=True)))
+
+    def without(self, inner: "Box") -> Iterator["Box"]:
+        """Boxes that do not overlap, and together hold the rest."""
+        rest = self
+        for dimension, (start, stop, end) in enumerate(zip(inner.offsets, inner._ends(), self._ends(), strict=True)):
+            sides = rest.narrowed(dimension, self.offsets[dimension], start), rest.narrowed(dimension, stop, end)
+            yield from (side for side in sides if side.numel)
+            rest = rest.narrowed(dimension, start, stop)
+
+    def run(self, start: int, stop: int, dimension: int = 0) -> Iterator["Box"]:
+        """The boxes that hold these elements of the flattened box, in their order."""
+        if start < stop and stop - start == self.numel:
+            yield self
+            return
+        while start < stop:
+            width = math.prod(self.sizes[dimension + 1 :])
+            row, column = self.offsets[dimension] + start // width, start % width
+            rows = 0 if column else (stop - start) // width
+            length = rows * width or min(width - column, stop - start)
+            yield from self.narrowed(dimension, row, row + max(rows, 1)).run(column, column + length, dimension + 1)
+            start += length
+
+    def part_of(self, values: Tensor, outer: "Box") -> Tensor:
+        """A view of this box in `values`, which holds `outer`."""
+        if self == outer:
+            return values
+        places = zip(self.offsets, self.sizes, outer.offsets, strict=True)
+        return values[tuple(slice(start - origin, start - origin + size) for start, size, origin in places)]
+
+    def _ends(self) -> list[int]:
+        return [start + size for start, size in zip(self.offsets, self.sizes, strict=True)]
+
+
+class Shard(NamedTuple):
+    """A box of the tensor of this key and shape, with its values."""
+
+    key: str
+    shape: tuple[int, ...]
+    box: Box
+    values: Tensor
 
 
 def is_distributed(tensor: object) -> bool:
     return hasattr(tensor, "device_mesh")
 
 
-def is_cut_in_rows(tensor: Any) -> bool:
-    """True for what FSDP makes: rows split along the mesh's last axis, and copies along any other."""
+def is_cut_in_boxes(tensor: Any) -> bool:
+    """Whether it is a DTensor of which each rank holds one box. A partial sum or a strided shard is none."""
+    return is_distributed(tensor) and all(type(each).__name__ in ("Shard", "Replicate") for each in tensor.placements)
+
+
+def is_first_replica(tensor: Any) -> bool:
+    """Whether this rank is the first of those that hold the same box of a DTensor."""
+    places = zip(tensor.placements, tensor.device_mesh.get_coordinate() or (), strict=False)
+    return not any(place for placement, place in places if placement.is_replicate())
+
+
+def own_shard(key: str, tensor: Any) -> Shard:
+    """What this rank holds of a plain tensor, or of one that `is_cut_in_boxes`. It shares the tensor's memory."""
+    shape = tuple(tensor.shape)
+    box = Box.of_whole(shape)
     if not is_distributed(tensor):
-        return False
-    *outer, last = tensor.placements
-    return bool(type(last).__name__ == "Shard" and last.dim == 0 and all(each.is_replicate() for each in outer))
+        return Shard(key, shape, box, tensor.detach())
+    mesh, values = tensor.device_mesh, tensor.detach().to_local()
+    if (coordinate := mesh.get_coordinate()) is None:
+        return Shard(key, shape, Box((0,), (0,)), values)
+    for placement, place, ranks in zip(tensor.placements, coordinate, mesh.shape, strict=True):
+        if placement.is_shard():  # As `torch.chunk` cuts.
+            start, size = box.offsets[placement.dim], box.sizes[placement.dim]
+            each = math.ceil(size / ranks)
+            box = box.narrowed(placement.dim, start + place * each, start + min((place + 1) * each, size))
+    if (box.numel or values.numel()) and box.sizes != tuple(values.shape):
+        raise RuntimeError(f"{key} is not cut as its placements say: this rank holds {list(values.shape)} of it.")
+    return Shard(key, shape, box, values)
 
 
-def own_rows(shape: tuple[int, ...], like: Any) -> range:
-    """The rows of a tensor of this shape that are this rank's, if it is cut as `like` is."""
-    mesh = like.device_mesh
-    each = math.ceil(shape[0] / mesh.size(mesh.ndim - 1))
-    first = min(mesh.get_coordinate()[-1] * each, shape[0])
-    return range(first, min(first + each, shape[0]))
+def cut_like(tensor: Tensor, like: Any) -> Tensor:
+    """A whole tensor, distributed as `like` is as far as its shape allows. A scalar stays plain."""
+    if is_distributed(tensor) or not (is_distributed(like) and tensor.ndim):
+        return tensor
+    from torch.distributed.tensor import Replicate, distribute_tensor
 
-
-def own_elements(shape: tuple[int, ...], like: Any) -> range:
-    if not (is_cut_in_rows(like) and shape and shape[0] == like.shape[0]):
-        return range(math.prod(shape))
-    rows, width = own_rows(shape, like), math.prod(shape[1:])
-    return range(rows.start * width, rows.stop * width)
-
-
-def assemble(flat: Tensor, shape: tuple[int, ...], like: Any) -> Tensor:
-    """The tensor whose `own_elements` are `flat`: distributed if `like` is, unless it is a scalar."""
-    if not is_distributed(like) or not shape:
-        return flat.view(shape)
-    from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
-
-    mesh, device = like.device_mesh, like.device
-    if is_cut_in_rows(like) and shape[0] == like.shape[0]:
-        local = flat.view(len(own_rows(shape, like)), *shape[1:])
-        stride = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
-        whole = DTensor.from_local(local, mesh, like.placements, shape=shape, stride=stride)  # type: ignore[arg-type]
-    else:
-        placements = like.placements if shape == tuple(like.shape) else [Replicate()] * mesh.ndim
-        whole = distribute_tensor(flat.view(shape), mesh, placements, src_data_rank=None)
-    return whole.to(device)
-
-
-def cut_like(whole: Tensor, like: Any) -> Tensor:
-    span = own_elements(tuple(whole.shape), like)
-    part = whole.flatten()[span.start : span.stop]
-    return assemble(part if len(span) == whole.numel() else part.clone(), tuple(whole.shape), like)
+    cut = [each.dim for each in like.placements if hasattr(each, "dim")]
+    fits = all(tensor.shape[dimension : dimension + 1] == like.shape[dimension : dimension + 1] for dimension in cut)
+    placements = like.placements if fits else [Replicate()] * like.device_mesh.ndim
+    # A copy, because a view would keep the whole tensor alive.
+    return distribute_tensor(tensor, like.device_mesh, placements, src_data_rank=None).to(like.device, copy=True)

@@ -3,14 +3,13 @@
 import logging
 import mmap
 import weakref
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from kubetrain.state.shards import is_cut_in_rows, is_distributed, own_elements
+from kubetrain.state.shards import Shard
 
 _ALIGNMENT = 64
 _FOR_ALL_DEVICES = 1  # This is cudaHostRegisterPortable.
@@ -18,55 +17,14 @@ _FOR_ALL_DEVICES = 1  # This is cudaHostRegisterPortable.
 log = logging.getLogger("kubetrain")
 
 
-class Share(NamedTuple):
-    """A run of a flattened tensor that this rank writes."""
-
-    key: str
-    shape: tuple[int, ...]
-    start: int
-    values: Tensor
-
-
-class Staged(NamedTuple):
-    key: str
-    dtype: torch.dtype
-    shape: tuple[int, ...]
-    start: int
-    data: memoryview
-
-
-def shares_of(tensors: Mapping[str, Tensor], replicated: Collection[str], rank: int, ranks: int) -> list[Share]:
-    """Shards are written by who holds them, `replicated` tensors by the least loaded rank, and the rest by rank 0."""
-    shares, loads = [], [0] * ranks
-    for key, tensor in tensors.items():
-        tensor, shape = tensor.detach(), tuple(tensor.shape)
-        if is_cut_in_rows(tensor):
-            if not any(tensor.device_mesh.get_coordinate()[:-1]):  # type: ignore[attr-defined]
-                shares.append(Share(key, shape, own_elements(shape, tensor).start, tensor.to_local()))  # type: ignore[attr-defined]
-            continue
-        if is_distributed(tensor):
-            tensor = tensor.full_tensor()  # type: ignore[attr-defined]
-        writer = 0
-        if key in replicated:
-            writer = loads.index(min(loads))
-            loads[writer] += tensor.nbytes
-        if writer == rank:
-            shares.append(Share(key, shape, 0, tensor))
-    return shares
-
-
-def _padded(size: int) -> int:
-    return -(-size // _ALIGNMENT) * _ALIGNMENT
-
-
-def room_for(shares: list[Share]) -> int:
-    return sum(_padded(share.values.nbytes) for share in shares)
-
-
-class Stage:
+class StagingBuffer:
     def __init__(self, device: torch.device) -> None:
         self._device, self._buffer = device, memoryview(b"")
         self._unpin: Callable[[], object] = lambda: None
+
+    @staticmethod
+    def room_for(shards: list[Shard]) -> int:
+        return sum(_padded(shard.values.nbytes) for shard in shards)
 
     def reserve(self, size: int) -> None:
         """Fresh pages cost ten times as much to fill as used ones, so this can be called ahead of the first save."""
@@ -84,19 +42,23 @@ class Stage:
                 unpin.atexit = False
             self._buffer = memoryview(memory)
 
-    def copy(self, shares: list[Share]) -> list[Staged]:
-        self.reserve(room_for(shares))
+    def copy(self, shards: list[Shard]) -> list[Shard]:
+        """The same shards, with their values in the buffer until the next copy."""
+        self.reserve(self.room_for(shards))
         staged, offset = [], 0
-        for key, shape, start, values in shares:
-            data = self._buffer[offset : offset + values.nbytes]
-            if len(data):
-                target = torch.frombuffer(data, dtype=values.dtype).view(values.shape)
-                target.copy_(values, non_blocking=values.is_cuda)
-            staged.append(Staged(key, values.dtype, shape, start, data))
-            offset += _padded(values.nbytes)
-        for device in {share.values.device for share in shares if share.values.is_cuda}:
+        for shard in shards:
+            if size := (values := shard.values).nbytes:
+                target = torch.frombuffer(self._buffer[offset : offset + size], dtype=values.dtype).view(values.shape)
+                shard = shard._replace(values=target.copy_(values, non_blocking=values.is_cuda))
+            staged.append(shard)
+            offset += _padded(size)
+        for device in {shard.values.device for shard in shards if shard.values.is_cuda}:
             torch.cuda.current_stream(device).synchronize()
         return staged
+
+
+def _padded(size: int) -> int:
+    return -(-size // _ALIGNMENT) * _ALIGNMENT
 
 
 def _pin(pages: Tensor, device: torch.device) -> bool:

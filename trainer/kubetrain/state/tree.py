@@ -3,7 +3,8 @@
 import base64
 import math
 from collections import Counter, deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import chain
 from typing import Any
 
 import numpy
@@ -108,10 +109,26 @@ def key_of(node: Any) -> str | None:
     return node.get("$tensor") if isinstance(node, dict) else None
 
 
-def places(tree: Any) -> Iterator[tuple[str, str]]:
-    """The keys of the tensors in this JSON that were not plainly on the host, and where they were."""
-    if isinstance(tree, dict) and key_of(tree):
-        yield from [(tree["$tensor"], tree["place"])] if "place" in tree else []
+def references(tree: Any) -> Iterator[tuple[str, str | None]]:
+    """The keys of the tensors in this JSON, each with where it was if not plainly on the host."""
+    if isinstance(tree, dict) and (key := tree.get("$tensor") or tree.get("$sparse") or tree.get("$numpy", [""])[0]):
+        yield key, tree.get("place")
     elif isinstance(tree, dict | list):
         for item in tree.values() if isinstance(tree, dict) else tree:
-            yield from places(item)
+            yield from references(item)
+
+
+def merged(trees: Sequence[Any]) -> Any:
+    """One JSON with the names that any of these have, as keys or in `params`. Otherwise the first counts."""
+    first = trees[0]
+    if len(trees) == 1 or not isinstance(first, dict | list) or any(type(each) is not type(first) for each in trees):
+        return first
+    if isinstance(first, list):
+        return [merged(items) for items in zip(*trees, strict=True)] if len(set(map(len, trees))) == 1 else first
+    if any(name.startswith("$") for each in trees for name in each):
+        return first
+    found = {name: [each[name] for each in trees if name in each] for name in dict.fromkeys(chain(*trees))}
+    return {
+        name: list(dict.fromkeys(chain(*values))) if name == "params" and type(values[0]) is list else merged(values)
+        for name, values in found.items()
+    }

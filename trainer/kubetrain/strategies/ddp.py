@@ -64,7 +64,9 @@ class DDPStrategy(Strategy):
         if not self.world.all_have(hash(tuple(tuple(each.shape) for each in self._parameters))):
             raise self.refusal("needs parameters of the same shapes, in the same order, on all ranks.")
         # DDP's constructor would broadcast straight into the weights, which a survivor may have to hand on.
-        self.share_confirmed([*self._parameters, *saved_buffers(self.model)])
+        if not self.is_restored:
+            self.share_confirmed([*self._parameters, *saved_buffers(self.model)])
+        self.is_restored = False
         root = Root(self.model)
         if self.find_unused_parameters and self.device.type == "cpu":
             # Keeps DDP from advising against a flag that the user never set. On a GPU this would cost a device wait.

@@ -29,7 +29,7 @@ class EngineState:
         self._engine.optimizer.refresh_fp32_params()
 
     def weights(self, task: nn.Module) -> dict[str, Any]:
-        wholes = {parameter: self._read(parameter) for parameter in task.parameters()}
+        wholes = {each: nn.Parameter(self._read(each), requires_grad=False) for each in task.parameters()}
         state = task.state_dict(keep_vars=True)
         return {name: wholes[value] if isinstance(value, nn.Parameter) else value for name, value in state.items()}
 

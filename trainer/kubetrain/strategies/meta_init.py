@@ -9,10 +9,13 @@ from kubetrain.api.errors import FieldError
 from kubetrain.distributed.torch_internals import reset_method, tensor_tables, writes_to
 
 
-def materialize(model: nn.Module, blocks: Collection[nn.Module], shard: Callable[[nn.Module], None]) -> None:
+def materialize(
+    model: nn.Module, blocks: Collection[nn.Module], shard: Callable[[nn.Module], None], *, draws: bool
+) -> None:
     """Calls `reset_parameters` in the order in which constructors do, and shards each block as soon as it is whole.
 
     So the weights are those of an ordinary build, and no rank holds more than its shards, one block and the root.
+    Unless it `draws`, they are left as NaN, for a restore to replace.
     """
     _refuse_what_would_be_lost(model)
     made: dict[Tensor, Tensor] = {}
@@ -25,10 +28,11 @@ def materialize(model: nn.Module, blocks: Collection[nn.Module], shard: Callable
             if tensor in made:
                 ties.append((table, name, made[tensor]))
             made.setdefault(tensor, table[name])
-        _reset(module)
+        if draws:
+            _reset(module)
         for table, name, first in ties:
             table[name] = first
-        if module in blocks or module is model:
+        if draws and (module in blocks or module is model):
             _refuse_unset(module)
         if module in blocks:
             in_block = set(module.parameters())

@@ -75,10 +75,10 @@ class FullyShardedStrategy(Strategy):
         if self.meta_init:
             if not any(parameter.is_meta for parameter in model.parameters()):
                 raise self.refusal("cannot apply metaInit to a task that is built already. Pass the task's class.")
-            materialize(model, blocks, self._shard_block)
+            materialize(model, blocks, self._shard_block, draws=bool(self.initial_tensors(model)))
         else:
             self._place_metrics(model)
-            self.share([*model.parameters(), *model.buffers()])
+            self.share(self.initial_tensors(model))
             for block in blocks:
                 self._shard_block(block)
         self._shard(self._root, self.precision.model_dtype, releases=False)
@@ -233,6 +233,11 @@ class HybridShardedStrategy(FullyShardedStrategy):
     def topology(self) -> Topology:
         world = self.world
         return Topology(world.rank, {REPLICATE: world.size // world.local_size, SHARD: world.local_size})
+
+    @property
+    def rescued_shard(self) -> tuple[int, int] | None:
+        topology = self.topology
+        return (topology.state_shard, topology.axes[SHARD]) if topology.axes[REPLICATE] > 1 else None
 
 
 class ShardedStrategy(FullyShardedStrategy):

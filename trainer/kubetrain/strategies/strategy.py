@@ -107,6 +107,8 @@ class Strategy(Plugin):
     precision: Precision
     gradient_clip: GradientClip | None
     model: nn.Module
+    is_restored = False
+    """Whether training starts from a stored state, which all ranks read alike, and from nothing else."""
     path = 0
     """A digest of the calls so far that all ranks must make alike. Each vote compares it."""
 
@@ -120,6 +122,11 @@ class Strategy(Plugin):
     @property
     def topology(self) -> Topology:
         return Topology(self.world.rank, {REPLICATE: self.world.size})
+
+    @property
+    def rescued_shard(self) -> tuple[int, int] | None:
+        """Which of how many parts of the state a survivor can hand on. None if they could not make a whole."""
+        return (0, 1) if self.replicates_state else None
 
     def check(self) -> None:
         """Refuse what this strategy cannot honour."""
@@ -140,8 +147,13 @@ class Strategy(Plugin):
     def connect(self, model: nn.Module, *args: Any, **kwargs: Any) -> Replacement | None:
         """Put the task on its device, and shard it. The optimizers are made afterwards."""
         model.to(self.world.device)
-        self.share([*model.parameters(), *model.buffers()])
+        self.share(self.initial_tensors(model))
         return None
+
+    def initial_tensors(self, model: nn.Module) -> list[Tensor]:
+        """Those whose values count, since no restore will replace them."""
+        replaced = set(map(id, model.state_dict(keep_vars=True).values() if self.is_restored else ()))
+        return [each for each in (*model.parameters(), *model.buffers()) if id(each) not in replaced]
 
     def bind(self, model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
         """Receive what will be trained, now that no plugin can replace it."""
@@ -247,4 +259,4 @@ class Strategy(Plugin):
 
     @property
     def device(self) -> torch.device:
-        return self.world.device
+        return self.world.devices[0]

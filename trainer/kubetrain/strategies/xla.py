@@ -53,7 +53,7 @@ class XLAStrategy(AveragingStrategy):
 
     def connect(self, model: nn.Module, *args: Any, **kwargs: Any) -> None:
         _move_with_ties(model, self.device)
-        self.share([*model.parameters(), *model.buffers()])
+        self.share(self.initial_tensors(model))
 
     def share(self, tensors: Sequence[Tensor]) -> None:
         # By a sum, since XLA numbers the chips in an order of its own.

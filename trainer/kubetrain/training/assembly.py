@@ -9,18 +9,16 @@ from torch import nn
 from torch.optim import Optimizer
 
 from kubetrain.api.errors import FieldError, MisconfigurationException
-from kubetrain.data.batches import Batches
-from kubetrain.data.layout import Layout
+from kubetrain.data.batches import Batches, Layout
 from kubetrain.data.order import Position
-from kubetrain.data.seeds import derive, seed_everything
+from kubetrain.data.seeds import derive, host_generator_states, seed_everything
 from kubetrain.plugins.plugin import Plugin
+from kubetrain.session.progress import Length
 from kubetrain.strategies.strategy import Strategy
 from kubetrain.training.initial_weights import load_model_file
-from kubetrain.training.run import Length
 from kubetrain.training.schedules import Schedules, settings_of
 from kubetrain.training.settings import Settings
-from kubetrain.training.task import Loss, Objective, Task, defined
-from kubetrain.training.task_checks import check_objectives, check_task
+from kubetrain.training.task import Loss, Objective, Task, check_objectives, check_task, defined
 
 
 class Assembly:
@@ -37,6 +35,8 @@ class Assembly:
         self.first_hyperparameters: list[list[dict[str, Any]]] = []
         self.has_weights = False
         """Whether the task has, or is about to get, weights that `initFrom` must not replace."""
+        self.can_start_empty = False
+        """Whether a restore may skip the first weights: no plugin saw them, and no draw came after theirs."""
         self.is_connected = False
         self._is_prepared = False
         self._evaluation_batches: dict[str, Batches | None] = {}
@@ -45,12 +45,9 @@ class Assembly:
     def optimizers(self) -> list[Optimizer]:
         return [objective.optimizer for objective in self.objectives]
 
-    def join(self) -> None:
-        self.strategy.join()
-
     def prepare(self) -> None:
         if not self._is_prepared:
-            self.join()
+            self.strategy.join()
             world = self.strategy.world
             if world.local_rank == 0:
                 self.task.prepare()
@@ -86,17 +83,21 @@ class Assembly:
     def total_from(self, start: Position) -> int | None:
         return self.length.total(start, self.train_batches.order.epoch_size, self.settings.batch_size)
 
-    def connect(self, start: Position) -> None:
+    def connect(self, start: Position, *, is_restored: bool = False) -> None:
         """Done once. `start` is where training will go on from, which the schedulers' length can depend on."""
         if self.is_connected:
             return
         self.prepare()
+        has_own_plugins = len(self.plugins) > 2
+        self.strategy.is_restored = is_restored and not has_own_plugins
         seed_everything(self.settings.seed)
         model, optimizers, schedulers = self.strategy.connect(self.model) or (self.model, [], [])
         self._adopt(model)
         if self.settings.init_from and not self.has_weights:
             load_model_file(self.task, self.strategy, self.settings.init_from)
+        generators = host_generator_states()
         self.objectives = self._make_objectives()
+        self.can_start_empty = generators == host_generator_states() and not has_own_plugins
         optimizers = list(optimizers) or self.optimizers
         self.first_hyperparameters = [settings_of(optimizer) for optimizer in optimizers]
         schedulers = list(schedulers) or self._make_schedulers(optimizers, start)

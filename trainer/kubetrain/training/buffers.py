@@ -49,9 +49,11 @@ class BufferCopy:
         self._unshared: list[_Place] = []
         """The large buffers that no rank had changed at the last `share`. The same on all ranks."""
 
+    def __bool__(self) -> bool:
+        """Whether the model has anything to copy."""
+        return bool(self._places)
+
     def take(self) -> None:
-        if not self._places:
-            return
         if self._constants is None:
             self._unshared = [place for place in self._buffers if _is_worth_watching(getattr(*place))]
             self._constants = {place: self._copy_of_large(getattr(*place)) for place in self._unshared}

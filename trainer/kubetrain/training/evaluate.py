@@ -9,11 +9,11 @@ from kubetrain.api.link import pulse
 from kubetrain.data.batches import Batches
 from kubetrain.data.order import Position
 from kubetrain.distributed.vote import Ballot, vote
+from kubetrain.session.stop import CutShort, Stop
 from kubetrain.strategies.strategy import saved_buffers
 from kubetrain.training.assembly import Assembly
 from kubetrain.training.modes import evaluating
 from kubetrain.training.passes import Passes
-from kubetrain.training.stop import CutShort, StopVote
 from kubetrain.training.whole_set_metrics import compute_over_ranks
 
 PATIENCE_SECONDS = 2.0
@@ -21,7 +21,7 @@ PATIENCE_SECONDS = 2.0
 
 
 @pulse.slow()
-def evaluate(parts: Assembly, batches: Batches, stage: str, stop: StopVote) -> dict[str, float]:
+def evaluate(parts: Assembly, batches: Batches, stage: str, stop: Stop) -> dict[str, float]:
     """`stage` is "val" or "test", and starts each name in the result."""
     task, strategy = parts.task, parts.strategy
     passes, losses, started = Passes(parts, batches, stage), parts.evaluated_losses, time.monotonic()

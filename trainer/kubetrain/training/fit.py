@@ -1,198 +1,132 @@
-"""A run, from start to end."""
+"""A run from start to end, as a client of its session: the set-up before the loop, and the results after it."""
 
 import contextlib
-import logging
-from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from kubetrain.api.enums import TrainerState
-from kubetrain.api.errors import FieldError, MisconfigurationException
+from kubetrain.api.errors import FieldError
 from kubetrain.api.link import Stage, pulse
+from kubetrain.api.spec.training import CheckpointPolicy
 from kubetrain.data.seeds import derive, seed_device
-from kubetrain.extensions.evaluation import Evaluation
-from kubetrain.extensions.heartbeat import Heartbeat
 from kubetrain.plugins.plugin import hooks_named
-from kubetrain.reporting import destination
-from kubetrain.session.link import AgentLink
-from kubetrain.training.capture import trainer_state_of
+from kubetrain.session.output import Output
+from kubetrain.session.session import Session
+from kubetrain.session.stop import CutShort
+from kubetrain.state import tree
+from kubetrain.state.model_file import write_model
+from kubetrain.training.capture import state_of
 from kubetrain.training.heap import heap_kept
+from kubetrain.training.loop import Loop
 from kubetrain.training.modes import start_training
-from kubetrain.training.output import Output
-from kubetrain.training.persistence import Persistence
-from kubetrain.training.rescue import Rescue
-from kubetrain.training.stop import CutShort
-from kubetrain.training.update import Update
+from kubetrain.training.resuming import Resume
+from kubetrain.training.task import defined
 
 if TYPE_CHECKING:
     from kubetrain.training.trainer import Trainer
 
-log = logging.getLogger("kubetrain")
+EXPORT_FOLDER = "export"
 
 
 class Fit:
     def __init__(self, trainer: "Trainer") -> None:
-        self._trainer, self._parts, self._run = trainer, trainer._parts, trainer._run
-        self._extensions, self._stop, self._world = trainer._extensions, trainer._stop, trainer._parts.strategy.world
-        self._heartbeats = self._extensions.of_type(Heartbeat)
-        self._persistence: Persistence | None = None
-        self._rescue = Rescue.if_possible(trainer)
-        self._update: Update | None = None
+        self._trainer, self._parts, self._extensions = trainer, trainer._parts, trainer._extensions
+        self._progress, self._stop, self._world = trainer.progress, trainer._stop, trainer.strategy.world
+        self._session = Session(self, self._world, self._progress, self._stop, type(trainer.task).__name__)
+        self._identity: dict[str, str] = {}
 
     def __call__(self) -> None:
-        with contextlib.ExitStack() as stack:
+        trainer, error = self._trainer, None
+        with self._session as session, contextlib.ExitStack() as stack:
+            trainer._session = session
+            stack.callback(setattr, trainer, "_session", None)
             self._set_up(stack)
-            error = None
             try:
-                self._extensions.initialize(self._trainer)
-                if not self._run.finished:
+                self._extensions.initialize(trainer)
+                if not self._progress.finished:
                     self._train()
             except BaseException as raised:
-                error, self._trainer.state = raised, TrainerState.INTERRUPTED
-                if AgentLink.current:
-                    AgentLink.current.send_fault(error)
-                if not isinstance(error, MisconfigurationException):
-                    self._hand_on()
-            self._conclude(error)
+                error, trainer.state = raised, TrainerState.INTERRUPTED
+                session.fail(error)
+            pulse.enter(Stage.SLOW)
+            if error := self._extensions.conclude(trainer, error):
+                raise error
+        if self._stop.by_keyboard:
+            raise KeyboardInterrupt
 
-    def _loop(self) -> None:
-        trainer, parts, run = self._trainer, self._parts, self._run
-        update = self._update = Update(parts, run, self._stop)
-        self._extensions.compare_with_other_ranks(trainer)
-        pulse.begin(run.position.iteration, Stage.FIRST_ITERATION)
-        self._extensions.catch_up(trainer, is_last=parts.length.is_reached(run.position))
-        self._vote()
-        if self._stop.agreed or run.stopped:
-            return
-        first, is_alone = run.position.iteration + 1, self._world.size == 1
-        pulse.begin(first, Stage.FIRST_ITERATION)
-        with contextlib.closing(parts.train_batches) as batches:
-            for batch in run.meter.waiting_for(batches.starting_at(run.position, parts.length.is_reached)):
-                destination.values = run.begin_iteration()
-                update(batch)
-                is_last = parts.length.is_reached(run.position)
-                # A stop that an extension asks for comes after the update's vote, and must not cost another iteration.
-                if self._extensions.run(trainer, is_last=is_last) or (is_alone and self._stop.is_wanted):
-                    self._vote()
-                if self._stop.agreed or is_last:
-                    return
-                self._save_if_due(is_first=run.position.iteration == first)
-                pulse.begin(run.position.iteration + 1)
+    def capture(self) -> dict[str, Any]:
+        return state_of(self._parts, self._extensions) | {"identity": self._identity}
 
-    def _vote(self) -> None:
-        self._extensions.accept(self._stop.vote(self._world, new_extension=self._extensions.has_changed))
+    def rewind(self) -> tuple[int, dict[str, Any]]:
+        self._loop.undo()
+        extensions = self._extensions
+        return extensions.settled, {"has_fired": extensions.has_fired, "unconfirmed": extensions.unconfirmed}
 
     def _set_up(self, stack: contextlib.ExitStack) -> None:
-        trainer, parts = self._trainer, self._parts
+        parts, session, settings = self._parts, self._session, self._parts.settings
         if not (parts.length.epochs or parts.length.iterations):
             raise FieldError((), "Say how long to train: give epochs, iterations or both.")
-        for heartbeat in self._heartbeats:
-            log.addFilter(heartbeat.warnings)
-            stack.callback(log.removeFilter, heartbeat.warnings)
-        if AgentLink.current:
-            AgentLink.current.watch(trainer.device)
-            AgentLink.current.before_rendezvous()
-        parts.join()
-        if parts.settings.output:
-            trainer._output = stack.enter_context(Output(parts.settings.output, self._world).held())
-            stack.callback(setattr, trainer, "_output", None)
-            self._persistence = Persistence(trainer, trainer._output)
+        parts.strategy.join()
+        if settings.output:
+            session.open_output(settings.output, (settings.checkpoint or CheckpointPolicy()).keep)
+        if shard := parts.strategy.rescued_shard:
+            session.allow_rescue(*shard)
         parts.prepare()
         if self._world.device.type == "cpu":
             stack.enter_context(heap_kept())
         stack.callback(parts.end_evaluation_workers)
-        if self._persistence:
-            self._persistence.resume(self._rescue)
-        elif self._rescue and (offer := self._rescue.best_offer()):
-            self._rescue.take_up(offer)
-        parts.connect(self._run.position)
+        self._identity = Resume(self._trainer, session)()
         if not parts.objectives:
             parts.task.make_optimizer()  # Raises, saying what to define.
-        self._run.total = parts.total_from(self._run.position)
+        self._progress.total = parts.total_from(self._progress.position)
         for stage in ("val", "test"):
             parts.evaluation_batches(stage)  # Better to learn of a fault in them now than after training.
-        if self._rescue:
-            self._rescue.let_go()
-            self._run.is_rescuable = True
-            if self._world.size > 1:
-                self._extensions.keep_in_step(trainer, self._vote)
-        if AgentLink.current:
-            AgentLink.current.after_rendezvous()
-        stack.enter_context(self._stop.listening(to_keyboard=self._persistence is not None))
-        stack.callback(setattr, destination, "values", destination.values)
-        destination.values = self._run.observation
+        parts.strategy.is_restored &= not self._extensions.may_change_the_model_at_the_start
+        session.begin()
 
     def _train(self) -> None:
-        run = self._run
-        if self._persistence:
-            self._persistence.check_extensions()
+        session, progress = self._session, self._progress
+        if session.output:
+            tree.split(self._extensions.state_dict())  # Refuses what no checkpoint could hold, before it is at stake.
         start_training(self._parts.model)
         for hook in hooks_named("pre_training", self._parts.plugins):
             hook()
+        self._loop = Loop(self._trainer, session)
         try:
-            self._loop()
+            self._loop.run()
             pulse.enter(Stage.SLOW)
-            run.stopped = run.stopped or self._stop.ends
+            progress.stopped |= self._stop.ends
             if not self._stop.interrupts:
                 self._finish()
                 return
         except CutShort:
             pulse.enter(Stage.SLOW)
-            self._vote()
-            run.stopped = run.stopped or self._stop.ends
+            progress.stopped |= self._extensions.vote(session).stop
         self._trainer.state = TrainerState.INTERRUPTED
-        if self._persistence:
-            self._persistence.save_for_later()
-        elif not self._stop.was_signalled:  # Another pod is going, and this one stays.
-            self._hand_on()
-        if self._world.rank == 0:
-            saved = f" Saved {run.checkpoint}." if self._persistence else " There is no output to save to."
-            log.info(f"Stopped by a signal after iteration {run.position.iteration}.{saved}")
-
-    def _hand_on(self) -> None:
-        if self._rescue and self._update and not self._run.is_torn:
-            pulse.enter(Stage.SLOW)
-            is_ending = self._stop.ends if self._run.abandon_iteration() else self._stop.ends or self._stop.requested
-            capture = self._persistence.capture if self._persistence else partial(trainer_state_of, self._trainer)
-            self._rescue.hand_on(self._update.undo, capture, is_ending=is_ending)
-
-    def _save_if_due(self, *, is_first: bool) -> None:
-        is_due, self._run.wants_checkpoint = self._run.wants_checkpoint, False
-        if is_first and self._rescue:
-            self._rescue.discard_older()
-        if self._persistence:
-            saver = self._persistence.saver
-            if is_due:
-                saver.save()
-            elif is_first:
-                saver.rehearse()  # Only now does the optimizer have its state.
-            saver.check()
+        session.suspend()
 
     def _finish(self) -> None:
-        if self._persistence:
-            self._persistence.saver.save_and_wait()  # First, so that a fault in what follows loses no training.
-        for evaluation in self._extensions.of_type(Evaluation):
-            evaluation(self._trainer)
-        self._run.observation.update(self._trainer._evaluate("test"))
+        trainer, session = self._trainer, self._session
+        session.save_and_wait()  # First, so that a fault in what follows loses no training.
+        self._extensions.run_at_end(trainer)
+        self._progress.observation.update(trainer._evaluate("test"))
         seed_device(derive(self._parts.settings.seed, "end"), self._world.device)
         for hook in hooks_named("post_training", self._parts.plugins):
-            self._run.is_torn = True  # It may change the weights, and must not do so twice.
+            session.is_whole = False  # It may change the weights, and must not do so twice.
             hook()
-        if self._persistence:
-            self._persistence.write_results()
+        if session.output:
+            self._write_results(session.output)
         self._world.barrier()
-        self._run.finished = True
+        self._progress.finished = True
 
-    def _conclude(self, error: BaseException | None) -> None:
-        pulse.enter(Stage.SLOW)
-        if self._persistence and error:
-            with contextlib.suppress(Exception):
-                self._persistence.saver.wait()
-        error = self._extensions.conclude(self._trainer, error)
-        for heartbeat in self._heartbeats:
-            heartbeat.last_word(self._trainer, error)
-        if AgentLink.current and self._stop.was_signalled and not error:
-            AgentLink.current.send_signalled()
-        if error:
-            raise error
-        if self._stop.by_keyboard:
-            raise KeyboardInterrupt
+    def _write_results(self, output: Output) -> None:
+        task = self._parts.task
+        with self._parts.strategy.unsharded(only_first=True):
+            if self._world.rank == 0:
+                output.confirm()
+                write_model(output.storage, task.state_dict())
+                if defined(task, "export"):
+                    folder = output.local_copy(EXPORT_FOLDER, fetch=False)
+                    folder.mkdir(exist_ok=True)
+                    task.export(folder)
+                    output.publish(EXPORT_FOLDER)
+                output.checkpoints.mark_finished(self._progress.position.iteration, self._progress.observation)

@@ -26,7 +26,7 @@ from kubetrain.api.heartbeat import PEER_LOST, Fault
 from kubetrain.api.processes import SECONDS_TO_EXPLAIN, Child, Children, Executed, Forked, kill_when_closed
 from kubetrain.api.rendezvous import RankInfo, listen, local_environment
 from kubetrain.distributed.world import hosting_rendezvous
-from kubetrain.training.defaults import show_log
+from kubetrain.reporting import show_log
 
 
 class RankError(Exception):

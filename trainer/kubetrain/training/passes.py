@@ -18,6 +18,8 @@ from kubetrain.training.assembly import Assembly
 from kubetrain.training.buffers import BufferCopy
 from kubetrain.training.task import Loss, defined
 
+_AS_IT_IS = contextlib.nullcontext()
+
 
 class MicroBatch(NamedTuple):
     number: int
@@ -58,7 +60,8 @@ class Passes:
 
     def context(self, micro_batches: list[MicroBatch]) -> contextlib.AbstractContextManager[Any]:
         """To be entered around the whole of a pass."""
-        context = self._strategy.precision.pass_context(self._task)
+        precision = self._strategy.precision
+        context = precision.pass_context(self._task) if precision.model_dtype else _AS_IT_IS
         return context if micro_batches[0].weight else self._as_filler(context)
 
     def forward(

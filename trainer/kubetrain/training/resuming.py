@@ -1,96 +1,72 @@
-"""Finds the newest good checkpoint, makes sure that it is this run's, and loads it."""
+"""Puts a trainer where the state that its session has found left off, having made sure that it is this run's."""
 
 import logging
-from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import partial
-from typing import Any
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
 
 from kubetrain.api.errors import FieldError
+from kubetrain.api.heartbeat import RESCUE
+from kubetrain.data.batches import POSITION
 from kubetrain.data.order import Position
+from kubetrain.plugins.plugin import hooks_named
+from kubetrain.session.output import Output
+from kubetrain.session.restoring import Found
+from kubetrain.session.session import Session
 from kubetrain.state import tree
-from kubetrain.state.manifest import Damaged, Manifest
 from kubetrain.state.model_file import MODEL_FILE
-from kubetrain.state.reading import read_tensors
-from kubetrain.state.shelf import Shelf
-from kubetrain.training.assembly import Assembly
-from kubetrain.training.capture import joined, shard_models
-from kubetrain.training.identity import LENGTH_FIELDS, differences
-from kubetrain.training.initial_weights import check_weights
-from kubetrain.training.run import position_in
+from kubetrain.training.capture import Destination
+from kubetrain.training.identity import LENGTH_FIELDS, differences, identity_of
+from kubetrain.training.initial_weights import check_weights, load_model_file
+
+if TYPE_CHECKING:
+    from kubetrain.training.trainer import Trainer
 
 log = logging.getLogger("kubetrain")
 
 
-@dataclass(frozen=True)
-class Resumed:
-    state: dict[str, Any]
-    location: str
-    changes: dict[str, str]
-    last_observation: dict[str, float] | None
-    """None unless the run ended at this checkpoint."""
+class Resume:
+    def __init__(self, trainer: "Trainer", session: Session) -> None:
+        self._trainer, self._session, self._parts = trainer, session, trainer._parts
+        self._changes: dict[str, str] = {}
 
+    def __call__(self) -> dict[str, str]:
+        """Connect the model, and load it if there is a state. Returns the run's identity."""
+        trainer, session, output = self._trainer, self._session, self._session.output
+        if (found := session.restore(self._targets_for)) is None:
+            self._parts.connect(session.progress.position)
+        else:
+            self._destination.load(trainer._extensions, trainer.iteration, changed=self._changes)
+            if found.source == RESCUE:
+                if trainer.rank == 0:
+                    log.info(f"Rescued iteration {trainer.iteration} from a survivor, so nothing is redone.")
+                return dict(found.manifest.state["identity"])
+            assert output
+            self._go_on_from_checkpoint(output)
+        return identity_of(self._parts, trainer._params) if output else {}
 
-class Finder:
-    def __init__(self, shelf: Shelf, parts: Assembly) -> None:
-        self._shelf, self._parts, self._world = shelf, parts, parts.strategy.world
-        self.damaged: set[int] = set()
-        self._candidates = self._manifests()
-        self.newest = next(self._candidates, None)
+    def _targets_for(self, found: Found) -> Mapping[str, Tensor]:
+        parts, manifest, state = self._parts, found.manifest, found.manifest.state
+        vars(self).pop("_destination", None)  # That of a damaged state must not take up memory beside this one.
+        parts.has_weights = True
+        # The schedulers are built for the position, before anything is loaded.
+        position = Position(**tree.join(state["run"][POSITION], {}))
+        parts.connect(position, is_restored=state.get("can_start_empty", False))
+        if found.source != RESCUE and (output := self._session.output):
+            self._changes = self._accepted_changes(state, output)
+            own = parts.task.state_dict(keep_vars=True).keys()
+            unknown = set.intersection(*parts.strategy.world.gather(set(state["weights"]) - own))
+            keys = {
+                name: tree.key_of(node) for name, node in state["weights"].items() if name in own or name in unknown
+            }
+            shapes = {name: manifest.tensors[key].shape for name, key in keys.items() if key}
+            check_weights(parts.task, shapes, ("output",), output.checkpoints.at(manifest.iteration).location)
+        self._destination: Destination = Destination(parts, manifest)
+        return self._destination.tensors
 
-    @property
-    def position(self) -> Position:
-        """Known before anything is loaded, because the schedulers are built first."""
-        return position_in(tree.join(self.newest.state["run"], {})) if self.newest else Position()
-
-    def load(self, identity: dict[str, str]) -> Resumed | None:
-        """None if the output is new."""
-        manifest, output = self.newest, self._shelf.storage
-        while manifest:
-            changes = self._accepted_changes(manifest, identity)
-            if (state := self._read(manifest)) is not None:
-                ending = self._world.by_first(partial(self._shelf.ending, manifest.iteration))
-                return Resumed(state, self._shelf.location(manifest.iteration), changes, ending)
-            manifest = next(self._candidates, None)
-        if self.damaged:
-            raise FieldError(
-                ("output",),
-                f"every checkpoint in {output.location} is damaged; `kubetrain checkpoints --check` says how. "
-                "Restore them, or choose another output.",
-            )
-        if self._world.by_first(lambda: output.exists(MODEL_FILE)):
-            raise FieldError(
-                ("output",),
-                f"{output.location} holds a {MODEL_FILE}, which a new run would replace, and no checkpoint. "
-                "Choose another output; to start from those weights, name this one in initFrom.",
-            )
-        return None
-
-    def _manifests(self) -> Iterator[Manifest]:
-        for iteration in self._world.by_first(self._shelf.iterations):
-            found = self._world.by_first(partial(self._manifest_or_damage, iteration))
-            if isinstance(found, Manifest):
-                yield found
-            elif found:
-                self._pass_over(iteration, found)
-            elif self._world.rank == 0:
-                log.warning(
-                    f"Passing over {self._shelf.location(iteration)}: it has no manifest, so its save was cut off."
-                )
-
-    def _manifest_or_damage(self, iteration: int) -> Manifest | str | None:
-        try:
-            return self._shelf.manifest(iteration)
-        except Damaged as damage:
-            return str(damage)
-
-    def _pass_over(self, iteration: int, damage: str) -> None:
-        self.damaged.add(iteration)
-        if self._world.rank == 0:
-            log.warning(f"Passing over the damaged checkpoint {self._shelf.location(iteration)}: {damage}.")
-
-    def _accepted_changes(self, manifest: Manifest, identity: dict[str, str]) -> dict[str, str]:
-        changes = differences(manifest.state["identity"], identity)
+    def _accepted_changes(self, state: dict[str, Any], output: Output) -> dict[str, str]:
+        changes = differences(state["identity"], identity_of(self._parts, self._trainer._params))
         is_strict = self._parts.settings.resume.lower() == "strict"
         refused = [
             text
@@ -98,26 +74,33 @@ class Finder:
             if name == "stream shards" or (is_strict and name not in LENGTH_FIELDS)
         ]
         if refused:
-            way_out = "Choose another output" + (
-                "" if "stream shards" in changes else ", or set resume to allowChanges"
-            )
+            way_out = "" if "stream shards" in changes else ", or set resume to allowChanges"
             raise FieldError(
                 ("output",),
-                f"{self._shelf.storage.location} holds another run: {'; '.join(refused)}. {way_out}.",
+                f"{output.location} holds another run: {'; '.join(refused)}. Choose another output{way_out}.",
             )
-        keys = {name: tree.key_of(node) for name, node in manifest.state["weights"].items()}
-        shapes = {name: manifest.tensors[key].shape for name, key in keys.items() if key}
-        check_weights(self._parts.task, shapes, ("output",), self._shelf.location(manifest.iteration))
         return changes
 
-    def _read(self, manifest: Manifest) -> dict[str, Any] | None:
-        like = dict.fromkeys(manifest.tensors) | shard_models(self._parts.task, manifest)
-        tensors, damage = {}, None
-        try:
-            tensors = read_tensors(self._shelf.storage, self._shelf.folder(manifest.iteration), manifest, like)
-        except Damaged as error:
-            damage = str(error)
-        if damage := next(filter(None, self._world.gather(damage)), None):
-            self._pass_over(manifest.iteration, damage)
-            return None
-        return joined(manifest.state, tensors, self._world.device)
+    def _go_on_from_checkpoint(self, output: Output) -> None:
+        parts, progress, changes, world = self._parts, self._session.progress, self._changes, self._parts.strategy.world
+        position, size = progress.position, parts.train_batches.order.epoch_size
+        if size is not None and position.offset >= size:  # The data has shrunk.
+            progress.position = position._replace(epoch=position.epoch + 1, offset=0, cursor=None)
+        progress.stopped &= not changes.keys() & LENGTH_FIELDS
+        is_over = progress.stopped or parts.length.is_reached(progress.position)
+        ending = world.by_first(lambda: output.checkpoints.ending(position.iteration))
+        progress.observation.update(ending or {})
+        progress.finished = is_over and ending is not None and world.by_first(lambda: output.storage.exists(MODEL_FILE))
+        if progress.finished and hooks_named("post_training", parts.plugins):  # These may have changed the weights.
+            load_model_file(parts.task, parts.strategy, output.location)
+        if changes and not is_over:
+            note = f"After iteration {position.iteration}: {'; '.join(changes.values())}."
+            note += " The schedule is built for the new length." if changes.keys() & LENGTH_FIELDS else ""
+            progress.changes, progress.notes = [*progress.changes, note], (note,)
+        if world.rank == 0 and progress.finished:
+            log.warning(
+                f"The run in {output.location} has finished, so nothing is trained. "
+                "To start afresh, name another output."
+            )
+        elif world.rank == 0:
+            log.info(" ".join([f"Resuming from {progress.saved.location}.", *progress.notes]))

@@ -5,14 +5,20 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields, is_dataclass
 from typing import Any
 
-from kubetrain import extensions
 from kubetrain.api.codec import decode, encode
 from kubetrain.api.construct import check_arguments, load
 from kubetrain.api.errors import FieldError, FieldPath, did_you_mean
 from kubetrain.api.spec.training import ExtensionEntry, PluginEntry, SavingFields, TrainingFields
-from kubetrain.extensions.triggers import TriggerLike
 from kubetrain.plugins.plugin import Plugin
 from kubetrain.strategies.strategy import Strategy
+from kubetrain.training.triggers import TriggerLike
+
+BUILT_IN = (
+    *("EarlyStopping", "Evaluation", "GradientNorm", "Heartbeat", "KeepBest", "LearningRate", "Log", "Memory"),
+    *("ParameterStatistics", "Plot", "Profiler", "ProgressBar", "Prometheus", "Snapshot", "Table", "TensorBoard"),
+    *("Throughput", "WeightAverage"),
+)
+"""The names that `spec.extensions` can give as a type."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,6 +54,13 @@ def plugin_from(given: Any, path: FieldPath) -> Plugin:
     return plugin
 
 
+def default_extensions(settings: Settings, triggers: Mapping[str, TriggerLike]) -> list[tuple[Any, TriggerLike | None]]:
+    """By name, as a job's are: the built-in extensions stand on the Trainer, and it knows none of them."""
+    names = ["Evaluation", "Log", "ProgressBar", "Heartbeat", "Prometheus", *["Snapshot"] * bool(settings.output)]
+    given = {"Evaluation": triggers.get("validation"), "Snapshot": triggers.get("checkpoint")}
+    return [(load(f"kubetrain:{name}", ())(), given.get(name)) for name in names]
+
+
 def extension_from(given: Any, path: FieldPath) -> tuple[Any, str | None, TriggerLike | None]:
     """The extension, with the name and the trigger that it was given."""
     if isinstance(given, Mapping):
@@ -57,9 +70,9 @@ def extension_from(given: Any, path: FieldPath) -> tuple[Any, str | None, Trigge
         entry, trigger = given, given.trigger
     else:
         return given, None, None
-    if ":" not in entry.type and entry.type not in extensions.BUILT_IN:
-        known = f"The built-ins are {', '.join(extensions.BUILT_IN)}; write your own as module:Name."
-        hint = did_you_mean(entry.type, extensions.BUILT_IN)
+    if ":" not in entry.type and entry.type not in BUILT_IN:
+        known = f"The built-ins are {', '.join(BUILT_IN)}; write your own as module:Name."
+        hint = did_you_mean(entry.type, BUILT_IN)
         raise FieldError((*path, "type"), f'there is no built-in extension "{entry.type}".{hint} {known}')
     found = load(entry.type if ":" in entry.type else f"kubetrain:{entry.type}", (*path, "type"))
     return _build(found, entry.options, path), entry.name, trigger

@@ -39,7 +39,7 @@ def call(trainer: "Trainer", method: str) -> Any:
     outcome = cloudpickle.loads(_run_ranks(trainer, function)[0])
     trainer.task.load_state_dict(outcome["weights"])
     trainer._extensions.load_state_dict(outcome["extensions"])
-    trainer._run, trainer._parts.has_weights = outcome["run"], True
+    trainer._progress, trainer._parts.has_weights = outcome["run"], True
     if method == "fit":
         trainer.state = outcome["state"]
     if trainer._stop.by_keyboard:
@@ -89,7 +89,7 @@ def _call_on_this_rank(trainer: "Trainer", method: str) -> bytes | None:
             outcome = {
                 "result": result,
                 "state": trainer.state,
-                "run": trainer._run,
+                "run": trainer._progress,
                 "weights": {name: each.cpu() if hasattr(each, "cpu") else each for name, each in weights.items()},
                 "extensions": trainer._extensions.state_dict(),
             }

@@ -6,32 +6,35 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
+from prometheus_client import CollectorRegistry
 from torch.optim import Optimizer
 
 from kubetrain.api.codec import decode
 from kubetrain.api.construct import check_arguments
 from kubetrain.api.enums import TrainerState
-from kubetrain.api.errors import FieldError
+from kubetrain.api.errors import FieldError, MisconfigurationException
+from kubetrain.api.link import pulse
 from kubetrain.api.spec.pods import PodFields
 from kubetrain.data.seeds import generators_kept, seed_everything
-from kubetrain.extensions.schedule import Schedule
-from kubetrain.extensions.triggers import TriggerLike
 from kubetrain.plugins.plugin import is_ours
-from kubetrain.reporting import Observation
+from kubetrain.reporting import Observation, show_log
+from kubetrain.session.output import Output
+from kubetrain.session.progress import Progress
+from kubetrain.session.session import Session
+from kubetrain.session.stop import Stop
+from kubetrain.state.model_file import write_model
 from kubetrain.strategies.selection import select
 from kubetrain.strategies.strategy import Strategy
 from kubetrain.training import spawn
 from kubetrain.training.assembly import Assembly
-from kubetrain.training.defaults import add_default_extensions, show_log
 from kubetrain.training.evaluate import evaluate
+from kubetrain.training.extension_list import ExtensionList
 from kubetrain.training.fit import Fit
 from kubetrain.training.identity import params_with_defaults
-from kubetrain.training.output import Output
-from kubetrain.training.run import Run
-from kubetrain.training.settings import extension_from, plugin_from, read_settings
+from kubetrain.training.settings import default_extensions, extension_from, plugin_from, read_settings
 from kubetrain.training.state import HasTrainerState, trainer_state
-from kubetrain.training.stop import StopVote
-from kubetrain.training.task import Task, defined
+from kubetrain.training.task import Objective, Task, defined
+from kubetrain.training.triggers import TriggerLike
 
 
 class Trainer(HasTrainerState):
@@ -75,10 +78,11 @@ class Trainer(HasTrainerState):
         own_plugins = [plugin_from(each, ("plugins", index)) for index, each in enumerate(plugins)]
         self._params: dict[str, str] = {}
         self._parts = Assembly(self._build(task, params, settings.seed, chosen), settings, chosen, own_plugins)
-        self._run, self._stop, self._extensions = Run(), StopVote(), Schedule()
-        self._output: Output | None = None
+        self._progress, self._stop, self._extensions = Progress(), Stop(), ExtensionList()
+        self._session: Session | None = None
         self.state = TrainerState.INITIALIZING
-        add_default_extensions(self._extensions, settings, triggers)
+        for extension, trigger in default_extensions(settings, triggers):
+            self._extensions.add(extension, trigger=trigger, is_default=True)
         for index, each in enumerate(extensions):
             self._extensions.add(*extension_from(each, ("extensions", index)))
 
@@ -91,7 +95,7 @@ class Trainer(HasTrainerState):
     @trainer_state(entering=TrainerState.RUNNING, exiting=TrainerState.FINISHED)
     def fit(self) -> None:
         """Train, going on from the output's last checkpoint. After SIGTERM it saves, and returns as INTERRUPTED."""
-        if self._run.finished:
+        if self._progress.finished:
             return
         if spawn.is_needed(self):
             spawn.call(self, "fit")
@@ -113,6 +117,45 @@ class Trainer(HasTrainerState):
         """End the run after this iteration, as finished. One rank's call stops them all."""
         self._stop.requested = True
 
+    def save(self) -> None:
+        """Take a checkpoint once this iteration's extensions have run. One rank's call is enough."""
+        if (session := self._running("save")).output is None:
+            raise MisconfigurationException("save() writes to the output, and there is none. Set output.")
+        session.wants_save = True
+
+    def run_validation(self) -> None:
+        """Validate, once in an iteration: the means are reported, and schedulers that wait for a plateau get them."""
+        if self._progress.validated_at != self.iteration:
+            self.observation.update(means := self._evaluate("val", keeps_workers=True))
+            self._parts.schedules.after_validation(means)
+            self._progress.validated_at = self.iteration
+
+    def write_weights(self, name: str) -> None:
+        """The task's weights as they are now, whole, in a safetensors file of the output. Every rank must call this."""
+        if (output := self._running("write_weights").output) is None:
+            raise MisconfigurationException("write_weights() writes to the output, and there is none. Set output.")
+        with pulse.slow(), self.strategy.unsharded(only_first=True):
+            if self.rank == 0:
+                output.confirm()
+                write_model(output.storage, self.task.state_dict(), name)
+
+    def watch_gradient_norms(self) -> Mapping[str, torch.Tensor]:
+        """From now on, the result holds each iteration's norms before clipping, by the objective's name."""
+        meter = self._progress.meter
+        meter.gradient_norms = {} if meter.gradient_norms is None else meter.gradient_norms
+        return meter.gradient_norms
+
+    def publish_status(self) -> None:
+        """Put the progress and the latest values into the job's status and status.json."""
+        session = self._running("publish_status")
+        session.publisher.status(session.output)
+
+    def publish_metrics(self) -> CollectorRegistry:
+        """Put them, and the trainer's own measurements, into the job's /metrics and into the registry it returns."""
+        publisher = self._running("publish_metrics").publisher
+        publisher.metrics()
+        return publisher.registry
+
     def unsharded(self) -> AbstractContextManager[Any]:
         """Within this, `task` has whole weights under any strategy. Every rank must enter it."""
         return self.strategy.unsharded()
@@ -126,6 +169,19 @@ class Trainer(HasTrainerState):
         return self._parts.strategy
 
     @property
+    def progress(self) -> Progress:
+        return self._progress
+
+    @property
+    def output(self) -> Output | None:
+        """The run's output during `fit`, if it has one."""
+        return self._session.output if self._session else None
+
+    @property
+    def objectives(self) -> list[Objective]:
+        return self._parts.objectives
+
+    @property
     def optimizers(self) -> list[Optimizer]:
         return self._parts.optimizers
 
@@ -136,27 +192,27 @@ class Trainer(HasTrainerState):
     @property
     def iteration(self) -> int:
         """Iterations completed."""
-        return self._run.position.iteration
+        return self._progress.position.iteration
 
     @property
     def iterations(self) -> int | None:
         """The run's last iteration. None before `fit`, and for a stream of unknown length."""
-        return self._run.total
+        return self._progress.total
 
     @property
     def epoch(self) -> int:
         """Epochs completed."""
-        return self._run.position.epoch
+        return self._progress.position.epoch
 
     @property
     def elapsed(self) -> float:
         """Seconds of training up to this iteration, across resumes. The same on every rank."""
-        return self._run.counts.elapsed
+        return self._progress.counts.elapsed
 
     @property
     def observation(self) -> Observation:
         """What this iteration has reported. Values from the loss function are means over all ranks."""
-        return self._run.observation
+        return self._progress.observation
 
     @property
     def rank(self) -> int:
@@ -169,6 +225,11 @@ class Trainer(HasTrainerState):
     @property
     def device(self) -> torch.device:
         return self.strategy.device
+
+    def _running(self, method: str) -> Session:
+        if self._session is None:
+            raise MisconfigurationException(f"{method}() is for the time that fit() runs. Call it from an extension.")
+        return self._session
 
     def _build(self, task: Any, params: Mapping[str, Any] | None, seed: int, strategy: Strategy) -> Task:
         if isinstance(task, Task):
@@ -187,12 +248,12 @@ class Trainer(HasTrainerState):
     @property
     def _is_data_settled(self) -> bool:
         """Loader workers hold copies of the task and the data, which the user's own code might leave behind."""
-        hooks = [*self._parts.plugins, *self._extensions.of_type(object)]
+        hooks = [*self._parts.plugins, *(entry.extension for entry in self._extensions.entries)]
         return not (defined(self.task, "collate") or defined(self.task, "order_samples")) and all(map(is_ours, hooks))
 
     def _evaluate(self, stage: str, *, keeps_workers: bool = False) -> dict[str, float]:
         with generators_kept(self.device):
-            self._parts.connect(self._run.position)
+            self._parts.connect(self._progress.position)
             batches = self._parts.evaluation_batches(stage)
             try:
                 return evaluate(self._parts, batches, stage, self._stop) if batches else {}

@@ -1,0 +1,229 @@
+"""Hands the survivors' last whole iteration to the next round, so that nothing is done twice.
+
+A survivor writes what it holds as a store in its agent's folder, with no collective. In the next round the pods compare
+their stores. For each shard, that of the lowest rank counts, and shards are combined only if their marks are equal. A
+pod reads a file from its own folder only if it has the very same bytes, and else gets it from a peer. So all replicas
+go on from one state, even where the survivors' differed. The stores go once the run has moved past them.
+"""
+
+import contextlib
+import json
+import os
+import shutil
+import zlib
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from kubetrain.api.link import pulse
+from kubetrain.distributed.world import World
+from kubetrain.session.saving import is_replicated
+from kubetrain.state import tree
+from kubetrain.state.checkpoints import Checkpoints
+from kubetrain.state.lock import Holder, OutputLock
+from kubetrain.state.manifest import Damaged, Manifest, joined
+from kubetrain.state.plan import Holding, Mark, plan_restore
+from kubetrain.state.shards import Box, is_cut_in_boxes, is_distributed, own_shard
+from kubetrain.state.status_file import utc_now
+from kubetrain.state.storage import chunks_of, open_storage
+from kubetrain.state.store import BOX_BYTES, Store, bytes_of
+
+_FETCHED = "fetched"
+
+
+class Rescue:
+    def __init__(self, folder: Path, world: World, shard: int, shards: int) -> None:
+        self._folder, self._world, self._shard, self._is_sharded = folder, world, shard, shards > 1
+        self._own: dict[str, Manifest] = {}
+        """This pod's stores by name, on its first rank."""
+
+    def hand_on(
+        self, iteration: int, extensions: int, cursor: dict[str, Any], capture: Callable[[], dict[str, Any]]
+    ) -> None:
+        """Of a pod's workers that have the same to leave, only the first does."""
+        # Rank 0 wins a tie, since an extension may keep more there, and that is what a checkpoint would hold.
+        standing = iteration, extensions, int(self._world.rank == 0)
+        if any(each >= standing for each in self._standings()):
+            return
+        store = _store(self._folder, "-".join(map(str, (self._shard, *standing))))
+        try:
+            Path(store.location).mkdir()
+        except FileExistsError:
+            return
+        whole_state = capture()
+        whole_state["rescue"] |= cursor
+        state, tensors = tree.split(whole_state)
+        if any(is_distributed(each) and not is_cut_in_boxes(each) for each in tensors.values()):
+            raise RuntimeError("a tensor is not cut in boxes, and could be saved only with the other ranks.")
+        # Apart, so that what differs from rank to rank does not keep a pod from using its own copy of the model.
+        files: dict[str, list[Any]] = {f"model-{self._shard}.bin": [], f"rest-{self._shard}.bin": []}
+        model, rest = files.values()
+        for key, tensor in tensors.items():
+            (model if is_distributed(tensor) or is_replicated(key, tensor) else rest).append(own_shard(key, tensor))
+        tilings, digests = zip(*(store.put(file, shards) for file, shards in files.items()), strict=True)
+        mark = Mark(iteration, extensions, _digest(whole_state, cursor) if self._is_sharded else 0)
+        survivor = {"mark": mark, "shard": self._shard, "rank": self._world.rank}
+        state["survivor"] = survivor | {"digests": dict(zip(files, digests, strict=True))}
+        store.commit(Manifest(iteration, utc_now(), state, joined(tilings)))
+
+    def manifests(self, checkpoint: Manifest | None) -> list[Manifest]:
+        """Of the stores that count, in any pod. All ranks must call this, and get the same."""
+        self._own = _stores_in(self._folder, checkpoint) if self._world.local_rank == 0 else {}
+        by_rank = self._world.gather({name: each.state["survivor"] for name, each in self._own.items()})
+        chosen = _chosen({(rank, name): each for rank, own in enumerate(by_rank) for name, each in own.items()})
+        return [self._world.broadcast(self._own.get(name), rank) for rank, name in chosen]
+
+    def fetch(self, files: list[tuple[Manifest, str]]) -> Store:
+        """A store in this pod with those files, and with those that its other ranks ask for. All must call this."""
+        world, folder = self._world, self._folder / _FETCHED
+        paths = {
+            (file, manifest.state["survivor"]["digests"][file]): self._folder / name / file
+            for name, manifest in self._own.items()
+            for file in manifest.files
+        }
+        wanted = {
+            (file, manifest.state["survivor"]["digests"][file], manifest.size_of(file)) for manifest, file in files
+        }
+        by_rank = world.gather((world.rank - world.local_rank, wanted, set(paths)))
+        if world.local_rank == 0:
+            folder.mkdir()
+        for file, digest, size in sorted({each for _, of_rank, _ in by_rank for each in of_rank}):
+            senders = [first for first, _, held in by_rank if (file, digest) in held]
+            receivers = {first for first, of_rank, _ in by_rank if (file, digest, size) in of_rank} - set(senders)
+            if world.rank in senders:
+                (folder / file).symlink_to(paths[file, digest])
+            # Each pod passes the file on to two others at most, and all go through the pairs in the same order.
+            for number, receiver in enumerate(sorted(receivers)):
+                if world.rank in (sender := senders[number // 2], receiver):
+                    self._transfer(folder / file, size, sender, receiver)
+                senders.append(receiver)
+        world.barrier()
+        return _store(self._folder, _FETCHED)
+
+    def keep_only(self, mark: Mark | None) -> None:
+        """All ranks must be done with reading, and none may be handing on."""
+        for name in list(self._own):
+            if holding_of(self._own[name]).mark != mark:
+                del self._own[name]
+                shutil.rmtree(self._folder / name, ignore_errors=True)
+        if self._world.local_rank == 0:
+            shutil.rmtree(self._folder / _FETCHED, ignore_errors=True)
+
+    def _standings(self) -> Iterator[tuple[int, ...]]:
+        for manifest in self._folder.glob(f"{self._shard}-*/manifest.json"):
+            yield tuple(map(int, manifest.parent.name.split("-")[1:]))
+
+    def _transfer(self, path: Path, size: int, sender: int, receiver: int) -> None:
+        """Both go on to the end, whatever their disks do. A file that has suffered then fails its checksums."""
+        buffer = torch.empty(min(size, BOX_BYTES), dtype=torch.uint8, device="cpu")
+        for start in range(0, size, BOX_BYTES):
+            chunk = buffer[: size - start]
+            if self._world.rank == sender:
+                with contextlib.suppress(OSError), path.open("rb") as file:
+                    file.seek(start)
+                    file.readinto(chunk.numpy().data)
+            self._world.transfer(chunk, sender, receiver)
+            if self._world.rank == receiver:
+                with contextlib.suppress(OSError), path.open("ab") as file:
+                    file.write(chunk.numpy().data)
+            pulse.tick()
+
+
+def holding_of(manifest: Manifest) -> Holding:
+    return Holding(Mark(*manifest.state["survivor"]["mark"]), manifest.tensors)
+
+
+def save_as_checkpoint(folder: Path, output: str, holder: Holder, keep: int) -> str | None:
+    """For an agent whose pod is ending. Returns the checkpoint's location.
+
+    That is None if this pod has no whole state, the output has as much already, or another pod is seeing to it.
+    """
+    checkpoints = Checkpoints(storage := open_storage(output))
+    stores = _stores_in(folder, _newest(checkpoints))
+    names = _chosen({name: each.state["survivor"] for name, each in stores.items()})
+    holdings = [holding_of(stores[name]) for name in names]
+    if (plan := plan_restore(holdings, {})) is None:
+        return None
+    first = next(stores[name] for name, each in zip(names, holdings, strict=True) if each.mark == plan.mark)
+    plan = plan_restore(holdings, {key: Box.of_whole(each.shape) for key, each in first.tensors.items()}) or plan
+    sources = {read.file: names[read.holding] for reads in plan.reads.values() for read in reads}
+    listed = [
+        {key: each for key, each in stores[name].tensors.items() if not each.boxes or each.boxes[0][0] in sources}
+        for name in {*sources.values()}
+    ]
+    state = {name: value for name, value in first.state.items() if name != "survivor"}
+    manifest, target = replace(first, state=state, tensors=joined(listed)), checkpoints.at(first.iteration)
+    try:
+        storage.write(
+            f"{target.folder}/.saving-{holder.job}-{holder.generation}", [b"%d" % os.getpid()], must_be_new=True
+        )
+    except FileExistsError:
+        return None
+    (lock := OutputLock(storage, holder)).take()
+    try:
+        for name in {*sources.values()}:
+            _store(folder, name).verify(stores[name])
+        for file, name in sources.items():
+            target.write(file, chunks_of(folder / name / file))
+        lock.confirm()
+        checkpoints.tidy(manifest.iteration, checkpoints.commit(manifest), keep, ())
+    finally:
+        lock.release()
+    return target.location
+
+
+def _store(folder: Path, name: str) -> Store:
+    return Store(open_storage(str(folder)), name, is_durable=False)
+
+
+def _stores_in(folder: Path, checkpoint: Manifest | None) -> dict[str, Manifest]:
+    """Those that are whole, and further on than the checkpoint in the same run. The others are deleted."""
+    stores = {}
+    for path in folder.iterdir():
+        with contextlib.suppress(Damaged):
+            if (manifest := _store(folder, path.name).manifest()) and _outdates(manifest, checkpoint):
+                stores[path.name] = manifest
+                continue
+        shutil.rmtree(path, ignore_errors=True)
+    return stores
+
+
+def _outdates(survivor: Manifest, checkpoint: Manifest | None) -> bool:
+    """Another job may have had the output while this one waited."""
+    if checkpoint is None:
+        return True
+    is_known = checkpoint.iteration == survivor.state["rescue"]["saved_at"]
+    is_same_run = is_known or checkpoint.state["identity"] == survivor.state["identity"]
+    return is_same_run and survivor.iteration > checkpoint.iteration
+
+
+def _chosen(survivors: dict[Any, dict[str, Any]]) -> list[Any]:
+    """For each mark and shard the key of the lowest rank's store, in the order of those ranks."""
+    chosen: dict[object, Any] = {}
+    for key, each in sorted(survivors.items(), key=lambda item: item[1]["rank"]):
+        chosen.setdefault((*each["mark"], each["shard"]), key)
+    return list(chosen.values())
+
+
+def _digest(state: dict[str, Any], cursor: dict[str, Any]) -> int:
+    """Of where a survivor is among its extensions, and of what the one that was cut short has noted so far.
+
+    The clock is in it too: two tries at one iteration need not give the same bits, and must not be mixed.
+    """
+    name = state.get("cut_short")
+    notes, tensors = tree.split([state["run"]["counts"], cursor, name, name and state["extensions"].get(name)])
+    plain = [
+        zlib.crc32(bytes_of(each.detach())) for each in tensors.values() if not is_distributed(each) and each.numel()
+    ]
+    return zlib.crc32(json.dumps([notes, plain]).encode())
+
+
+def _newest(checkpoints: Checkpoints) -> Manifest | None:
+    for iteration in checkpoints.iterations():
+        with contextlib.suppress(Damaged):
+            if manifest := checkpoints.at(iteration).manifest():
+                return manifest
+    return None

@@ -1,0 +1,121 @@
+"""Finds the newest whole state among the survivors' stores and the checkpoints, and reads each rank's part of it.
+
+All ranks know of the same stores, so they choose alike. If any finds damage, all pass over to the next best.
+"""
+
+import logging
+from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple
+
+from torch import Tensor
+
+from kubetrain.api.errors import FieldError
+from kubetrain.api.heartbeat import CHECKPOINT, RESCUE
+from kubetrain.distributed.world import World
+from kubetrain.session.rescue import Rescue, holding_of
+from kubetrain.state.checkpoints import Checkpoints
+from kubetrain.state.manifest import Damaged, Manifest
+from kubetrain.state.model_file import MODEL_FILE
+from kubetrain.state.plan import Holding, Mark, plan_restore
+from kubetrain.state.shards import own_shard
+
+log = logging.getLogger("kubetrain")
+
+
+class Found(NamedTuple):
+    source: str
+    """`Rescue` or `Checkpoint`."""
+    manifest: Manifest
+
+
+TargetsFor = Callable[[Found], Mapping[str, Tensor]]
+"""The tensors that this rank wants filled, by key: plain ones, or DTensors that are cut in boxes."""
+
+
+class Restorer:
+    def __init__(self, world: World, checkpoints: Checkpoints | None, rescue: Rescue | None) -> None:
+        self._world, self._checkpoints, self._rescue = world, checkpoints, rescue
+        self.damaged: set[int] = set()
+        self._older = self._manifests(checkpoints) if checkpoints else iter(())
+        self.checkpoint = next(self._older, None)
+        """The newest that is not known to be damaged."""
+
+    def restore(self, targets_for: TargetsFor) -> Found | None:
+        survivors, has_tried = self._rescue.manifests(self.checkpoint) if self._rescue else [], False
+        while survivors or self.checkpoint:
+            manifests, holdings = list(survivors), list(map(holding_of, survivors))
+            if checkpoint := self.checkpoint:
+                manifests.append(checkpoint)
+                holdings.append(Holding(Mark(checkpoint.iteration), checkpoint.tensors))
+            damage = "its boxes do not cover its tensors"
+            if plan := plan_restore(holdings, {}):
+                first = [each.mark for each in holdings].index(plan.mark)
+                found, has_tried = Found(RESCUE if first < len(survivors) else CHECKPOINT, manifests[first]), True
+                if not (damage := self._read(found, manifests, holdings, targets_for(found))):
+                    if self._rescue:
+                        self._rescue.keep_only(plan.mark)
+                    return found
+                if found.source == RESCUE and self._world.rank == 0:
+                    log.warning(f"Passing over the survivors' state of iteration {plan.mark.iteration}: {damage}.")
+            if checkpoint and not (plan and found.source == RESCUE):
+                self._pass_over(checkpoint.iteration, damage)
+                self.checkpoint = next(self._older, None)
+            survivors = []
+        if self._rescue:
+            self._rescue.keep_only(None)
+        self._check_that_it_is_new()
+        if has_tried:
+            raise RuntimeError("The survivors' state was damaged, and the model has to be built anew.")
+        return None
+
+    def _read(
+        self, found: Found, manifests: list[Manifest], holdings: list[Holding], tensors: Mapping[str, Tensor]
+    ) -> str:
+        """Returns the damage that any rank has found, if any."""
+        targets, damage = {key: own_shard(key, each) for key, each in tensors.items()}, ""
+        plan = plan_restore(holdings, {key: each.box for key, each in targets.items()})
+        assert plan
+        sources = {(read.holding, read.file) for reads in plan.reads.values() for read in reads}
+        if self._rescue and found.source == RESCUE:
+            store = self._rescue.fetch([(manifests[number], file) for number, file in sources])
+        elif self._checkpoints:
+            store = self._checkpoints.at(found.manifest.iteration)
+        try:
+            for number in {number for number, _ in sources}:
+                store.read(manifests[number], plan.reads, targets)
+        except Damaged as error:
+            damage = str(error)
+        return next(filter(None, self._world.gather(damage)), "")
+
+    def _check_that_it_is_new(self) -> None:
+        if self._checkpoints is None:
+            return
+        storage = self._checkpoints.storage
+        if self.damaged:
+            raise FieldError(
+                ("output",),
+                f"every checkpoint in {storage.location} is damaged; `kubetrain checkpoints --check` says how. "
+                "Restore them, or choose another output.",
+            )
+        if self._world.by_first(lambda: storage.exists(MODEL_FILE)):
+            raise FieldError(
+                ("output",),
+                f"{storage.location} holds a {MODEL_FILE}, which a new run would replace, and no checkpoint. "
+                "Choose another output; to start from those weights, name this one in initFrom.",
+            )
+
+    def _manifests(self, checkpoints: Checkpoints) -> Iterator[Manifest]:
+        for iteration in self._world.by_first(checkpoints.iterations):
+            store = checkpoints.at(iteration)
+            try:
+                if manifest := self._world.by_first(store.manifest, sharing=Damaged):
+                    yield manifest
+                elif self._world.rank == 0:
+                    log.warning(f"Passing over {store.location}: it has no manifest, so its save was cut off.")
+            except Damaged as damage:
+                self._pass_over(iteration, str(damage))
+
+    def _pass_over(self, iteration: int, damage: str) -> None:
+        self.damaged.add(iteration)
+        if self._checkpoints and self._world.rank == 0:
+            log.warning(f"Passing over the damaged checkpoint {self._checkpoints.at(iteration).location}: {damage}.")

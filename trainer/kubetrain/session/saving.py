@@ -1,0 +1,190 @@
+"""Saves checkpoints in the background. Training waits only for a copy of its state.
+
+Each rank writes one file, and sends rank 0 what it holds. Rank 0 commits only if all have succeeded, their boxes cover
+every tensor, and it still has the output's lock. All ranks then learn the same outcome.
+"""
+
+import heapq
+import logging
+import time
+import uuid
+import zlib
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from functools import partial
+from threading import Thread
+from typing import Any
+
+from torch import Tensor, nn
+
+from kubetrain.api.link import pulse
+from kubetrain.distributed.world import World
+from kubetrain.session.link import AgentLink
+from kubetrain.session.output import Output
+from kubetrain.session.progress import Progress, Saved
+from kubetrain.state import tree
+from kubetrain.state.manifest import Manifest, joined
+from kubetrain.state.plan import Holding, Mark, plan_restore
+from kubetrain.state.shards import Shard, is_cut_in_boxes, is_distributed, is_first_replica, own_shard
+from kubetrain.state.staging import StagingBuffer
+from kubetrain.state.status_file import utc_now
+
+_OF_THE_MODEL = ("weights", "requires_grad", "optimizers")
+"""The parts of a state in which ranks may have different names. Of the rest, rank 0's is saved."""
+_LEAST_BALANCED_BYTES = 4096
+_RETRY_PAUSES = (1.0, 4.0)
+_POLL_SECONDS = 0.05
+
+log = logging.getLogger("kubetrain")
+
+
+def is_replicated(key: str, tensor: Tensor) -> bool:
+    """Whether a plain tensor is the same on all ranks that have it. A buffer or an extension's need not be."""
+    return key.startswith("optimizers/") or (key.startswith("weights/") and isinstance(tensor, nn.Parameter))
+
+
+def own_share(whole_state: dict[str, Any], world: World) -> tuple[dict[str, Any], list[Shard]]:
+    """What this rank adds to a checkpoint's JSON, and the shards that it writes. All ranks must call this.
+
+    A shard is written by its first replica, a large replicated tensor by the least loaded rank, and any other by the
+    first rank that has it.
+    """
+    state, tensors = tree.split(whole_state)
+    keys = sorted(key for key in tensors if key.partition("/")[0] in _OF_THE_MODEL)
+    common = earlier = set(keys)
+    if not (are_alike := world.all_have(zlib.crc32(ascii(keys).encode()))):
+        by_rank = world.gather(keys)
+        common, earlier = common.intersection(*by_rank), set().union(*by_rank[: world.rank])
+    writers, loads = dict.fromkeys(set(keys) - earlier, world.rank), [(0, rank) for rank in range(world.size)]
+    for key in [key for key in keys if key in common and not is_distributed(tensors[key])]:
+        if is_replicated(key, tensors[key]) and (size := tensors[key].nbytes) >= _LEAST_BALANCED_BYTES:
+            writers[key] = heapq.heapreplace(loads, (loads[0][0] + size, loads[0][1]))[1]
+    shards = []
+    for key, tensor in tensors.items():
+        if is_distributed(tensor) and not is_cut_in_boxes(tensor):
+            tensor = tensor.detach().full_tensor()  # type: ignore[attr-defined]
+        if is_first_replica(tensor) if is_distributed(tensor) else writers.get(key, 0) == world.rank:
+            shards.append(own_shard(key, tensor))
+    return {name: state[name] for name in state if not world.rank or (name in _OF_THE_MODEL and not are_alike)}, shards
+
+
+class Saver:
+    def __init__(
+        self, output: Output, world: World, progress: Progress, capture: Callable[[], dict[str, Any]], keep: int
+    ) -> None:
+        self._output, self._world, self._progress, self._capture, self._keep = output, world, progress, capture, keep
+        self._buffer = StagingBuffer(world.device)
+        self._is_committing = False
+        self.pending: Future[None] | None = None
+        self.begun_at = 0
+        """The iteration of the last save, whether or not it has succeeded."""
+        self.damaged: set[int] = set()
+        progress.meter.safe_at = time.time()
+
+    def after_iteration(self, *, is_due: bool, is_first: bool) -> None:
+        if is_due:
+            self.save()
+        elif is_first:
+            self.rehearse()  # Only now does the optimizer have its state.
+        if self.pending and self.pending.done():
+            self.wait()  # This raises what went wrong in the background.
+
+    @pulse.slow()
+    def rehearse(self) -> None:
+        """Find out now, and not at the first save, whether the state can be saved and whether its copy fits."""
+        _, shards = own_share(self._capture(), self._world)
+        self._start(partial(self._buffer.reserve, StagingBuffer.room_for(shards)))
+
+    @pulse.slow()
+    def save(self) -> None:
+        """If the storage fails, training goes on with a warning: the next save may do better."""
+        write = self._staged()
+
+        def write_or_warn() -> None:
+            try:
+                write()
+            except OSError as error:
+                self._progress.meter.failed_saves += 1
+                if self._world.rank == 0:
+                    log.warning(f"A checkpoint could not be saved, and training goes on without it: {error}")
+
+        self._start(write_or_warn)
+
+    def save_and_wait(self) -> None:
+        """For the last checkpoint. A failure reaches all ranks alike, so they try again together."""
+        write = self._staged()
+        for pause in _RETRY_PAUSES:
+            try:
+                return write()
+            except OSError as error:
+                log.info(f"The checkpoint could not be saved, and is tried again: {error}")
+                time.sleep(pause)
+        return write()
+
+    def wait(self) -> None:
+        """Wait for the save in the background, unless it needs ranks that are lost.
+
+        It might then never end: gloo can overlook a send that was under way when its peer died.
+        """
+        pending, self.pending, link = self.pending, None, AgentLink.current
+        if pending:
+            while not wait([pending], _POLL_SECONDS).done:
+                if self._world.size > 1 and link and link.is_broken_off and not self._is_committing:
+                    raise RuntimeError("The round was broken off before its checkpoint was whole.")
+            pending.result()
+
+    def _staged(self) -> Callable[[], None]:
+        started, progress, meter = time.monotonic(), self._progress, self._progress.meter
+        self.begun_at = iteration = progress.position.iteration
+        self.wait()  # There is one buffer, which bounds memory however often the trigger fires.
+        state, shards = own_share(self._capture(), self._world)
+        shards, world, taken_at = self._buffer.copy(shards), self._world.in_background, time.time()
+        meter.last_pause_seconds = pause = time.monotonic() - started
+        progress.paused, meter.pause_seconds = progress.paused + pause, meter.pause_seconds + pause
+
+        def write() -> None:
+            self._write(world, iteration, state, shards)
+            progress.saved = Saved(iteration, self._output.checkpoints.at(iteration).location)
+            meter.saves, meter.safe_at, meter.last_save_seconds = meter.saves + 1, taken_at, time.monotonic() - started
+
+        return write
+
+    def _write(self, world: World, iteration: int, state: dict[str, Any], shards: list[Shard]) -> None:
+        # A new name each time: a second save at one iteration must not harm the first until it has been committed.
+        store, file = self._output.checkpoints.at(iteration), f"rank-{world.rank}-{uuid.uuid4().hex[:8]}.bin"
+        try:
+            part: Any = state, store.put(file, shards)[0]
+        except Exception as error:
+            part = error
+        parts = world.gather_on_first(part)
+        world.by_first(partial(self._commit, iteration, parts), sharing=Exception)
+
+    def _commit(self, iteration: int, parts: list[Any]) -> None:
+        if errors := [part for part in parts if isinstance(part, Exception)]:
+            raise errors[0]
+        states, tensors = zip(*parts, strict=True)
+        manifest = Manifest(iteration, utc_now(), tree.merged(states), joined(tensors))
+        if not plan_restore([Holding(Mark(iteration), manifest.tensors)], {}):
+            raise RuntimeError("The ranks' shards do not add up to whole tensors, so no checkpoint could be loaded.")
+        self._is_committing = True
+        try:
+            files = self._output.commit(manifest)
+        finally:
+            self._is_committing = False
+        self.damaged.discard(iteration)
+        try:
+            self._output.checkpoints.tidy(iteration, files, self._keep, self.damaged)
+        except OSError as error:
+            log.warning(f"Old checkpoints could not be deleted: {error}")
+
+    def _start(self, work: Callable[[], None]) -> None:
+        pending = self.pending = Future[None]()
+
+        def run() -> None:
+            try:
+                work()
+                pending.set_result(None)
+            except BaseException as error:
+                pending.set_exception(error)
+
+        Thread(target=run, name="checkpoint", daemon=True).start()

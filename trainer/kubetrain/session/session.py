@@ -1,0 +1,224 @@
+"""One process's part in a run, from its restore to its last word.
+
+The state is *whole* from the end of one iteration's last step to the vote before the next one's first. Only a whole
+state is saved or handed on. A step follows only a vote, so an error in a forward or backward pass, or a lost peer,
+finds the state whole but for what the client can rewind. Ranks stop and save only on a vote, and so all at once.
+"""
+
+import contextlib
+import logging
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol
+
+from kubetrain.api.errors import MisconfigurationException
+from kubetrain.api.heartbeat import RESCUE, Resumption
+from kubetrain.api.link import Stage, pulse
+from kubetrain.data.batches import Batch, Batches
+from kubetrain.data.order import Position
+from kubetrain.distributed.vote import Ballot, Means, Verdict, vote
+from kubetrain.distributed.world import World, abort_device_collectives
+from kubetrain.reporting import Observation, destination
+from kubetrain.session.link import AgentLink
+from kubetrain.session.output import Output
+from kubetrain.session.progress import Progress, Saved
+from kubetrain.session.publishing import Publisher
+from kubetrain.session.rescue import Rescue
+from kubetrain.session.restoring import Found, Restorer, TargetsFor
+from kubetrain.session.saving import Saver
+from kubetrain.session.stop import Stop
+from kubetrain.state import tree
+
+log = logging.getLogger("kubetrain")
+
+
+class Client(Protocol):
+    """Whoever runs the loop."""
+
+    def capture(self) -> dict[str, Any]:
+        """Its state, with the keys of docs/checkpoint-format.md. A survivor must give it with no collective."""
+
+    def rewind(self) -> tuple[int, dict[str, Any]]:
+        """Undo what an iteration that had not stepped yet has done.
+
+        Returns how many extensions are done with the last whole one, and what else its successor must know of that.
+        """
+
+
+class Session:
+    def __init__(self, client: Client, world: World, progress: Progress, stop: Stop, name: str) -> None:
+        self._client, self._world, self._stop, self._link = client, world, stop, AgentLink.current
+        self.progress, self.publisher = progress, Publisher(world, progress, name)
+        self.output: Output | None = None
+        self.wants_save = False
+        """On this rank. The next vote makes it due on all."""
+        self.is_whole = False
+        self._is_save_due = False
+        self._saver: Saver | None = None
+        self._rescue: Rescue | None = None
+        self._last_observation: Observation | None = None
+        """That of the last whole iteration, while another is under way."""
+        self._clock_start = self._elapsed = 0.0
+        self._stack = contextlib.ExitStack()
+
+    def __enter__(self) -> "Session":
+        """Enter it before the ranks meet."""
+        log.addFilter(self.publisher)
+        self._stack.callback(log.removeFilter, self.publisher)
+        if self._link:
+            self._link.watch(self._world.device)
+            self._link.before_rendezvous()
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        with self._stack:
+            self.publisher.last_word(self.output, error)
+            if self._link and self._stop.was_signalled and not error:
+                self._link.send_signalled()
+
+    @property
+    def can_rescue(self) -> bool:
+        return self._rescue is not None
+
+    @property
+    def is_stopping(self) -> bool:
+        return self._stop.ends or self._stop.interrupts
+
+    @property
+    def has_news(self) -> bool:
+        """Whether a lone rank has something to vote on. With peers, it cannot know whether they have."""
+        return self._world.size == 1 and (self._stop.requested or self._stop.signalled or self.wants_save)
+
+    def open_output(self, location: str, keep: int) -> None:
+        self.output = self._stack.enter_context(Output(location, self._world).held())
+        self._saver = Saver(self.output, self._world, self.progress, self._capture, keep)
+
+    def allow_rescue(self, shard: int, shards: int) -> None:
+        """This rank holds that one of so many different parts of the state."""
+        if self._link and self._link.rescue_folder:
+            self._rescue = Rescue(self._link.rescue_folder, self._world, shard, shards)
+
+    def restore(self, targets_for: TargetsFor) -> Found | None:
+        """Read the newest whole state into the client's tensors, and take up its progress. None if there is none."""
+        progress, checkpoints = self.progress, self.output.checkpoints if self.output else None
+        restorer = Restorer(self._world, checkpoints, self._rescue)
+        found = restorer.restore(targets_for)
+        if self._saver and checkpoints:
+            self._saver.damaged = restorer.damaged
+            if newest := restorer.checkpoint:
+                progress.saved = Saved(newest.iteration, checkpoints.at(newest.iteration).location)
+        if found:
+            state = found.manifest.state
+            progress.load_state_dict(tree.join(state["run"], {}))
+            progress.meter.resumed = Resumption(source=found.source, iteration=found.manifest.iteration)
+            self._stop.requested = state["rescue"]["is_ending"] if "rescue" in state else self._stop.requested
+            # A save that the fault cut off is made up for.
+            self._is_save_due = found.source == RESCUE and state["rescue"]["save_wanted_at"] > progress.saved_at
+        return found
+
+    def begin(self) -> None:
+        """Call this once the ranks have made all their connections."""
+        if self._link:
+            self._link.after_rendezvous()
+        self._stack.enter_context(self._stop.listening(to_keyboard=self.output is not None))
+        self._stack.callback(setattr, destination, "values", destination.values)
+        destination.values = self.progress.observation
+
+    def start_clock(self) -> None:
+        """From here on the state is worth handing on."""
+        self.is_whole, self._elapsed = True, self.progress.counts.elapsed
+        self._clock_start = time.monotonic() - self._elapsed
+        pulse.begin(self.progress.position.iteration, Stage.FIRST_ITERATION)
+
+    def batches(self, data: Batches, is_end: Callable[[Position], bool]) -> Iterator[Batch]:
+        """From the run's position on. A save that is due is taken when the next batch is asked for."""
+        progress, asked, is_first = self.progress, time.monotonic(), True
+        pulse.begin(progress.position.iteration + 1, Stage.FIRST_ITERATION)
+        for batch in data.starting_at(progress.position, is_end):
+            progress.meter.data_seconds += time.monotonic() - asked
+            progress.earlier.unread.update(progress.observation.unread)
+            self._last_observation = progress.observation
+            destination.values = progress.observation = Observation()
+            yield batch
+            if is_first and self._rescue:
+                self._rescue.keep_only(None)  # Now that the run has moved on, they would pass for a rescue and be none.
+            if self._saver and (is_first or self._is_save_due or self._saver.pending):
+                is_due, self._is_save_due = self._is_save_due, False
+                self._saver.after_iteration(is_due=is_due, is_first=is_first)
+            pulse.begin(progress.position.iteration + 1)
+            asked, is_first = time.monotonic(), False
+
+    def vote(self, means: Means | None = None, **fields: Any) -> Verdict:
+        """`fields` are those of a ballot that the client knows."""
+        stop, wants_save, self.wants_save = self._stop, self.wants_save, False
+        self._is_save_due |= wants_save  # If the vote fails, a survivor hands the wish on.
+        verdict = vote(
+            self._world, Ballot(stop=stop.requested, signal=stop.signalled, save=wants_save, **fields), means
+        )
+        stop.ends, stop.interrupts = verdict.stop, verdict.signal
+        self._is_save_due |= verdict.save
+        return verdict
+
+    def commit(self, means: Means, **fields: Any) -> Verdict:
+        """The vote before a step."""
+        verdict = self.vote(means, clock=time.monotonic() - self._clock_start, **fields)
+        self._elapsed = verdict.clock
+        self.progress.observation.unread.update(verdict.means)
+        return verdict
+
+    def advance(self, batch: Batch, weight: float) -> None:
+        self.progress.advance(batch.end, batch.draw.size, weight, self._elapsed)
+        self.is_whole, self._last_observation = True, None
+
+    def save_and_wait(self) -> None:
+        if self._saver:
+            self._saver.save_and_wait()
+
+    def suspend(self) -> None:
+        """After a signal: leave the state where a later process will find it."""
+        progress = self.progress
+        if self._saver:
+            self._saver.wait()
+            if progress.saved.location is None or progress.saved_at != progress.position.iteration or progress.stopped:
+                self._saver.save_and_wait()
+        elif not self._stop.was_signalled:  # Another pod is going, and this one stays.
+            self._hand_on()
+        if self._world.rank == 0:
+            saved = f" Saved {progress.saved.location}." if self._saver else " There is no output to save to."
+            log.info(f"Stopped by a signal after iteration {progress.position.iteration}.{saved}")
+
+    def fail(self, error: BaseException) -> None:
+        """Tell the agent, and hand on the last whole iteration. Call this before any tidying up."""
+        if self._link:
+            self._link.send_fault(error)
+        if not isinstance(error, MisconfigurationException):
+            self._hand_on()
+        pulse.enter(Stage.SLOW)
+        if self._saver:
+            with contextlib.suppress(Exception):
+                self._saver.wait()
+
+    def _capture(self) -> dict[str, Any]:
+        return self._client.capture() | {"run": self.progress.state_dict()}
+
+    def _hand_on(self) -> None:
+        if not (self._rescue and self.is_whole):
+            return
+        pulse.enter(Stage.SLOW)
+        progress, stop, abandoned = self.progress, self._stop, self._last_observation
+        if abandoned is not None:
+            progress.observation = abandoned
+        if (iteration := progress.position.iteration) == progress.saved_at:
+            return
+        begun_at = self._saver.begun_at if self._saver else 0
+        about = {
+            "is_ending": stop.ends or (stop.requested and abandoned is None),
+            "saved_at": progress.saved_at,
+            "save_wanted_at": iteration if self._is_save_due or self.wants_save else begun_at,
+        }
+        try:
+            if self._world.device.type == "cuda":
+                abort_device_collectives()  # The copy to the host would queue behind one that can never end.
+            self._rescue.hand_on(iteration, *self._client.rewind(), lambda: self._capture() | {"rescue": about})
+        except Exception as error:
+            log.warning(f"Rank {self._world.rank} could not hand on its state: {type(error).__name__}: {error}")

@@ -1,0 +1,75 @@
+"""The base class of extensions, and the decorator that makes one of a function."""
+
+from collections.abc import Callable
+from types import TracebackType
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from kubetrain.training.triggers import TriggerLike
+
+if TYPE_CHECKING:
+    from kubetrain.training.trainer import Trainer
+
+PRIORITY_WRITER = 300
+"""For extensions that add to the observation."""
+PRIORITY_EDITOR = 200
+"""For those that change it."""
+PRIORITY_READER = 100
+"""For those that only read it."""
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+class Extension:
+    """Runs on every rank, after an iteration's update, whenever its trigger fires. Higher priorities run first.
+
+    Define `state_dict()` and `load_state_dict(state)` to have state in checkpoints.
+    """
+
+    trigger: TriggerLike = (1, "iteration")
+    priority: int = PRIORITY_READER
+    name: str | None = None
+    runs_at_end: bool = False
+    """Whether the run's last iteration calls it whatever its trigger says. It can then be called twice for that one."""
+
+    @property
+    def default_name(self) -> str:
+        return type(self).__name__
+
+    def __call__(self, trainer: "Trainer") -> Any:
+        raise NotImplementedError(f"{type(self).__name__} must define __call__(self, trainer).")
+
+    def initialize(self, trainer: "Trainer") -> None:
+        """Called once before training, after any restore."""
+
+    def on_error(self, trainer: "Trainer", exc: BaseException, tb: TracebackType | None) -> None:
+        """Called when training fails, before `finalize`."""
+
+    def finalize(self, trainer: "Trainer") -> None:
+        """Called when training ends, however it ends."""
+
+
+def make_extension(
+    trigger: TriggerLike | None = None,
+    default_name: str | None = None,
+    priority: int | None = None,
+    finalizer: Callable[["Trainer"], Any] | None = None,
+    initializer: Callable[["Trainer"], Any] | None = None,
+    on_error: Callable[["Trainer", BaseException, TracebackType | None], Any] | None = None,
+) -> Callable[[_Function], _Function]:
+    """A decorator that gives a function of the trainer the attributes of an `Extension`."""
+
+    def decorate(function: _Function) -> _Function:
+        if not callable(function):
+            raise TypeError("Write @make_extension() with its parentheses, above a function that takes the trainer.")
+        vars(function).update(
+            trigger=Extension.trigger if trigger is None else trigger,
+            name=None,
+            default_name=default_name or getattr(function, "__name__", type(function).__name__),
+            priority=Extension.priority if priority is None else priority,
+            initialize=initializer,
+            finalize=finalizer,
+            on_error=on_error,
+        )
+        return function
+
+    return decorate

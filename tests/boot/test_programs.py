@@ -10,9 +10,17 @@ from contextlib import contextmanager
 
 import pytest
 
-from kubetrain.agent.autopsy import ends_in_a_traceback, fault_of
+from kubetrain.agent.member import Member
 from kubetrain.agent.programs import Programs
+from kubetrain.agent.record import Record
+from kubetrain.agent.rounds import Decision, RoundAction
+from kubetrain.agent.scripts import ScriptLauncher
+from kubetrain.agent.tracebacks import ends_in_a_traceback, fault_of
+from kubetrain.api.assignment import Assignment, Membership
+from kubetrain.api.codec import decode, encode
 from kubetrain.api.heartbeat import Heartbeat
+from kubetrain.api.rendezvous import RoundPlan, listen
+from kubetrain.api.spec import Spec
 from kubetrain.api.spec.lifecycle import FailurePolicy
 from tests.support.processes import is_gone, job_file, kubetrain, running, until
 from tests.support.tasks import status_of
@@ -104,16 +112,37 @@ def test_under_torch_the_rank_that_fails_or_hangs_is_blamed_and_not_the_one_that
 
 @pytest.mark.parametrize("is_agreed", [True, False], ids=["all pods agree", "a pod was cut off"])
 def test_a_scripts_stall_is_a_fault_only_once_replica_0_has_judged_it_one(is_agreed):
-    crew, policy = Programs(leads=True), FailurePolicy(stall_timeout="1s")
+    group, policy = Programs(leads=True), FailurePolicy(stall_timeout="1s")
     try:
-        crew.add("rank 0", 0, [sys.executable, "-c", IMPORTS + "kubetrain.report(iteration=1); time.sleep(600)"], {})
-        stall = until(lambda: crew.poll(policy))
-        assert (stall.fault.reason, crew.faults, crew.is_running) == ("Stalled", [], True)
-        crew.break_off(stall.fault if is_agreed else None)
-        until(lambda: crew.poll(policy) is None and not crew.is_running)
+        group.add("rank 0", 0, [sys.executable, "-c", IMPORTS + "kubetrain.report(iteration=1); time.sleep(600)"], {})
+        stall = until(lambda: group.poll(policy))
+        assert (stall.fault.reason, group.faults, group.is_running) == ("Stalled", [], True)
+        group.break_off(stall.fault if is_agreed else None)
+        until(lambda: group.poll(policy) is None and not group.is_running)
     finally:
-        crew.kill()
-    assert [fault.blame_order < stall.fault.blame_order for fault in crew.faults] == [True] * is_agreed
+        group.kill()
+    assert [fault.blame_order < stall.fault.blame_order for fault in group.faults] == [True] * is_agreed
+
+
+@pytest.mark.parametrize(
+    ("plan", "rank", "seen"), [(RoundPlan([0, 2, 1]), 3, "3 1 6"), (None, 5, "5 2 6")], ids=["a plan", "an old leader"]
+)
+def test_a_pods_ranks_come_from_the_plan_and_its_fault_names_its_replica(tmp_path, plan, rank, seen):
+    code = """
+        if os.environ["LOCAL_RANK"] == "1":
+            sys.exit(" ".join(map(os.environ.get, ["RANK", "GROUP_RANK", "WORLD_SIZE"])))
+    """
+    (script := tmp_path / "train.py").write_text(IMPORTS + textwrap.dedent(code))
+    spec = decode(Spec, {"script": str(script), "replicas": 3, "devices": 2})
+    assignment = Assignment(job="uid", name="a", namespace="b", replica=2, spec=spec)
+    membership = Membership(generation=1, replicas=3, leader="127.0.0.1")
+    member = Member(assignment, ScriptLauncher(), tmp_path, Record())
+    member.obey(decode(Decision, encode(Decision(action=RoundAction.WORK, round=1, plan=plan))), membership, None)
+    try:
+        fault = until(lambda: member.poll(membership) or member.fault)
+    finally:
+        member.group.kill()
+    assert (fault.rank, fault.replica, fault.message) == (rank, 2, f"rank {rank} exited with code 1: {seen}")
 
 
 SAVES_SLOWLY = """
@@ -155,17 +184,17 @@ def test_a_script_ends_with_its_agent(tmp_path):
 
 
 @contextmanager
-def command_agent(folder, code, shell):
+def command_agent(folder, code, shell, *, program="sh", port=0):
     (folder / "train.py").write_text(IMPORTS + textwrap.dedent(code))
     (folder / "membership").write_text(json.dumps({"generation": 4, "replicas": 1}))
     start = f"""
         import pathlib, sys
-        from kubetrain.agent.command import CommandAgent
+        from kubetrain.agent.agent import Agent
         from kubetrain.api.assignment import Assignment
         from kubetrain.api.spec import Spec
-        where = dict(host="127.0.0.1", port=0, last_word="last-word")
+        where = dict(host="127.0.0.1", port={port}, last_word="last-word")
         assignment = Assignment(job="uid", name="a", namespace="b", replica=0, spec=Spec(), **where)
-        sys.exit(CommandAgent(pathlib.Path(), assignment, ["sh", "-c", {shell!r}, sys.executable]).run())
+        sys.exit(Agent(pathlib.Path(), assignment, [{program!r}, "-c", {shell!r}, sys.executable]).run())
     """
     with subprocess.Popen([sys.executable, "-c", textwrap.dedent(start)], cwd=folder) as process:
         try:
@@ -194,6 +223,22 @@ def test_a_command_keeps_its_exit_code_and_any_descendant_can_report(tmp_path):
     last_word = Heartbeat.parse((tmp_path / "last-word").read_bytes())
     assert (last_word.progress.iteration, last_word.progress.iterations, last_word.metrics) == (3, 9, {"loss": "nan"})
     assert last_word.fault.message == "the command exited with code 7: no data"
+
+
+def test_a_command_finishes_even_if_another_pod_has_the_agents_port(tmp_path):
+    with listen("127.0.0.1") as taken, command_agent(tmp_path, "", "true", port=taken.getsockname()[1]) as process:
+        assert process.wait() == 0
+    last_word = Heartbeat.parse((tmp_path / "last-word").read_bytes())
+    assert last_word == Heartbeat(job="uid", generation=4, state=last_word.state)
+    assert last_word.state == "FINISHED"
+
+
+def test_a_command_that_cannot_be_run_is_misconfigured(tmp_path):
+    with command_agent(tmp_path, "", "", program="./missing") as process:
+        assert process.wait() == 2
+    last_word = Heartbeat.parse((tmp_path / "last-word").read_bytes())
+    assert (last_word.fault.reason, last_word.generation) == ("Misconfigured", 4)
+    assert last_word.fault.message == "command: cannot run './missing': No such file or directory."
 
 
 def test_outside_a_job_report_does_nothing_and_needs_no_torch():

@@ -4,11 +4,11 @@ from dataclasses import replace
 
 import pytest
 
-from kubetrain.agent.coordinator import Coordinator
-from kubetrain.agent.messages import Action, Report, Stall, Standing
-from kubetrain.agent.stragglers import straggler_warning
+from kubetrain.agent.rounds import Coordinator, Report, RoundAction, Stall, Standing
+from kubetrain.agent.watchdog import straggler_warning
 from kubetrain.api.assignment import Membership
 from kubetrain.api.heartbeat import Fault, Heartbeat, Ledger
+from kubetrain.api.rendezvous import RoundPlan
 
 MEMBERS = Membership(generation=2, replicas=2)
 NEW = Report(standing=Standing.READY)
@@ -20,8 +20,8 @@ LOST = Fault(reason="PeerLost", rank=0, time=1.0, iteration=5)
 
 def at_work():
     coordinator = Coordinator(lambda: 1234)
-    assert coordinator.decide(MEMBERS, [NEW, None], 0).action is Action.BREAK
-    assert coordinator.decide(MEMBERS, [NEW, NEW], 0).action is Action.WORK
+    assert coordinator.decide(MEMBERS, [NEW, None], 0).action is RoundAction.BREAK
+    assert coordinator.decide(MEMBERS, [NEW, NEW], 0).action is RoundAction.WORK
     return coordinator
 
 
@@ -32,25 +32,25 @@ def stalled(rank, is_waiting):
 @pytest.mark.parametrize(
     ("reports", "action", "blamed"),
     [
-        ([BUSY, NEW], Action.WORK, None),
-        ([FINISHED, BUSY], Action.WORK, None),
-        ([FINISHED, FINISHED], Action.FINISH, None),
-        ([FINISHED, None], Action.BREAK, None),
-        ([replace(BUSY, fault=LOST), replace(BUSY, fault=KILLED)], Action.BREAK, 1),
-        ([BUSY, stalled(1, is_waiting=False)], Action.WORK, None),
-        ([stalled(0, is_waiting=True), stalled(1, is_waiting=False)], Action.BREAK, 1),
-        ([FINISHED, stalled(1, is_waiting=True)], Action.BREAK, 1),
-        ([replace(BUSY, fault=KILLED), NEW], Action.BREAK, 1),
+        ([BUSY, NEW], RoundAction.WORK, None),
+        ([FINISHED, BUSY], RoundAction.WORK, None),
+        ([FINISHED, FINISHED], RoundAction.FINISH, None),
+        ([FINISHED, None], RoundAction.BREAK, None),
+        ([replace(BUSY, fault=LOST), replace(BUSY, fault=KILLED)], RoundAction.BREAK, 1),
+        ([BUSY, stalled(1, is_waiting=False)], RoundAction.WORK, None),
+        ([stalled(0, is_waiting=True), stalled(1, is_waiting=False)], RoundAction.BREAK, 1),
+        ([FINISHED, stalled(1, is_waiting=True)], RoundAction.BREAK, 1),
+        ([replace(BUSY, fault=KILLED), NEW], RoundAction.BREAK, 1),
     ],
 )
 def test_a_round_ends_when_all_have_finished_or_at_the_first_fault(reports, action, blamed):
-    order = at_work().decide(MEMBERS, reports, 0)
-    assert (order.action, order.round, order.cause and order.cause.rank) == (action, 1, blamed)
+    decision = at_work().decide(MEMBERS, reports, 0)
+    assert (decision.action, decision.round, decision.cause and decision.cause.rank) == (action, 1, blamed)
 
 
 def test_no_round_starts_on_a_report_from_before_the_last_one():
     coordinator = at_work()
-    assert coordinator.decide(MEMBERS, [replace(READY, fault=KILLED), NEW], 0).action is Action.BREAK
+    assert coordinator.decide(MEMBERS, [replace(READY, fault=KILLED), NEW], 0).action is RoundAction.BREAK
 
 
 @pytest.mark.parametrize(
@@ -65,9 +65,9 @@ def test_no_round_starts_on_a_report_from_before_the_last_one():
     ids=["the cause", "unexplained", "a partition", "a lost pod", "a fault and then a lost pod"],
 )
 def test_each_fault_is_entered_once_even_by_a_new_replica_0(reports, reasons, counted):
-    order = Coordinator(lambda: 1234).decide(MEMBERS, reports, 0)
-    assert (order.action, order.round) == (Action.WORK, 2)
-    assert ([each.reason for each in order.ledger.faults], order.ledger.counted) == (reasons, counted)
+    decision = Coordinator(lambda: 1234).decide(MEMBERS, reports, 0)
+    assert (decision.action, decision.round) == (RoundAction.WORK, 2)
+    assert ([each.reason for each in decision.ledger.faults], decision.ledger.counted) == (reasons, counted)
 
 
 @pytest.mark.parametrize(
@@ -79,19 +79,21 @@ def test_each_fault_is_entered_once_even_by_a_new_replica_0(reports, reasons, co
     ],
 )
 def test_the_budget_is_shared_with_the_operator_and_outlives_any_agent(membership, ledger):
-    order = Coordinator(lambda: 1234).decide(membership, [NEW, replace(READY, fault=KILLED, ledger=ledger)], 0)
-    assert (order.action, order.cause, order.replica) == (Action.GIVE_UP, KILLED, 1)
+    decision = Coordinator(lambda: 1234).decide(membership, [NEW, replace(READY, fault=KILLED, ledger=ledger)], 0)
+    assert (decision.action, decision.cause, decision.replica) == (RoundAction.GIVE_UP, KILLED, 1)
 
 
 def test_a_fault_that_repeats_with_no_progress_is_followed_by_a_pause():
     coordinator = Coordinator(lambda: 1234)
     reports = [READY, replace(READY, fault=KILLED, ledger=Ledger(restarts=2, counted=2, faults=[KILLED] * 2))]
     orders = [coordinator.decide(MEMBERS, reports, now) for now in (0, 1.9, 2)]
-    assert [(each.action, each.ledger.restarts) for each in orders] == [(Action.BREAK, 3)] * 2 + [(Action.WORK, 3)]
+    assert [(each.action, each.ledger.restarts) for each in orders] == [(RoundAction.BREAK, 3)] * 2 + [
+        (RoundAction.WORK, 3)
+    ]
 
 
 @pytest.mark.parametrize(
-    ("looks", "named"),
+    ("stack_samples", "named"),
     [
         ([[(100, 600), (110, 600)], [(400, 600), (90, 600)]], "Rank 2 (replica 1)"),
         ([[(300, 600)], [(340, 600)]], None),
@@ -101,9 +103,18 @@ def test_a_fault_that_repeats_with_no_progress_is_followed_by_a_pause():
     ],
     ids=["slower", "alike", "too soon", "alone", "a pod is missing"],
 )
-def test_a_straggler_is_named_only_on_good_evidence(looks, named):
-    warning = straggler_warning(looks)
+def test_a_straggler_is_named_only_on_good_evidence(stack_samples, named):
+    warning = straggler_warning(RoundPlan.in_order(len(stack_samples)), stack_samples)
     assert (warning and warning.partition(" is ")[0]) == named
+
+
+def test_a_straggler_is_named_by_the_rank_that_the_plan_gave_it():
+    warning = straggler_warning(RoundPlan([0, 2, 1]), [[(100, 600)], [(100, 600)], [(400, 600)]])
+    assert warning.startswith("Rank 1 (replica 2) is")
+
+
+def test_a_round_starts_with_a_plan_that_has_every_pod():
+    assert at_work().decision.plan == RoundPlan([0, 1])
 
 
 def test_a_last_word_keeps_the_totals_and_the_cause_however_long_the_ledger():

@@ -4,12 +4,13 @@ import multiprocessing
 import os
 import signal
 import sys
+from types import SimpleNamespace
 
 import pytest
 
-from kubetrain.agent.crew import Round
+from kubetrain.agent.forks import ForkedWorkers
+from kubetrain.agent.group import Round
 from kubetrain.agent.watchdog import Watchdog
-from kubetrain.agent.workers import Workers
 from kubetrain.api.heartbeat import Ledger
 from kubetrain.api.rendezvous import RankInfo
 from kubetrain.api.spec.lifecycle import FailurePolicy
@@ -26,16 +27,13 @@ from tests.support.processes import until
     ],
 )
 def test_its_end_is_a_fault_of_its_rank(tmp_path, end, number, expected):
-    def fork(*_):
-        process = multiprocessing.get_context("spawn").Process(target=end, args=(number,))
-        process.start()
-        return process
-
-    seats = [RankInfo(1, 2, 0, 1, "127.0.0.1", 0)]
-    round = Round(assignment=None, membership=None, ledger=Ledger(), seats=seats, folder=tmp_path)
-    crew = Workers(round, None, fork, Watchdog())
+    process = multiprocessing.get_context("spawn").Process(target=end, args=(number,))
+    context = SimpleNamespace(Pipe=multiprocessing.Pipe, Process=lambda **_: process)
+    ranks = [RankInfo(1, 2, 0, 1, "127.0.0.1", 0)]
+    round = Round(assignment=None, membership=None, ledger=Ledger(), ranks=ranks, folder=tmp_path)
+    group = ForkedWorkers(round, None, context, Watchdog())
     try:
-        until(lambda: crew.poll(FailurePolicy()) or not crew.is_running)
+        until(lambda: group.poll(FailurePolicy()) or not group.is_running)
     finally:
-        crew.kill()
-    assert [(fault.reason, fault.message, fault.exit_code) for fault in crew.faults] == [expected]
+        group.kill()
+    assert [(fault.reason, fault.message, fault.exit_code) for fault in group.faults] == [expected]

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import kubetrain as kt
-from kubetrain.agent.autopsy import fault_of
+from kubetrain.agent.tracebacks import fault_of
 from kubetrain.api.faults import fault_from
 from kubetrain.api.link import GPUActivity
 from kubetrain.distributed import cuda, torch_internals

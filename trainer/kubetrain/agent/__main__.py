@@ -4,5 +4,7 @@ import sys
 from pathlib import Path
 
 from kubetrain.agent.agent import Agent
+from kubetrain.api.assignment import read_assignment
 
-sys.exit(Agent(Path(sys.argv[1])).run())
+folder = Path(sys.argv[1])
+sys.exit(Agent(folder, read_assignment(folder)).run())

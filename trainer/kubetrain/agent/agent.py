@@ -1,4 +1,7 @@
-"""The agent's life: meet the others, run round after round, and leave a last word."""
+"""The agent's life: meet the others, run round after round, and leave a last word.
+
+The agent of a `command` meets no other, as the command's own launcher does that, and it runs the command only once.
+"""
 
 import contextlib
 import json
@@ -8,26 +11,26 @@ import signal
 import sys
 import tempfile
 import time
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from prometheus_client import generate_latest
-
-from kubetrain.agent.crew import Launcher
-from kubetrain.agent.forks import Forks
+from kubetrain.agent.forks import ForkLauncher
 from kubetrain.agent.member import Member
-from kubetrain.agent.membership import MembershipFile
-from kubetrain.agent.messages import Action, Order
 from kubetrain.agent.peers import Follower, Leader
+from kubetrain.agent.programs import Programs
 from kubetrain.agent.record import Record
-from kubetrain.agent.scripts import Scripts
+from kubetrain.agent.rounds import Decision, RoundAction
+from kubetrain.agent.scripts import ScriptLauncher
 from kubetrain.agent.server import Server
 from kubetrain.api import assignment as api
 from kubetrain.api.codec import decode
 from kubetrain.api.enums import TrainerState
+from kubetrain.api.errors import FieldError
 from kubetrain.api.faults import fault_from, in_a_line
 from kubetrain.api.heartbeat import MAX_WARNINGS, MISCONFIGURED, PEER_LOST, Fault, Heartbeat
 from kubetrain.api.metrics import registry_of
+from kubetrain.api.processes import as_in_a_shell
 from kubetrain.api.rendezvous import listen
 from kubetrain.api.spec.lifecycle import seconds_in
 
@@ -38,18 +41,14 @@ _OPERATORS_LEAD_SECONDS = 240.0
 """Pods that wait too long are the operator's to release, whose clock starts later. Failing that, they leave."""
 
 
-def _launcher_for(assignment: api.Assignment, folder: Path) -> Launcher:
-    return Scripts() if assignment.spec.script else Forks(assignment, folder)
-
-
 class Agent:
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._assignment = decode(api.Assignment, json.loads((folder / api.ASSIGNMENT_FILE).read_bytes()), lenient=True)
-        self._membership, self._membership_file = api.Membership(generation=0, replicas=0), MembershipFile(folder)
+    def __init__(self, folder: Path, assignment: api.Assignment, command: Sequence[str] = ()) -> None:
+        self._folder, self._assignment, self._command = folder, assignment, command
+        self._membership, self._membership_text = api.Membership(generation=0, replicas=0), b""
         self._peers: Leader | Follower | None = None
         self._record = Record()
         self._fault: Fault | None = None
+        self._exit_code_of_command: int | None = None
         self._is_stopping = self._has_finished = False
         self._parent = os.getppid()
 
@@ -58,8 +57,11 @@ class Agent:
             signal.signal(number, lambda *_: setattr(self, "_is_stopping", True))
         try:
             self._serve()
-            with tempfile.TemporaryDirectory(prefix="kubetrain-", dir=self._assignment.scratch) as folder:
-                self._live(_launcher_for(self._assignment, Path(folder)), Path(folder))
+            if self._command:
+                self._run_command()
+            else:
+                with tempfile.TemporaryDirectory(prefix="kubetrain-", dir=self._assignment.scratch) as folder:
+                    self._run_rounds(Path(folder))
         except Exception as error:
             if not (self._is_stopping or self._has_finished):  # A signal to the group may have taken the warm parent.
                 self._fault = self._fault or fault_from(error, None)
@@ -80,74 +82,100 @@ class Agent:
         )
 
     def _serve(self) -> None:
-        listener = listen(self._assignment.host, self._assignment.port)
         self._follow_membership()
-        if not self._assignment.port:
+        assignment = self._assignment
+        try:
+            listener = listen(assignment.host, assignment.port)
+        except OSError as error:  # On the node's own network, another pod may have the port.
+            if not self._command:
+                raise
+            print(f"kubetrain: this pod shows no progress: port {assignment.port}: {error.strerror}", file=sys.stderr)
+            return
+        if not assignment.port:
             draft = self._folder / f"{api.PORT_FILE}.draft"
             draft.write_text(str(listener.getsockname()[1]))
             draft.rename(self._folder / api.PORT_FILE)
-        registry = registry_of(self._assignment.namespace, self._assignment.name, self._record.samples)
-        Server(listener, self.heartbeat, lambda: generate_latest(registry), self._leader).start()
+        registry = registry_of(assignment.namespace, assignment.name, self._record.samples)
+        Server(listener, self.heartbeat, registry, self._leader).start()
 
     def _leader(self) -> Leader | None:
         return peers if isinstance(peers := self._peers, Leader) else None
 
-    def _live(self, launcher: Launcher, folder: Path) -> None:
+    def _run_command(self) -> None:
+        group = Programs(leads=self._assignment.replica == 0, has_coordinator=False)
+        try:
+            try:
+                program = group.add("the command", None, self._command, {})
+            except OSError as error:
+                raise FieldError(("command",), f"cannot run {self._command[0]!r}: {error.strerror}.") from None
+            while group.is_running:
+                multiprocessing.connection.wait(group.waitables(), _POLL_SECONDS)
+                self._follow_membership()
+                if self._is_stopping:
+                    group.stop()
+                group.poll(self._membership.failure_policy)
+                self._record.follow(group, self._membership.generation, is_broken_off=False)
+        finally:
+            group.kill()
+        self._has_finished, self._fault = group.has_finished, next(iter(group.faults), None)
+        self._exit_code_of_command = as_in_a_shell(program.exit_code or (api.EXIT_FAILED if self._fault else 0))
+
+    def _run_rounds(self, folder: Path) -> None:
+        launcher = ScriptLauncher() if self._assignment.spec.script else ForkLauncher(self._assignment, folder)
         member = Member(self._assignment, launcher, folder, self._record)
         try:
-            order = self._take_part(member)
+            decision = self._take_part(member)
             if self._peers:
-                self._peers.close(lingers=order is not None)
-            self._has_finished = order is not None and order.action is Action.FINISH
+                self._peers.close(lingers=decision is not None)
+            self._has_finished = decision is not None and decision.action is RoundAction.FINISH
             if self._has_finished:
                 self._see_out(member)
-            elif order and order.cause:
-                elsewhere = Fault(
-                    reason=PEER_LOST, message=f"no restart is left after a fault of replica {order.replica}."
-                )
-                self._fault = order.cause if order.replica == self._assignment.replica else elsewhere
+            elif decision and decision.cause:
+                message = f"no restart is left after a fault of replica {decision.replica}."
+                elsewhere = Fault(reason=PEER_LOST, message=message)
+                self._fault = decision.cause if decision.replica == self._assignment.replica else elsewhere
         finally:
-            if member.crew:
-                member.crew.kill()
+            if member.group:
+                member.group.kill()
         if not (self._has_finished or self._is_orphaned()):
             launcher.save(self._membership)
 
-    def _take_part(self, member: Member) -> Order | None:
-        """Returns the order that ends the job, or None if this pod leaves by itself."""
+    def _take_part(self, member: Member) -> Decision | None:
+        """Returns the decision that ends the job, or None if this pod leaves by itself."""
         has_passed_on = False
         while not self._is_orphaned():
             if self._follow_membership():
                 member.lose_touch()
                 member.idle_since = time.monotonic() if self._peers or member.idle_since else None
             member.poll(self._membership)
-            if member.crew and not has_passed_on and (self._is_stopping or member.crew.was_signalled):
+            if member.group and not has_passed_on and (self._is_stopping or member.group.was_signalled):
                 self._is_stopping = has_passed_on = True
-                member.crew.stop()
+                member.group.stop()
             report = member.report()
-            if order := self._exchange(member):
-                return order
-            member.retire_crew()
-            if member.crew is None and self._must_leave(member):
+            if decision := self._exchange(member):
+                return decision
+            member.retire_group()
+            if member.group is None and self._must_leave(member):
                 return None
             if member.report() == report:
-                waitables = [each for holder in (self._peers, member.crew) if holder for each in holder.waitables()]
+                waitables = [each for holder in (self._peers, member.group) if holder for each in holder.waitables()]
                 multiprocessing.connection.wait(waitables, _POLL_SECONDS)
         return None
 
-    def _exchange(self, member: Member) -> Order | None:
+    def _exchange(self, member: Member) -> Decision | None:
         if self._peers is None:
             return None
-        order, is_in_touch = self._peers.exchange(member.report(), self._membership)
-        if order and order.action in (Action.FINISH, Action.GIVE_UP):
-            return order
+        decision, is_in_touch = self._peers.exchange(member.report(), self._membership)
+        if decision and decision.action in (RoundAction.FINISH, RoundAction.GIVE_UP):
+            return decision
         if not is_in_touch:
             member.lose_touch()
-        if order and (is_in_touch or self._leader()):
-            if self._leader() and order.ledger.restarts > self._record.ledger.restarts and order.ledger.faults:
-                print(f"kubetrain: restarting after a fault{in_a_line(order.ledger.faults[-1])}", file=sys.stderr)
-            member.obey(order, self._membership, self._peers.store)
-        if member.crew and member.crew.heartbeat().state is TrainerState.RUNNING:
-            self._record.note_warning(self._peers.warning())
+        if decision and (is_in_touch or self._leader()):
+            if self._leader() and decision.ledger.restarts > self._record.ledger.restarts and decision.ledger.faults:
+                print(f"kubetrain: restarting after a fault{in_a_line(decision.ledger.faults[-1])}", file=sys.stderr)
+            member.obey(decision, self._membership, self._peers.store)
+        if (leader := self._leader()) and member.group and member.group.heartbeat().state is TrainerState.RUNNING:
+            self._record.note_warning(leader.warning())
         return None
 
     def _must_leave(self, member: Member) -> bool:
@@ -161,18 +189,22 @@ class Agent:
 
     def _see_out(self, member: Member) -> None:
         deadline = time.monotonic() + _SECONDS_TO_EXIT
-        while member.crew and member.crew.is_running and time.monotonic() < deadline and not self._is_orphaned():
-            multiprocessing.connection.wait(member.crew.waitables(), _POLL_SECONDS)
+        while member.group and member.group.is_running and time.monotonic() < deadline and not self._is_orphaned():
+            multiprocessing.connection.wait(member.group.waitables(), _POLL_SECONDS)
             member.poll(self._membership)
 
     def _follow_membership(self) -> bool:
         """Returns whether the agent has other peers now."""
-        if (now := self._membership_file.read_if_changed()) is None:
+        try:
+            if (text := (self._folder / api.MEMBERSHIP_FILE).read_bytes()) == self._membership_text:
+                return False
+            now = decode(api.Membership, json.loads(text), lenient=True)
+        except (OSError, ValueError, FieldError):  # The file is missing or half written.
             return False
-        before, self._membership = self._membership, now
+        before, self._membership, self._membership_text = self._membership, now, text
         leads = self._assignment.replica == 0
         # Replica 0 needs its own address only for its workers, so with peers it waits for that too.
-        is_usable = now.leader is not None or now.replicas == 1
+        is_usable = not self._command and (now.leader is not None or now.replicas == 1)
         is_same = now.generation == before.generation and (
             leads or (now.leader, now.leader_port) == (before.leader, before.leader_port)
         )
@@ -192,6 +224,8 @@ class Agent:
         beat = replace(self.heartbeat(), state=state, fault=self._fault)
         with contextlib.suppress(OSError):
             Path(self._assignment.last_word).write_bytes(beat.to_bytes(self._assignment.last_word_bytes))
+        if self._exit_code_of_command is not None:
+            return self._exit_code_of_command
         if beat.fault is None:
             return api.EXIT_FINISHED if self._has_finished else api.EXIT_INTERRUPTED
         if self._assignment.port:  # In a pod. `kubetrain run` says this itself, once.

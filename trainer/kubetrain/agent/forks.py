@@ -1,6 +1,7 @@
-"""Starts a task's workers as forks of a warm parent, which has imported torch and done nothing else."""
+"""A task's workers as their agent sees them: forks of a warm parent, which has imported torch and done nothing else."""
 
 import contextlib
+import json
 import multiprocessing
 import multiprocessing.context
 import multiprocessing.forkserver
@@ -8,17 +9,26 @@ import os
 import shutil
 import signal
 import socket
+import struct
+import sys
 import threading
 import time
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from kubetrain.agent.crew import COPIES_FOLDER, RESCUE_FOLDER, Crew, Launcher, Round
-from kubetrain.agent.watchdog import Watchdog
-from kubetrain.agent.workers import Workers
+from kubetrain.agent.group import COPIES_FOLDER, RESCUE_FOLDER, Launcher, Round, WorkerGroup
+from kubetrain.agent.rounds import Stall
+from kubetrain.agent.watchdog import Watchdog, stacks_of
 from kubetrain.api.assignment import Assignment, Membership
-from kubetrain.api.processes import is_stopped, threads_for
-from kubetrain.api.spec.lifecycle import seconds_in
+from kubetrain.api.enums import TrainerState
+from kubetrain.api.faults import fault_of_exit
+from kubetrain.api.heartbeat import MISCONFIGURED, STALLED, Fault, Heartbeat
+from kubetrain.api.link import METRICS, SIGNALLED, Pulse, Stage
+from kubetrain.api.metrics import Sample
+from kubetrain.api.processes import SECONDS_TO_EXPLAIN, Children, Forked, is_stopped, send_signal, threads_for
+from kubetrain.api.rendezvous import RankInfo
+from kubetrain.api.spec.lifecycle import FailurePolicy, seconds_in
 
 _LEAST_SECONDS_TO_SAVE = 120
 _NCCL_DEFAULTS = {
@@ -30,6 +40,10 @@ _NCCL_DEFAULTS = {
     # The flight recorder then knows which collectives have started, which tells a hung GPU from those that wait for it.
     "TORCH_NCCL_ENABLE_TIMING": "1",
 }
+
+_SECONDS_TO_DIE = 120.0
+_SECONDS_TO_HAND_ON = 30.0
+"""How long a survivor may show no sign of life, unless `stallTimeout` is less."""
 
 _forks = multiprocessing.get_context("forkserver")
 
@@ -50,12 +64,6 @@ def _call(name: str, *arguments: Any) -> None:
     getattr(worker, name)(*arguments)
 
 
-def _fork(name: str, *arguments: Any) -> Any:
-    process = _forks.Process(target=_call, args=(name, *arguments))
-    process.start()
-    return process
-
-
 def _reap_orphans() -> None:
     """As process 1, the agent inherits what dead workers had started. Its own children are in its own group."""
     if os.getpid() == 1:
@@ -65,30 +73,26 @@ def _reap_orphans() -> None:
                     os.waitpid(int(entry.name), os.WNOHANG)
 
 
-class Forks(Launcher):
+class ForkLauncher(Launcher):
     def __init__(self, assignment: Assignment, folder: Path) -> None:
         self._assignment, self._rescue_folder, self._watchdog = assignment, folder / RESCUE_FOLDER, Watchdog()
         self._rescue_folder.mkdir()
         for name, value in _NCCL_DEFAULTS.items():
             os.environ.setdefault(name, value)
         warm_up(assignment.spec.device_count)
-        self._is_warm = False
+        self.is_ready = False
         for duty in (self._wait_until_warm, _keep_parent_awake):
             threading.Thread(target=duty, name=duty.__name__, daemon=True).start()
 
-    @property
-    def is_ready(self) -> bool:
-        return self._is_warm
-
-    def start(self, round: Round, store: socket.socket | None) -> Crew:
+    def start(self, round: Round, store: socket.socket | None) -> WorkerGroup:
         _reap_orphans()
         shutil.rmtree(round.folder / COPIES_FOLDER, ignore_errors=True)
         (round.folder / COPIES_FOLDER).mkdir(exist_ok=True)
-        return Workers(round, store, _fork, self._watchdog)
+        return ForkedWorkers(round, store, _forks, self._watchdog)
 
     def save(self, membership: Membership) -> None:
         if self._assignment.spec.output and any(self._rescue_folder.iterdir()):
-            saver = _fork("save", self._assignment, membership.generation, self._rescue_folder)
+            saver = Forked(_forks, _call, "save", self._assignment, membership.generation, self._rescue_folder)
             saver.join(max(seconds_in(membership.failure_policy.startup_timeout), _LEAST_SECONDS_TO_SAVE))
             saver.kill()
 
@@ -97,7 +101,7 @@ class Forks(Launcher):
             process = _forks.Process()
             process.start()
             process.join()
-        self._is_warm = True
+        self.is_ready = True
 
 
 def _keep_parent_awake() -> None:
@@ -106,5 +110,142 @@ def _keep_parent_awake() -> None:
     while True:
         time.sleep(1)
         if (pid := server._forkserver_pid) and is_stopped(pid):
-            with contextlib.suppress(OSError):
-                os.kill(pid, signal.SIGCONT)
+            send_signal(pid, signal.SIGCONT)
+
+
+class _ForkedWorker(Forked):
+    def __init__(self, context: Any, round: Round, info: RankInfo, store: socket.socket | None) -> None:
+        pulse_file, self.stack_file = (round.folder / f"{name}-{info.local_rank}" for name in ("pulse", "stack"))
+        pulse_file.unlink(missing_ok=True)
+        self.rank, self.pulse = info.rank, Pulse().share(pulse_file)
+        self.pipe, theirs = multiprocessing.Pipe()
+        with theirs:
+            super().__init__(context, _call, "main", round, info, pulse_file, self.stack_file, theirs, store)
+        with socket.socket(fileno=os.dup(self.pipe.fileno())) as same:  # A worker can freeze in mid-message.
+            same.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", int(SECONDS_TO_EXPLAIN), 0))
+        self.beat, self.samples = Heartbeat(), list[Sample]()
+        self.has_ended = False
+        self.killed_at: float | None = None
+        self.last_seen = -1, 0.0
+        """After the round was broken off: its ticks, and when they last changed."""
+
+    def waitables(self) -> list[Any]:
+        return super().waitables() + ([] if self.pipe.closed else [self.pipe])
+
+    def kill(self) -> None:
+        self.killed_at = self.killed_at or time.monotonic()
+        super().kill()
+
+
+class ForkedWorkers(WorkerGroup):
+    def __init__(self, round: Round, store: socket.socket | None, context: Any, watchdog: Watchdog) -> None:
+        super().__init__()
+        self._watchdog, self._is_broken_off = watchdog, False
+        watchdog.reset()
+        self._workers = Children(
+            _ForkedWorker(context, round, each, None if each.rank else store) for each in round.ranks
+        )
+
+    def waitables(self) -> list[Any]:
+        return [each for worker in self._running() for each in worker.waitables()]
+
+    def poll(self, policy: FailurePolicy) -> Stall | None:
+        for worker in self._running():
+            exit_code = worker.exit_code  # Read first, so that no last message is missed.
+            self._receive(worker)
+            if exit_code is not None:
+                self._note_end(worker, exit_code)
+            elif self._is_broken_off:
+                self._bound(worker, min(seconds_in(policy.stall_timeout), _SECONDS_TO_HAND_ON))
+            elif worker.beat.state is TrainerState.FINISHED and is_stopped(worker.pid):
+                worker.send(signal.SIGCONT)
+        if self._is_broken_off:
+            return None
+        at_work = [each for each in self._running() if each.beat.state is not TrainerState.FINISHED]
+        stall = self._watchdog.check(at_work, policy)
+        if frozen := self._watchdog.frozen:
+            self.faults.append(frozen)
+        return stall
+
+    @property
+    def is_running(self) -> bool:
+        return bool(self._running())
+
+    @property
+    def has_finished(self) -> bool:
+        return not self.faults and all(worker.beat.state is TrainerState.FINISHED for worker in self._workers)
+
+    def stop(self) -> None:
+        self._workers.stop()
+
+    def break_off(self, cause: Fault | None) -> None:
+        self._is_broken_off = True
+        for worker in self._running():
+            is_stuck = cause and cause.reason == STALLED and cause.rank == worker.rank
+            has_more_to_say = worker.beat.fault or (cause and cause.reason == MISCONFIGURED)
+            if is_stuck or (worker.pulse.stage is Stage.STARTING and not has_more_to_say):
+                worker.kill()
+            else:
+                with contextlib.suppress(OSError):
+                    worker.pipe.send_bytes(b"")
+
+    def kill(self) -> None:
+        self._workers.kill(SECONDS_TO_EXPLAIN)
+        for worker in self._workers:
+            worker.pipe.close()
+
+    def heartbeat(self) -> Heartbeat:
+        return self._workers[0].beat
+
+    def samples(self) -> list[Sample]:
+        return [sample for worker in self._workers for sample in worker.samples]
+
+    def stack_samples(self) -> list[tuple[int, int]]:
+        return [worker.pulse.stack_samples for worker in self._running()]
+
+    def _running(self) -> list[_ForkedWorker]:
+        return [worker for worker in self._workers if not worker.has_ended]
+
+    def _bound(self, worker: _ForkedWorker, patience: float) -> None:
+        pulse, now = worker.pulse, time.monotonic()
+        if pulse.ticks != worker.last_seen[0]:
+            worker.last_seen = pulse.ticks, now
+        # One that is starting has nothing to hand on, but may have something to say and a claim to give up.
+        allowed = SECONDS_TO_EXPLAIN if pulse.stage is Stage.STARTING else patience
+        if worker.killed_at and now - worker.killed_at > _SECONDS_TO_DIE:
+            raise TimeoutError(f"rank {worker.rank} cannot be killed. Check its node's driver and volumes.")
+        if is_stopped(worker.pid):
+            worker.kill()
+        elif now - worker.last_seen[1] > allowed and not worker.killed_at:
+            [stack] = stacks_of([worker]).values()
+            said = f"kubetrain: rank {worker.rank} has not left its round in {allowed:.0f} s, and is killed in:"
+            print(said, *stack[7::-1], sep="\n", file=sys.stderr)
+            worker.kill()
+
+    def _receive(self, worker: _ForkedWorker) -> None:
+        try:
+            while not worker.pipe.closed and worker.pipe.poll():
+                message = worker.pipe.recv_bytes()
+                if message[:1] == METRICS:
+                    worker.samples = json.loads(message[1:])
+                elif message[:1] == SIGNALLED:
+                    self.was_signalled = True
+                elif beat := Heartbeat.parse(message[1:]):
+                    if beat.fault and not worker.beat.fault:
+                        self.faults.append(replace(beat.fault, iteration=worker.pulse.iteration))
+                    # A last word says nothing of progress, which still stands.
+                    known = beat if beat.progress or beat.state is TrainerState.RUNNING else worker.beat
+                    worker.beat = replace(known, state=beat.state, fault=worker.beat.fault or beat.fault)
+        except (OSError, EOFError):
+            worker.pipe.close()
+
+    def _note_end(self, worker: _ForkedWorker, exit_code: int) -> None:
+        is_explained = worker.killed_at or worker.beat.state in (TrainerState.FINISHED, TrainerState.INTERRUPTED)
+        worker.kill()
+        worker.has_ended = True
+        if exit_code == -signal.SIGTERM:  # Before training there is nothing to save, so SIGTERM simply ends a worker.
+            self.was_signalled = True
+            self.break_off(None)
+        elif not is_explained:
+            fault = fault_of_exit(f"rank {worker.rank}", exit_code, " before it had finished.", rank=worker.rank)
+            self.faults.append(replace(fault, iteration=worker.pulse.iteration))

@@ -6,18 +6,78 @@ import queue
 import socket
 import threading
 import time
-from typing import Any
+from typing import Any, Generic, TypeVar
 
-from kubetrain.agent.coordinator import Coordinator
-from kubetrain.agent.link import LEAST_SILENCE_SECONDS, Link
-from kubetrain.agent.messages import Order, Report
-from kubetrain.agent.stragglers import straggler_warning
+from kubetrain.agent.rounds import Coordinator, Decision, Report
+from kubetrain.agent.watchdog import straggler_warning
 from kubetrain.api.assignment import Assignment, Membership
+from kubetrain.api.codec import decode, encode
+from kubetrain.api.errors import FieldError
 from kubetrain.api.rendezvous import listen
 from kubetrain.api.spec.lifecycle import seconds_in
 
+T = TypeVar("T")
+
+_MOST_BYTES = 2**20
+_KEEP_ALIVE_SECONDS = 1.0
+LEAST_SILENCE_SECONDS = 5.0
 _DIAL_SECONDS = 1.0
 _REDIAL_SECONDS = 0.05
+
+
+class PeerLink(Generic[T]):
+    """Over this, each of two agents keeps the other told of its latest message, in lines of JSON. It never blocks."""
+
+    def __init__(self, connection: socket.socket, kind: type[T]) -> None:
+        connection.setblocking(False)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self._connection, self._kind = connection, kind
+        self._unread = self._unsent = b""
+        self._sent: object = None
+        self._sent_at = self._heard_at = time.monotonic()
+        self._latest: T | None = None
+        self.is_open = True
+
+    def fileno(self) -> int:
+        return self._connection.fileno()
+
+    def close(self) -> None:
+        self.is_open = False
+        self._connection.close()
+
+    def send(self, message: object) -> None:
+        now = time.monotonic()
+        if message != self._sent:
+            self._unsent += json.dumps(encode(message)).encode() + b"\n"
+            self._sent, self._sent_at = message, now
+        elif now - self._sent_at > _KEEP_ALIVE_SECONDS:
+            self._unsent, self._sent_at = self._unsent + b"\n", now
+        try:
+            if self._unsent and self.is_open:
+                self._unsent = self._unsent[self._connection.send(self._unsent) :]
+        except BlockingIOError:
+            pass
+        except OSError:
+            self._unsent = b""  # `receive` finds out, after it has read the peer's last words.
+
+    def receive(self, patience: float) -> T | None:
+        """The peer's latest message. The link closes if the peer has gone, talks nonsense or has long been silent."""
+        try:
+            while self.is_open:
+                if not (data := self._connection.recv(65536)):
+                    raise ConnectionError
+                *lines, self._unread = (self._unread + data).split(b"\n")
+                if len(self._unread) > _MOST_BYTES:
+                    raise ConnectionError
+                if line := next(filter(None, reversed(lines)), None):
+                    self._latest = decode(self._kind, json.loads(line), lenient=True)
+                self._heard_at = time.monotonic()
+        except BlockingIOError:
+            if time.monotonic() - self._heard_at > max(patience, LEAST_SILENCE_SECONDS):
+                self.close()
+        except (OSError, ValueError, RecursionError, FieldError):
+            self.close()
+        return self._latest
 
 
 class Leader:
@@ -25,7 +85,7 @@ class Leader:
         self._assignment, self._membership = assignment, membership
         self._coordinator = Coordinator(self._open_store)
         self._arrivals: queue.SimpleQueue[tuple[int, socket.socket]] = queue.SimpleQueue()
-        self._links: dict[int, Link[Report]] = {}
+        self._links: dict[int, PeerLink[Report]] = {}
         self._reports: list[Report | None] = []
         self.store: socket.socket | None = None
         """The socket on which this round's ranks meet."""
@@ -38,34 +98,35 @@ class Leader:
         """From the server's thread."""
         self._arrivals.put((replica, connection))
 
-    def exchange(self, own: Report, membership: Membership) -> tuple[Order | None, bool]:
-        """The order that stands, and whether all are in touch."""
+    def exchange(self, own: Report, membership: Membership) -> tuple[Decision | None, bool]:
+        """The decision that stands, and whether all are in touch."""
         while not self._arrivals.empty():
             replica, connection = self._arrivals.get()
             if replica in self._links:
                 self._links[replica].close()
-            self._links[replica] = Link(connection, Report)
+            self._links[replica] = PeerLink(connection, Report)
         patience = seconds_in(membership.failure_policy.stall_timeout)
         heard = {replica: link.receive(patience) for replica, link in self._links.items()}
         self._links = {replica: link for replica, link in self._links.items() if link.is_open}
         self._reports = [own, *(heard[each] if each in self._links else None for each in range(1, membership.replicas))]
-        order = self._coordinator.decide(membership, self._reports, time.monotonic())
+        decision = self._coordinator.decide(membership, self._reports, time.monotonic())
         for link in self._links.values():
-            link.send(order)
-        return order, all(self._reports)
+            link.send(decision)
+        return decision, all(self._reports)
 
     def waitables(self) -> list[Any]:
         return list(self._links.values())
 
     def warning(self) -> str | None:
-        return straggler_warning([each.looks if each else [] for each in self._reports])
+        plan = self._coordinator.decision.plan
+        return straggler_warning(plan, [each.stack_samples if each else [] for each in self._reports]) if plan else None
 
     def close(self, *, lingers: bool = False) -> None:
-        """With `lingers`, the others first get a moment to hear the last order and hang up."""
+        """With `lingers`, the others first get a moment to hear the last decision and hang up."""
         deadline = time.monotonic() + (LEAST_SILENCE_SECONDS if lingers else 0)
         for link in self._links.values():
             while link.is_open and time.monotonic() < deadline:
-                link.send(self._coordinator.order)
+                link.send(self._coordinator.decision)
                 link.receive(LEAST_SILENCE_SECONDS)
                 time.sleep(0.005)
             link.close()
@@ -84,25 +145,22 @@ class Follower:
         self._address = str(membership.leader), membership.leader_port
         body = json.dumps({"job": assignment.job, "generation": membership.generation, "replica": assignment.replica})
         self._request = f"POST /join HTTP/1.0\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
-        self._link: Link[Order] | None = None
+        self._link: PeerLink[Decision] | None = None
         self._closed = threading.Event()
         self._redial()
 
-    def exchange(self, own: Report, membership: Membership) -> tuple[Order | None, bool]:
-        """The order that stands, and whether replica 0 is in touch."""
+    def exchange(self, own: Report, membership: Membership) -> tuple[Decision | None, bool]:
+        """The decision that stands, and whether replica 0 is in touch."""
         if (link := self._link) is None:
             return None, False
         link.send(own)
-        order = link.receive(seconds_in(membership.failure_policy.stall_timeout))
+        decision = link.receive(seconds_in(membership.failure_policy.stall_timeout))
         if not link.is_open:
             self._redial()
-        return order, link.is_open
+        return decision, link.is_open
 
     def waitables(self) -> list[Any]:
         return [link] if (link := self._link) else []
-
-    def warning(self) -> None:
-        return None
 
     def close(self, *, lingers: bool = False) -> None:
         self._closed.set()
@@ -118,10 +176,10 @@ class Follower:
             with contextlib.suppress(OSError), socket.create_connection(self._address, _DIAL_SECONDS) as connection:
                 connection.sendall(self._request)
                 head = b""
-                # Byte by byte, as the first order follows at once.
+                # Byte by byte, as the first decision follows at once.
                 while not head.endswith(b"\r\n\r\n") and len(head) < 1024 and (byte := connection.recv(1)):
                     head += byte
                 if head.split()[1:2] == [b"200"] and not self._closed.is_set():
-                    self._link = Link(connection.dup(), Order)
+                    self._link = PeerLink(connection.dup(), Decision)
                     return
             self._closed.wait(_REDIAL_SECONDS)

@@ -4,7 +4,7 @@ import sys
 import time
 from dataclasses import replace
 
-from kubetrain.agent.crew import Crew
+from kubetrain.agent.group import WorkerGroup
 from kubetrain.api import metrics
 from kubetrain.api.enums import TrainerState
 from kubetrain.api.heartbeat import Heartbeat, Ledger
@@ -31,9 +31,9 @@ class Record:
         self._saved_before = 0.0
         self._broken_at: tuple[int, float] | None = None
 
-    def follow(self, crew: Crew, generation: int, *, is_broken_off: bool) -> None:
-        beat, last = crew.heartbeat(), self.heartbeat
-        self._samples = self._earlier, crew.samples()
+    def follow(self, group: WorkerGroup, generation: int, *, is_broken_off: bool) -> None:
+        beat, last = group.heartbeat(), self.heartbeat
+        self._samples = self._earlier, group.samples()
         state, recovering = last.state, last.recovering_seconds
         if is_broken_off or beat.state is TrainerState.INTERRUPTED:
             state, self._broken_at = TrainerState.INTERRUPTED, self._broken_at or (generation, time.monotonic())

@@ -6,7 +6,7 @@ import socket
 import sys
 from pathlib import Path
 
-from kubetrain.agent.crew import Crew, Launcher, Round
+from kubetrain.agent.group import Launcher, Round, WorkerGroup
 from kubetrain.agent.programs import Programs
 from kubetrain.api.assignment import rewrite_word
 from kubetrain.api.errors import FieldError, did_you_mean
@@ -14,25 +14,25 @@ from kubetrain.api.processes import threads_for
 from kubetrain.api.rendezvous import RankInfo
 
 
-class Scripts(Launcher):
-    def start(self, round: Round, store: socket.socket | None) -> Crew:
+class ScriptLauncher(Launcher):
+    def start(self, round: Round, store: socket.socket | None) -> WorkerGroup:
         spec = round.assignment.spec
         script = Path(str(spec.script))
         if not script.exists():
             hint = did_you_mean(str(script), [str(each) for each in script.parent.glob("*.py")])
             advice = hint or ("" if spec.source else " Put it into the image, or bring it with spec.source.")
             raise FieldError(("script",), f"there is no {script} in {Path.cwd()}.{advice}")
-        crew = Programs(leads=round.assignment.replica == 0, reserved=_hand_over(store) if store else None)
+        group = Programs(leads=round.assignment.replica == 0, reserved=_hand_over(store) if store else None)
         try:
-            for info in round.seats:
+            for info in round.ranks:
                 variables = _variables(round, info)
                 known = {**os.environ, **variables}
                 arguments = [rewrite_word(word, known, known.__getitem__, str) for word in spec.args]
-                crew.add(f"rank {info.rank}", info.rank, [sys.executable, "-u", str(script), *arguments], variables)
+                group.add(f"rank {info.rank}", info.rank, [sys.executable, "-u", str(script), *arguments], variables)
         except BaseException:
-            crew.kill()
+            group.kill()
             raise
-        return crew
+        return group
 
 
 def _variables(round: Round, info: RankInfo) -> dict[str, str]:

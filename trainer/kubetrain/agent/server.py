@@ -8,6 +8,8 @@ from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any
 
+from prometheus_client import CollectorRegistry, generate_latest
+
 from kubetrain.agent.peers import Leader
 from kubetrain.api.heartbeat import Heartbeat
 
@@ -19,7 +21,7 @@ class Server(ThreadingHTTPServer):
         self,
         listener: socket.socket,
         heartbeat: Callable[[], Heartbeat],
-        metrics: Callable[[], bytes],
+        metrics: CollectorRegistry,
         leader: Callable[[], Leader | None],
     ) -> None:
         super().__init__(listener.getsockname()[:2], _Handler, bind_and_activate=False)
@@ -42,7 +44,9 @@ class _Handler(BaseHTTPRequestHandler):
         if route == "/heartbeat":
             self._answer(HTTPStatus.OK, self.server.heartbeat().to_bytes())
         elif route == "/metrics":
-            self._answer(HTTPStatus.OK, self.server.metrics(), "text/plain; version=0.0.4; charset=utf-8")
+            self._answer(
+                HTTPStatus.OK, generate_latest(self.server.metrics), "text/plain; version=0.0.4; charset=utf-8"
+            )
         else:
             self.send_error(HTTPStatus.NOT_FOUND)
 

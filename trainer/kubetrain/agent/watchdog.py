@@ -1,19 +1,36 @@
-"""Notices that a pod's workers have stopped making progress, and says where they are."""
+"""Notices that a task's workers have stalled, or that one is steadily slow, and says which and where."""
 
+import contextlib
+import faulthandler
+import os
+import re
+import signal
+import statistics
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Protocol
 
-from kubetrain.agent.messages import Stall
-from kubetrain.agent.stacks import is_compiling, stacks_of
+from kubetrain.agent.rounds import Stall
 from kubetrain.api.heartbeat import MAX_MESSAGE, STALLED, Fault
 from kubetrain.api.link import GPUActivity, Pulse, Stage, is_waiting_in
 from kubetrain.api.processes import is_stopped
+from kubetrain.api.rendezvous import RoundPlan
 from kubetrain.api.spec.lifecycle import FailurePolicy, seconds_in
 
+_SIGNAL = signal.SIGURG  # Ignored by a process that has not registered it yet, and seldom anyone else's.
+_ANSWER_SECONDS = 1.0
+_COMPILING = re.compile(
+    r"/torch/_(dynamo|inductor)/(?!eval_frame|output_code|utils|external_utils|cudagraph)"
+    r"|/torch/utils/cpp_extension|/triton/compiler/"
+)
+_LEAST_LEAD = 0.2
+"""By this share of the time, a straggler is at work for longer than its peers."""
+_FEWEST_SAMPLES = 200
+"""Ten seconds of them, at which that lead is four standard errors."""
 
-class Watched(NamedTuple):
+
+class Watched(Protocol):
     rank: int
     pid: int
     pulse: Pulse
@@ -28,7 +45,7 @@ class Watchdog:
         self.reset()
 
     def reset(self) -> None:
-        self._ticks, self._quiet, self._in_first_iteration, self._looked_at = -1, 0.0, 0.0, time.monotonic()
+        self._ticks, self._quiet, self._in_first_iteration, self._polled_at = -1, 0.0, 0.0, time.monotonic()
         self._is_compiling = False
         self._stall: Stall | None = None
         self.frozen: Fault | None = None
@@ -36,7 +53,7 @@ class Watchdog:
 
     def check(self, workers: Sequence[Watched], policy: FailurePolicy) -> Stall | None:
         now = time.monotonic()
-        passed, self._looked_at = min(now - self._looked_at, 1.0), now  # A pause of the agent's own is no stall.
+        passed, self._polled_at = min(now - self._polled_at, 1.0), now  # A pause of the agent's own is no stall.
         stages = {worker.pulse.stage for worker in workers}
         if Stage.FIRST_ITERATION in stages:
             self._in_first_iteration += passed
@@ -60,8 +77,12 @@ class Watchdog:
         if not stopped and (self._stall or self._quiet < allowed):
             return
         asked = stopped or workers
-        stacks = stacks_of({worker.pid: worker.stack_file for worker in asked})
-        if not stopped and self._quiet < long and any(map(is_compiling, stacks.values())):
+        stacks = stacks_of(asked)
+        if (
+            not stopped
+            and self._quiet < long
+            and any(_COMPILING.search(frame) for stack in stacks.values() for frame in stack)
+        ):
             self._is_compiling = True
             return
         waits = {each.pid: not stopped and _is_waiting(each.pulse.gpu, stacks[each.pid]) for each in asked}
@@ -95,3 +116,42 @@ def _as_in_a_traceback(stack: list[str], room: int) -> list[str]:
             break
         kept.append(frame)
     return kept[::-1]
+
+
+def offer_stack(path: Path) -> None:
+    """In the worker. This answers even while the interpreter's lock is held."""
+    faulthandler.register(_SIGNAL, os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND), all_threads=True)
+
+
+def stacks_of(workers: Sequence[Watched]) -> dict[int, list[str]]:
+    """By process id, the main thread's frames, innermost first. A stopped process is woken, to answer."""
+    files = {worker.pid: worker.stack_file for worker in workers}
+    for pid, path in files.items():
+        with contextlib.suppress(OSError):
+            os.truncate(path, 0)
+            os.kill(pid, _SIGNAL)
+            os.kill(pid, signal.SIGCONT)
+    deadline, texts = time.monotonic() + _ANSWER_SECONDS, dict[int, str]()
+    while True:
+        time.sleep(0.02)
+        earlier = texts
+        texts = {pid: path.read_text(errors="replace") if path.exists() else "" for pid, path in files.items()}
+        if (texts == earlier and all(texts.values())) or time.monotonic() > deadline:
+            # The main thread is listed last.
+            return {pid: text.strip().rpartition("\n\n")[2].splitlines()[1:] for pid, text in texts.items()}
+
+
+def straggler_warning(plan: RoundPlan, by_replica: Sequence[Sequence[tuple[int, int]]]) -> str | None:
+    """Ranks keep in step, so the slow one is the one that is still at work when the others are found waiting."""
+    by_rank = [(replica, *each) for replica in plan.replicas for each in by_replica[replica]]
+    if len(by_rank) < 2 or not all(by_replica) or min(total for _, _, total in by_rank) < _FEWEST_SAMPLES:
+        return None
+    shares = [at_work / total for _, at_work, total in by_rank]
+    rank = shares.index(max(shares))
+    lead = shares[rank] - statistics.median(shares[:rank] + shares[rank + 1 :])
+    if lead < _LEAST_LEAD:
+        return None
+    return (
+        f"Rank {rank} (replica {by_rank[rank][0]}) is steadily slower than its peers, which wait for it. "
+        "Check its node, its CPU limit and its data."
+    )

@@ -1,7 +1,6 @@
 """One worker: builds the job's trainer and fits it."""
 
 import atexit
-import ctypes
 import datetime
 import multiprocessing
 import os
@@ -14,8 +13,8 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from kubetrain.agent.crew import COPIES_FOLDER, RESCUE_FOLDER, Round
-from kubetrain.agent.stacks import offer_stack
+from kubetrain.agent.group import COPIES_FOLDER, RESCUE_FOLDER, Round
+from kubetrain.agent.watchdog import offer_stack
 from kubetrain.api.assignment import Assignment
 from kubetrain.api.construct import load
 from kubetrain.api.enums import TrainerState
@@ -23,7 +22,7 @@ from kubetrain.api.errors import MisconfigurationException
 from kubetrain.api.faults import restarts_left
 from kubetrain.api.heartbeat import GPU_OUT_OF_MEMORY, WORKER_ERROR, Heartbeat
 from kubetrain.api.link import pulse
-from kubetrain.api.processes import kill_when_closed
+from kubetrain.api.processes import end_with_parent_thread
 from kubetrain.api.rendezvous import RankInfo
 from kubetrain.api.spec import Spec
 from kubetrain.api.spec.training import CheckpointPolicy
@@ -38,26 +37,16 @@ from kubetrain.strategies.selection import registered_name
 from kubetrain.training.settings import Settings
 from kubetrain.training.trainer import Trainer
 
-_PR_SET_PDEATHSIG = 1
 _COLLECTIVE_TIMEOUT = datetime.timedelta(days=21)
 """The agent's watchdog bounds each wait by the job's failurePolicy, which can change while a worker runs. So torch must
 never give up first. This is close to the most milliseconds that fit in its 32 bits."""
 
 
 def main(
-    round: Round,
-    info: RankInfo,
-    pulse_file: Path,
-    stack_file: Path,
-    line: Any,
-    tether: Any,
-    store: socket.socket | None,
+    round: Round, info: RankInfo, pulse_file: Path, stack_file: Path, pipe: Any, store: socket.socket | None
 ) -> None:
-    os.setpgid(0, 0)
-    kill_when_closed(tether.fileno(), -os.getpid())
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
-    for number in (signal.SIGINT, signal.SIGTTOU):  # Ctrl-C is the agent's, and the progress bar needs the terminal.
-        signal.signal(number, signal.SIG_IGN)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the agent's.
     if sys.platform == "linux":
         # Or loader workers would come from a fork server too, and each import torch anew.
         multiprocessing.set_start_method("fork", force=True)
@@ -67,7 +56,7 @@ def main(
     Storage.copies_folder = round.folder / COPIES_FOLDER
     World.timeout = _COLLECTIVE_TIMEOUT
     os.environ.update(info.variables())
-    link = AgentLink.current = _link_for(round, info, line)
+    link = AgentLink.current = _link_for(round, info, pipe)
     try:
         link.send_heartbeat(Heartbeat(state=_train(round.assignment.spec, info, store)))
     except BaseException as error:
@@ -124,7 +113,7 @@ def _train(spec: Spec, info: RankInfo, store: socket.socket | None) -> TrainerSt
 
 def _end_forks_with_this_process() -> None:
     """Loader workers leave the process group, and one that hangs would never notice that its parent has gone."""
-    prctl, forks_from_main = ctypes.CDLL(None).prctl, threading.local()
+    worker, forks_from_main = os.getpid(), threading.local()
 
     def before() -> None:
         # The signal comes when the forking thread ends, which another thread may do long before the process.
@@ -132,7 +121,6 @@ def _end_forks_with_this_process() -> None:
 
     def in_child() -> None:
         if forks_from_main.now and os.getppid() == worker:
-            prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+            end_with_parent_thread()
 
-    worker = os.getpid()
     os.register_at_fork(before=before, after_in_child=in_child)

@@ -4,10 +4,13 @@
 API projects, so no text in them is ever expanded.
 """
 
+import json
 import re
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, fields, replace
+from pathlib import Path
 
+from kubetrain.api.codec import decode
 from kubetrain.api.fields import default_of
 from kubetrain.api.heartbeat import TERMINATION_MESSAGE_BYTES, Ledger
 from kubetrain.api.spec import Spec
@@ -61,6 +64,10 @@ class Membership:
     failure_policy: FailurePolicy = field(default_factory=FailurePolicy)  # Here, as it can change while pods run.
     counted_restarts: int = 0  # Those that count against `maxRestarts` and are in no ledger: pods were replaced.
     ledger: Ledger = field(default_factory=Ledger)  # Its totals as last heard of, in case no agent has outlived them.
+
+
+def read_assignment(folder: Path) -> Assignment:
+    return decode(Assignment, json.loads((folder / ASSIGNMENT_FILE).read_bytes()), lenient=True)
 
 
 def for_agent(spec: Spec) -> Spec:

@@ -28,17 +28,23 @@ _HEADLINE_LENGTH = 900
 def fault_from(error: BaseException, rank: int | None) -> heartbeat.Fault:
     is_misconfiguration = isinstance(error, MisconfigurationException)
     is_explained = is_misconfiguration or isinstance(error, NonFiniteError)
-    headline = (str(error) if is_explained else f"{type(error).__name__}: {error}")[:_HEADLINE_LENGTH]
+    headline = str(error) if is_explained else f"{type(error).__name__}: {error}"
     # Of a misconfiguration, only a failure in the user's own code has a traceback worth reading.
     traced = error.__cause__ if is_explained else error
     lines = [] if traced is None else traceback.format_tb(traced.__traceback__)
     trace = "".join(line for line in lines if not re.search(r'"<frozen|/importlib/|/kubetrain/api/', line)).rstrip()
-    room = heartbeat.MAX_MESSAGE - len(headline) - 1
-    if len(trace) > room:
-        trace = trace[-room:].partition("\n")[2]
-    message = f"{headline}\n{trace}".rstrip().encode(errors="replace").decode()
+    message = message_of(headline, [trace]).encode(errors="replace").decode()
     exit_code = EXIT_MISCONFIGURED if is_misconfiguration else EXIT_FAILED
     return heartbeat.Fault(reason=_reason(error), message=message, rank=rank, exit_code=exit_code, time=time.time())
+
+
+def message_of(headline: str, details: list[str]) -> str:
+    """A fault's message: the headline, and as many of the last lines of the details as fit."""
+    headline, text = headline[:_HEADLINE_LENGTH], "\n".join(details)
+    room = heartbeat.MAX_MESSAGE - len(headline) - 1
+    if len(text) > room:
+        text = text[-room:].partition("\n")[2]
+    return f"{headline}\n{text}".rstrip()
 
 
 def fault_of_exit(

@@ -5,6 +5,7 @@ child is known to run, since its id can later be another process's.
 """
 
 import contextlib
+import ctypes
 import fcntl
 import math
 import os
@@ -22,6 +23,9 @@ SECONDS_TO_EXPLAIN = 3.0
 
 _NO_EXIT_CODE = 255
 """What multiprocessing says of all its forks once their fork server has died, even of those that live."""
+_PR_SET_PDEATHSIG = 1
+_prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
+"""It is looked up at import, as that is not safe after a fork."""
 
 
 class Child(ABC):
@@ -170,6 +174,12 @@ def kill_when_closed(pipe: int, pid: int) -> None:
             fcntl.fcntl(pipe, fcntl.F_SETOWN, pid)
             fcntl.fcntl(pipe, fcntl.F_SETSIG, signal.SIGKILL)
             fcntl.fcntl(pipe, fcntl.F_SETFL, fcntl.fcntl(pipe, fcntl.F_GETFL) | os.O_ASYNC)
+
+
+def end_with_parent_thread() -> None:
+    """On Linux, have this process killed when the thread that forked it ends. That holds across exec."""
+    if _prctl:
+        _prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
 
 
 def usable_cpus(cgroup: Path = Path("/sys/fs/cgroup")) -> int:

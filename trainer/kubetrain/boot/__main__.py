@@ -3,7 +3,6 @@
 `runtime` and `pip` are init containers. `agent` and `command WORD...` are the trainer container.
 """
 
-import json
 import os
 import signal
 import sys
@@ -14,8 +13,7 @@ if sys.path[0] == str(Path.cwd()):
     del sys.path[0]
 
 from kubetrain.api import folders
-from kubetrain.api.assignment import ASSIGNMENT_FILE, EXIT_FAILED, EXIT_INTERRUPTED, EXIT_MISCONFIGURED, Assignment
-from kubetrain.api.codec import decode
+from kubetrain.api.assignment import EXIT_FAILED, EXIT_INTERRUPTED, EXIT_MISCONFIGURED, Assignment, read_assignment
 from kubetrain.api.errors import MisconfigurationException
 from kubetrain.boot.refusal import Setback, last_word
 
@@ -48,23 +46,19 @@ def take_step(assignment: Assignment, step: str, words: list[str]) -> int:
 
         install(spec.pip, RUNTIME)
         return 0
-    if step == "command":
-        from kubetrain.agent.command import CommandAgent
-
-        return CommandAgent(AGENT, assignment, words).run()
     if spec.task and RUNTIME.is_dir():
         from kubetrain.boot.image import fit_for_a_task
 
         fit_for_a_task(RUNTIME)
     from kubetrain.agent.agent import Agent
 
-    return Agent(AGENT).run()
+    return Agent(AGENT, assignment, words if step == "command" else ()).run()
 
 
 def main() -> int:
     # As process 1, it would ignore the signal, and a pod that is deleted would first see its download through.
     signal.signal(signal.SIGTERM, lambda *_: os._exit(EXIT_INTERRUPTED))
-    assignment = decode(Assignment, json.loads((AGENT / ASSIGNMENT_FILE).read_bytes()), lenient=True)
+    assignment = read_assignment(AGENT)
     try:
         return take_step(assignment, sys.argv[1], sys.argv[2:])
     except (MisconfigurationException, Setback) as error:

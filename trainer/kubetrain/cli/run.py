@@ -16,8 +16,7 @@ from kubetrain.api.faults import in_a_line
 from kubetrain.api.heartbeat import MISCONFIGURED, Heartbeat
 from kubetrain.api.spec.training import SavingFields
 from kubetrain.cli.job_file import JobFile, read_job
-from kubetrain.cli.replicas import Replicas
-from kubetrain.cli.supervision import Supervision
+from kubetrain.cli.replicas import Replicas, Supervision
 from kubetrain.state.lock import has_live_holder
 from kubetrain.state.status_file import STATUS_FILE, status_after, status_bytes
 from kubetrain.state.storage import open_storage

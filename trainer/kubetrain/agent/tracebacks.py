@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from kubetrain.api import heartbeat
-from kubetrain.api.faults import fault_of_exit, is_gpu_out_of_memory
+from kubetrain.api.faults import fault_of_exit, is_gpu_out_of_memory, message_of
 
 _RANK_PREFIX = re.compile(r"\[rank([0-9]{1,9})\]: ?")  # torch puts it before each line of a traceback.
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
@@ -16,7 +16,6 @@ _LOST_PEER = re.compile(
 _OF_A_LAUNCHER = re.compile(r"ChildFailedError|CalledProcessError|SignalException|ProcessExitedException")
 _OF_AN_ASIDE = re.compile(r"Exception ignored|Error in atexit|Exception in thread")
 _OF_A_CHAIN = re.compile(r"During handling of the above exception|The above exception was the direct cause")
-_HEADLINE_LENGTH = 900
 _RECENT_LINES = 400
 _QUOTED_LINES = 12
 
@@ -95,9 +94,3 @@ def _reason(headline: str) -> str:
     if is_gpu_out_of_memory(headline):
         return heartbeat.GPU_OUT_OF_MEMORY
     return heartbeat.PEER_LOST if _is_lost_peer(headline) else heartbeat.WORKER_ERROR
-
-
-def message_of(headline: str, details: list[str]) -> str:
-    headline, text = headline[:_HEADLINE_LENGTH], "\n".join(details)
-    room = heartbeat.MAX_MESSAGE - len(headline) - 1
-    return f"{headline}\n{text if len(text) <= room else text[-room:].partition(chr(10))[2]}".rstrip()

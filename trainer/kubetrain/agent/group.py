@@ -1,4 +1,4 @@
-"""What an agent needs of whatever it runs."""
+"""What an agent needs of whatever it runs: a launcher, which starts a group of workers for each round."""
 
 import socket
 from abc import ABC, abstractmethod
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from kubetrain.agent.messages import Stall
+from kubetrain.agent.rounds import Stall
 from kubetrain.api.assignment import Assignment, Membership
 from kubetrain.api.heartbeat import Fault, Heartbeat, Ledger
 from kubetrain.api.metrics import Sample
@@ -17,18 +17,18 @@ RESCUE_FOLDER, COPIES_FOLDER = "rescue", "copies"
 """In `Round.folder`."""
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Round:
     assignment: Assignment
     membership: Membership
     ledger: Ledger
-    seats: list[RankInfo]
-    """One for each device of this pod."""
+    ranks: list[RankInfo]
+    """Those of this pod, one for each device, as the round's plan assigns them."""
     folder: Path
     """The agent's own, for its whole life."""
 
 
-class Crew(ABC):
+class WorkerGroup(ABC):
     """The workers of one pod in one round. No method may wait for long."""
 
     def __init__(self) -> None:
@@ -73,21 +73,19 @@ class Crew(ABC):
     @abstractmethod
     def samples(self) -> list[Sample]: ...
 
-    def looks(self) -> list[tuple[int, int]]:
-        """`Pulse.looks` of each worker, if they keep that."""
+    def stack_samples(self) -> list[tuple[int, int]]:
+        """`Pulse.stack_samples` of each worker, if they keep that."""
         return []
 
 
 class Launcher(ABC):
-    """Starts each round's crew."""
+    """Starts each round's workers."""
 
-    @property
-    def is_ready(self) -> bool:
-        return True
+    is_ready = True
 
     @abstractmethod
-    def start(self, round: Round, store: socket.socket | None) -> Crew:
-        """On replica 0, `store` listens on the seats' `store_port`. The agent closes it afterwards."""
+    def start(self, round: Round, store: socket.socket | None) -> WorkerGroup:
+        """On replica 0, `store` listens on the ranks' `store_port`. The agent closes it afterwards."""
 
     def save(self, membership: Membership) -> None:  # noqa: B027
-        """The pod is about to end: put into the output whatever the crews have left behind."""
+        """The pod is about to end: put into the output whatever the workers have left behind."""

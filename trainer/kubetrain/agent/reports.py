@@ -21,7 +21,7 @@ _LARGEST = 2**53
 _READ_AT_ONCE = 256
 
 
-class Inbox:
+class ReportReceiver:
     """Of the ranks that report a name, the lowest is shown. Other threads may read while one receives."""
 
     def __init__(self) -> None:

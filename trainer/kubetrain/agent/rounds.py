@@ -1,0 +1,144 @@
+"""The protocol of a round: what each agent reports to replica 0, and what replica 0 decides for all.
+
+A round is one start of the workers in all pods. It starts only when every agent of the generation is in touch and has
+no worker left, so two rounds never overlap. Its number is higher than any that an agent has heard of, and its plan
+assigns the ranks. The first fault in any pod breaks it off in all, and so does a loss of touch. Its cause is entered
+in the ledger once, when all are ready again, so that an effect that was heard of first is not blamed. The job has
+finished only when all pods have finished the same round. Reports and decisions are whole states and not events, so
+only the latest of each matters, and a new replica 0 can carry on from the reports alone.
+"""
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from enum import Enum
+
+from kubetrain.api.assignment import Membership
+from kubetrain.api.faults import latest_ledger, restarts_left, with_fault
+from kubetrain.api.heartbeat import MISCONFIGURED, PEER_LOST, Fault, Ledger
+from kubetrain.api.rendezvous import RoundPlan
+
+_LONGEST_PAUSE = 20.0
+
+
+class Standing(str, Enum):
+    BUSY = "busy"
+    """Its workers run, or it could not start any yet."""
+    READY = "ready"
+    FINISHED = "finished"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stall:
+    """None of a pod's workers has made progress for too long."""
+
+    fault: Fault
+    is_waiting: bool
+    """Whether all of them wait for other ranks, so that the cause is most likely elsewhere."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    standing: Standing
+    round: int = 0
+    """The latest that this agent has heard of. All below is about that round."""
+    generation: int = 0
+    """The one that the round belonged to."""
+    fault: Fault | None = None
+    stall: Stall | None = None
+    lost_touch: bool = False
+    stack_samples: list[tuple[int, int]] = field(default_factory=list)
+    """`Pulse.stack_samples` of each worker."""
+    ledger: Ledger | None = None
+    """Only between rounds."""
+
+
+class RoundAction(str, Enum):
+    WORK = "work"
+    BREAK = "break"
+    """End the round, if it still runs, and wait."""
+    FINISH = "finish"
+    GIVE_UP = "give up"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Decision:
+    action: RoundAction = RoundAction.BREAK
+    round: int = 0
+    plan: RoundPlan | None = None
+    store_port: int = 0
+    ledger: Ledger = field(default_factory=Ledger)
+    cause: Fault | None = None
+    replica: int = 0
+    """Where the cause is."""
+
+
+class Coordinator:
+    """Replica 0's decisions: when a round starts, when it is broken off, whose fault that was, and when to give up."""
+
+    def __init__(self, open_store: Callable[[], int]) -> None:
+        self.decision, self._open_store = Decision(), open_store
+        self._start_at: float | None = None
+
+    def decide(self, membership: Membership, reports: Sequence[Report | None], now: float) -> Decision:
+        """`reports` are by replica, with None for one that is out of touch."""
+        present = [report for report in reports if report]
+        are_all_here = len(present) == len(reports)
+        if self.decision.action is RoundAction.WORK:
+            self._watch(present, are_all_here)
+        is_ready = (each.standing is Standing.READY and each.round >= self.decision.round for each in present)
+        if self.decision.action is RoundAction.BREAK and are_all_here and all(is_ready):
+            if self._start_at is None:
+                self._start_at = now + self._judge(membership, present)
+            if self.decision.action is RoundAction.BREAK and now >= self._start_at:
+                self._start_at = None
+                self.decision = Decision(
+                    action=RoundAction.WORK,
+                    round=max(each.round for each in present) + 1,
+                    plan=RoundPlan.in_order(membership.replicas),
+                    store_port=self._open_store(),
+                    ledger=self.decision.ledger,
+                )
+        return self.decision
+
+    def _watch(self, reports: list[Report], are_all_here: bool) -> None:
+        current = [each for each in reports if each.round == self.decision.round]
+        faults = [each.fault for each in current if each.fault]
+        busy = [each for each in current if each.standing is Standing.BUSY]
+        stalls = [each.stall for each in busy if each.stall]
+        if faults or not are_all_here or any(each.standing is Standing.READY or each.lost_touch for each in current):
+            self._break(min(faults, key=lambda fault: fault.blame_order, default=None))
+        elif len(current) == len(reports) and not busy:
+            self.decision = replace(self.decision, action=RoundAction.FINISH)
+        elif len(current) == len(reports) and len(stalls) == len(busy):
+            # All of them, or a rank would be blamed for waiting while another compiles or saves.
+            self._break(min(stalls, key=lambda stall: (stall.is_waiting, stall.fault.iteration or 0)).fault)
+
+    def _break(self, cause: Fault | None) -> None:
+        self.decision = replace(self.decision, action=RoundAction.BREAK, cause=cause)
+
+    def _judge(self, membership: Membership, reports: list[Report]) -> float:
+        """Enter the last round's fault in the ledger, or give up. Returns how long to pause."""
+        ledger = latest_ledger([self.decision.ledger, *(each.ledger for each in reports), membership.ledger])
+        self.decision = replace(self.decision, ledger=ledger, cause=None)
+        last = max(each.round for each in reports)
+        faults = [(each.fault, replica) for replica, each in enumerate(reports) if each.fault and each.round == last]
+        unexplained = Fault(reason=PEER_LOST, message="the pods lost touch with each other.")
+        cause, replica = min(faults, key=lambda each: each[0].blame_order, default=(unexplained, 0))
+        is_effect = cause.reason == PEER_LOST
+        if is_effect and any(each.generation != membership.generation for each in reports):
+            return 0.0  # A pod was lost, and whoever replaced it keeps that record.
+        counts = not (is_effect and any(each.lost_touch for each in reports))
+        left = restarts_left(membership.failure_policy, membership.counted_restarts + ledger.counted)
+        if cause.reason == MISCONFIGURED or (counts and not left):
+            self.decision = replace(self.decision, action=RoundAction.GIVE_UP, cause=cause, replica=replica)
+            return 0.0
+        ledger = with_fault(ledger, cause if counts else replace(unexplained, iteration=cause.iteration), counts=counts)
+        self.decision = replace(self.decision, ledger=ledger)
+        return _pause_after(ledger.faults)
+
+
+def _pause_after(faults: list[Fault]) -> float:
+    """None after progress. Without it, what went wrong may need time to mend, as an outage of the storage does."""
+    repeats = sum(1 for _ in itertools.takewhile(lambda each: each.iteration == faults[-1].iteration, faults[-2::-1]))
+    return min(2.0 ** (repeats - 1), _LONGEST_PAUSE) if repeats else 0.0

@@ -2,6 +2,7 @@ import os
 import subprocess
 import sys
 import threading
+import time
 
 import pytest
 from jupyter_client.manager import start_new_kernel
@@ -9,6 +10,7 @@ from safetensors.torch import load_file
 
 import kubetrain as kt
 from kubetrain.api.rendezvous import ON_LOOPBACK, listen
+from kubetrain.conformance.ranks import RankFailed, on_ranks
 from tests.support.processes import ENVIRONMENT, children_of, frozen, is_gone, until
 from tests.support.tasks import Line, Noisy, assert_same, fit, log_of, sigterm_at, weights_of
 
@@ -124,3 +126,18 @@ def test_in_a_jupyter_kernel_spawn_trains_and_ddp_lists_what_would(tmp_path):
         manager.shutdown_kernel(now=True)
     assert trained == "[2.25, 2.25]"
     assert "interactive session. These are: dp, ddp_spawn, ddp_sharded_spawn" in refused
+
+
+@pytest.mark.parametrize(
+    ("on_rank_1", "message"),
+    [
+        (lambda: time.sleep(600), r"^ranks \[1\] hang$"),
+        (lambda: os._exit(0), "^rank 1 failed: it died$"),
+        (lambda: 1 / 0, r"(?s)^rank 1 failed: Traceback.*ZeroDivisionError"),
+    ],
+    ids=["hangs", "exits", "raises"],
+)
+def test_a_forked_rank_that_gives_no_result_is_named(on_rank_1, message):
+    assert on_ranks(lambda: os.environ["RANK"], 2) == ["0", "1"]
+    with pytest.raises(RankFailed, match=message):
+        on_ranks(lambda: os.environ["RANK"] == "1" and on_rank_1(), 2, timeout=5)

@@ -12,7 +12,7 @@ import pytest
 
 from kubetrain.agent.member import Member
 from kubetrain.agent.programs import Programs
-from kubetrain.agent.record import Record
+from kubetrain.agent.record import PodRecord
 from kubetrain.agent.rounds import Decision, RoundAction
 from kubetrain.agent.scripts import ScriptLauncher
 from kubetrain.agent.tracebacks import ends_in_a_traceback, fault_of
@@ -136,7 +136,7 @@ def test_a_pods_ranks_come_from_the_plan_and_its_fault_names_its_replica(tmp_pat
     spec = decode(Spec, {"script": str(script), "replicas": 3, "devices": 2})
     assignment = Assignment(job="uid", name="a", namespace="b", replica=2, spec=spec)
     membership = Membership(generation=1, replicas=3, leader="127.0.0.1")
-    member = Member(assignment, ScriptLauncher(), tmp_path, Record())
+    member = Member(assignment, ScriptLauncher(), tmp_path, PodRecord())
     member.obey(decode(Decision, encode(Decision(action=RoundAction.WORK, round=1, plan=plan))), membership, None)
     try:
         fault = until(lambda: member.poll(membership) or member.fault)

@@ -19,7 +19,7 @@ from kubetrain.agent.forks import ForkLauncher
 from kubetrain.agent.member import Member
 from kubetrain.agent.peers import Follower, Leader
 from kubetrain.agent.programs import Programs
-from kubetrain.agent.record import Record
+from kubetrain.agent.record import PodRecord
 from kubetrain.agent.rounds import Decision, RoundAction
 from kubetrain.agent.scripts import ScriptLauncher
 from kubetrain.agent.server import Server
@@ -46,7 +46,7 @@ class Agent:
         self._folder, self._assignment, self._command = folder, assignment, command
         self._membership, self._membership_text = api.Membership(generation=0, replicas=0), b""
         self._peers: Leader | Follower | None = None
-        self._record = Record()
+        self._record = PodRecord()
         self._fault: Fault | None = None
         self._exit_code_of_command: int | None = None
         self._is_stopping = self._has_finished = False

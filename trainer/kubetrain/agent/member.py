@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from kubetrain.agent.group import Launcher, Round, WorkerGroup
-from kubetrain.agent.record import Record
+from kubetrain.agent.record import PodRecord
 from kubetrain.agent.rounds import Decision, Report, RoundAction, Stall, Standing
 from kubetrain.api.assignment import Assignment, Membership
 from kubetrain.api.heartbeat import STALLED, Fault
@@ -15,7 +15,7 @@ from kubetrain.reporting import Pace
 
 
 class Member:
-    def __init__(self, assignment: Assignment, launcher: Launcher, folder: Path, record: Record) -> None:
+    def __init__(self, assignment: Assignment, launcher: Launcher, folder: Path, record: PodRecord) -> None:
         self._assignment, self._launcher, self._folder, self._record = assignment, launcher, folder, record
         self.group: WorkerGroup | None = None
         self.fault: Fault | None = None

@@ -19,7 +19,7 @@ _SECONDS_TO_WARN = 60.0
 _Series = tuple[str, tuple[str, ...]]
 
 
-class Record:
+class PodRecord:
     """The main thread updates it, and the server's threads read `heartbeat`, `warning` and `samples`."""
 
     def __init__(self) -> None:

@@ -7,12 +7,12 @@ from kubetrain_operator.model.text import clip
 from kubetrain_operator.plan.actions import Action, Announce, Create, Delete, DeleteJob, Halt
 from kubetrain_operator.plan.scene import Refusal
 from kubetrain_operator.runtime.cache import Cache
-from kubetrain_operator.runtime.client import ApiError, Body, Client, get, path_of
+from kubetrain_operator.runtime.client import ApiClient, ApiError, Body, get, path_of
 
 _POLICY_WORDS = ("admission webhook", "ValidatingAdmissionPolicy")
 
 
-async def apply(client: Client, cache: Cache, job: TrainingJob, action: Action) -> Refusal | None:
+async def apply(client: ApiClient, cache: Cache, job: TrainingJob, action: Action) -> Refusal | None:
     match action:
         case Create(body):
             return await _create(client, cache, job, body)
@@ -35,7 +35,7 @@ async def apply(client: Client, cache: Cache, job: TrainingJob, action: Action) 
     return None
 
 
-async def _create(client: Client, cache: Cache, job: TrainingJob, body: Body) -> Refusal | None:
+async def _create(client: ApiClient, cache: Cache, job: TrainingJob, body: Body) -> Refusal | None:
     kind, name = body["kind"], body["metadata"]["name"]
     try:
         # Strict, or a misspelt field in a pod template would be dropped without a word.
@@ -58,7 +58,7 @@ async def _create(client: Client, cache: Cache, job: TrainingJob, body: Body) ->
     return None
 
 
-async def _change(client: Client, cache: Cache, pod: Pod, method: str, body: Body) -> None:
+async def _change(client: ApiClient, cache: Cache, pod: Pod, method: str, body: Body) -> None:
     try:
         cache.put("Pod", await client.request(method, path_of("Pod", pod.namespace, pod.name), body))
     except ApiError as error:

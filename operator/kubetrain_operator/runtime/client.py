@@ -36,7 +36,7 @@ class ApiError(Exception):
         self.code, self.message = code, message
 
 
-class Client(Protocol):
+class ApiClient(Protocol):
     async def request(self, method: str, path: str, body: Body | None = None, /, **query: str) -> Body:
         """Raises ApiError, with the code UNREACHABLE if there was no answer."""
 
@@ -46,7 +46,7 @@ def path_of(kind: str, namespace: str | None, *rest: str) -> str:
     return "/".join((root, *(("namespaces", namespace) if namespace else ()), plural, *rest))
 
 
-async def get(client: Client, kind: str, namespace: str, name: str) -> Body | None:
+async def get(client: ApiClient, kind: str, namespace: str, name: str) -> Body | None:
     try:
         return await client.request("GET", path_of(kind, namespace, name))
     except ApiError as error:
@@ -55,7 +55,7 @@ async def get(client: Client, kind: str, namespace: str, name: str) -> Body | No
         raise
 
 
-async def pages(client: Client, kind: str, namespace: str | None, **query: str) -> AsyncIterator[Body]:
+async def pages(client: ApiClient, kind: str, namespace: str | None, **query: str) -> AsyncIterator[Body]:
     """A list, a little at a time, so that a large one is never in memory whole."""
     more: dict[str, str] = {}
     while True:

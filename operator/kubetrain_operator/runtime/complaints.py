@@ -10,7 +10,7 @@ from kubetrain.api.names import TRAINER_CONTAINER
 from kubetrain_operator.model.pod import Pod, Why
 from kubetrain_operator.model.text import parse_time
 from kubetrain_operator.runtime.cache import Cache
-from kubetrain_operator.runtime.client import ApiError, Client, path_of
+from kubetrain_operator.runtime.client import ApiClient, ApiError, path_of
 
 log = logging.getLogger(__name__)
 _TICK = 0.5  # One pod each time, however many wait, since the API server scans all events to answer.
@@ -19,7 +19,7 @@ _SIGNALLED = (137, 143)
 _STALE_AFTER = 150  # The kubelet repeats a warning about every two minutes while its cause lasts.
 
 
-async def poll_complaints(client: Client, cache: Cache) -> None:
+async def poll_complaints(client: ApiClient, cache: Cache) -> None:
     asked_at: dict[str, float] = {}
     while True:
         await asyncio.sleep(_TICK)
@@ -47,7 +47,7 @@ def _slow_starters(cache: Cache) -> Iterator[Pod]:
             yield from (pod for pod in cache.pods_of(job) if pod.being_set_up)
 
 
-async def ended_by_probe(client: Client, pods: Iterable[Pod | None]) -> frozenset[str]:
+async def ended_by_probe(client: ApiClient, pods: Iterable[Pod | None]) -> frozenset[str]:
     """Their UIDs. In a pod's status, such an end looks like that by any other signal."""
     found = set()
     for pod in pods:
@@ -60,7 +60,7 @@ async def ended_by_probe(client: Client, pods: Iterable[Pod | None]) -> frozense
     return frozenset(found)
 
 
-async def _latest_warning(client: Client, pod: Pod) -> Why | None:
+async def _latest_warning(client: ApiClient, pod: Pod) -> Why | None:
     selector = f"involvedObject.uid={pod.uid},type=Warning,source=kubelet"
     events = (await client.request("GET", path_of("Event", pod.namespace), fieldSelector=selector))["items"]
     dated = [(parse_time(event["lastTimestamp"]), Why.parse(event)) for event in events if event.get("lastTimestamp")]

@@ -11,7 +11,7 @@ from kubetrain_operator.model import reasons
 from kubetrain_operator.model.job import TrainingJob
 from kubetrain_operator.model.text import clip, format_time
 from kubetrain_operator.plan.outcomes import story_of
-from kubetrain_operator.runtime.client import ApiError, Body, Client, path_of
+from kubetrain_operator.runtime.client import ApiClient, ApiError, Body, path_of
 
 log = logging.getLogger(__name__)
 _ORDINARY = (None, reasons.STARTING, reasons.QUEUED, reasons.RESIZING, reasons.SUSPENDING)
@@ -19,7 +19,7 @@ _SENTENCES = {Phase.RUNNING: "all pods are running", Phase.SUCCEEDED: "every rep
 
 
 class Events:
-    def __init__(self, client: Client) -> None:
+    def __init__(self, client: ApiClient) -> None:
         self._client = client
         self._line: asyncio.Queue[Body] = asyncio.Queue(maxsize=4096)
 

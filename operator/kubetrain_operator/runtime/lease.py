@@ -6,7 +6,7 @@ import logging
 import time
 
 from kubetrain_operator.model.text import format_time
-from kubetrain_operator.runtime.client import ApiError, Body, Client, get, path_of
+from kubetrain_operator.runtime.client import ApiClient, ApiError, Body, get, path_of
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +22,7 @@ class LeaseLost(Exception):
 class Lease:
     """Times are measured on our own clock from when a change was seen, so the nodes' clocks need not agree."""
 
-    def __init__(self, client: Client, namespace: str, name: str, identity: str) -> None:
+    def __init__(self, client: ApiClient, namespace: str, name: str, identity: str) -> None:
         self._client, self._namespace, self._name, self._identity = client, namespace, name, identity
         self._seen: tuple[Body | None, float] = (None, 0.0)
         self._renewed_at = 0.0

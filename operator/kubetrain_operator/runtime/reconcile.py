@@ -15,13 +15,13 @@ from kubetrain_operator.plan.planner import plan
 from kubetrain_operator.plan.scene import Refusal, Scene
 from kubetrain_operator.runtime.apply import apply
 from kubetrain_operator.runtime.cache import Cache
-from kubetrain_operator.runtime.client import ApiError, Client, get, pages, path_of
+from kubetrain_operator.runtime.client import ApiClient, ApiError, get, pages, path_of
 from kubetrain_operator.runtime.complaints import ended_by_probe
 
 
 @dataclass(frozen=True)
 class Reconciler:
-    client: Client
+    client: ApiClient
     cache: Cache
     settings: OperatorSettings
     post_changes: Callable[[TrainingJob, Status], None]  # Gets the job as it was, and its new status.

@@ -10,14 +10,14 @@ import kopf
 from kubetrain.api.names import GROUP, JOB_LABEL, KIND, PLURAL, VERSION
 from kubetrain_operator.model.settings import OperatorSettings
 from kubetrain_operator.runtime.cache import Cache
-from kubetrain_operator.runtime.client import ApiError, Client, HttpClient, pages
+from kubetrain_operator.runtime.client import ApiClient, ApiError, HttpClient, pages
 
 log = logging.getLogger(__name__)
 RESYNC_SECONDS = 300
 _BETWEEN_LISTS = 10
 
 
-async def list_all(client: Client, cache: Cache, settings: OperatorSettings) -> None:
+async def list_all(client: ApiClient, cache: Cache, settings: OperatorSettings) -> None:
     """Jobs come first, so that the pods are never older than the status that speaks of them."""
     namespaces: list[str | None] = [*settings.watch_namespaces] or [None]
     for kind, query in ((KIND, {}), ("Pod", {"labelSelector": JOB_LABEL})):

@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from hack.gpu_check.row import SKIPPED, Row, verdict
-from kubetrain.conformance.cases import CASES, COMPILE, COMPILE_IN_BF16, Case
+from kubetrain.conformance.cases import CASES, Case
 from kubetrain.conformance.suite import run_suite
+from tests.support.conformance import COMPILE, COMPILE_IN_BF16
 
 
 def check(strategy: str, ranks: int, accelerator: str, folder: Path) -> Iterator[Row]:

@@ -11,7 +11,7 @@ import kubetrain as kt
 from kubetrain.conformance.ranks import on_ranks
 from kubetrain.conformance.suite import run_suite
 from kubetrain.conformance.tasks import Classifier
-from kubetrain.strategies import xla_runtime
+from kubetrain.strategies import xla
 from kubetrain_operator.builders.accelerators import device_variables
 from kubetrain_operator.model.job import TrainingJob
 from tests.backends.tasks import Normalised
@@ -178,7 +178,7 @@ def test_torch_xla_reads_the_operators_variables_and_libtpu_stays_off_the_agents
         os.environ.update(plugins | ours)
         from torch_xla._internal import tpu
 
-        xla_runtime.keep_off_the_agents_port(3, 4)
+        xla.keep_off_the_agents_port(3, 4)
         tpu.configure_topology(3, 4)
         return dict(os.environ)
 

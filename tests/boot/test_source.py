@@ -11,11 +11,9 @@ import tqdm
 
 from kubetrain.api.errors import MisconfigurationException
 from kubetrain.api.spec.workload import Git
-from kubetrain.boot.config_map import copy_config_map
-from kubetrain.boot.git import check_out
-from kubetrain.boot.pip_secrets import secrets_in
 from kubetrain.boot.refusal import Setback, without_credentials
-from kubetrain.boot.requirements import install
+from kubetrain.boot.requirements import install, secrets_in
+from kubetrain.boot.source import check_out, copy_config_map
 from tests.support.code_server import PASSWORD, USER, serving_code
 
 

@@ -1,5 +1,7 @@
 """What a restore reads, sends and draws, and states that are not cut in rows."""
 
+import shutil
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -11,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import kubetrain as kt
 from kubetrain.cli.main import main
 from kubetrain.conformance.ranks import on_ranks
-from kubetrain.state.storage import Folder
+from kubetrain.state.storage import DiskStorage
 from kubetrain.strategies.strategy import Root
 from tests.support.tasks import Line, Noisy, assert_same, fit, sigterm_at, weights_of
 
@@ -40,7 +42,7 @@ class ByColumns(kt.Strategy):
     in_lockstep = True
 
     def connect(self, model, *args, **kwargs):
-        mesh = self.topology.device_mesh(self.world)
+        mesh = self.make_topology().device_mesh(self.world)
         self.root = fully_shard(Root(model), mesh=mesh, shard_placement_fn=lambda each: Shard(each.ndim - 1))
 
     def train_pass(self, forward, last):
@@ -61,8 +63,8 @@ class Even(Noisy):
 @pytest.mark.slow
 def test_a_tensor_that_is_sharded_on_its_second_dimension_is_written_and_read_with_no_gather(tmp_path):
     def leg(stop):
-        watch, read, sizes = Watch(), Folder.read, []
-        Folder.read = lambda self, name, *span: (
+        watch, read, sizes = Watch(), DiskStorage.read, []
+        DiskStorage.read = lambda self, name, *span: (
             sizes.append(span[1] if ".bin" in name else 0) or read(self, name, *span)
         )
         trainer = kt.Trainer(Even, strategy=ByColumns(), batch_size=8, epochs=2, output=tmp_path, **SETTINGS)
@@ -148,6 +150,27 @@ class Drawing(Noisy):
         return super().compute_loss(batch) * self.factor
 
 
+class Reading(Noisy):
+    """Its optimizer's making keeps the first weights, outside any state."""
+
+    def make_optimizer(self):
+        self.first = self.net[0].bias.detach().full_tensor().clone()
+        return super().make_optimizer()
+
+    def compute_loss(self, batch):
+        return super().compute_loss(batch) * (1 + self.first.sum().abs())
+
+
+class Shuffled(Noisy):
+    """A reset draws something that is no tensor of the model."""
+
+    def reset_parameters(self):
+        self.factor = torch.rand(()).item()
+
+    def compute_loss(self, batch):
+        return super().compute_loss(batch) * self.factor
+
+
 class Anchoring(kt.Plugin):
     """It keeps the first weights outside any state."""
 
@@ -170,10 +193,12 @@ META = {"strategy": "fsdp", "strategy_options": {"metaInit": True}}
         (Noisy, {"strategy": "fsdp"}, False),
         (Noisy, META, False),
         (Unsaved, META, True),
+        (Shuffled, META, True),
         (Drawing, META, True),
+        (Reading, META, True),
         (Noisy, META | {"plugins": [Anchoring()]}, True),
     ],
-    ids=["ddp", "fsdp", "meta", "an unsaved buffer", "a later draw", "a plugin"],
+    ids=["ddp", "fsdp", "meta", "an unsaved buffer", "a drawn attribute", "a later draw", "a later read", "a plugin"],
 )
 def test_weights_that_a_checkpoint_replaces_are_neither_drawn_nor_sent_unless_more_depends_on_them(
     tmp_path, task, settings, builds
@@ -216,22 +241,51 @@ def test_weights_are_read_into_the_parameters_and_moments_are_laid_out_as_they_a
     assert trainer.optimizers[0].state[weight]["exp_avg"].stride() == weight.stride() == (1, 9)
 
 
-@pytest.mark.parametrize("way", ["load_state_dict", "_load_from_state_dict", "hook"])
+@pytest.mark.parametrize("way", ["load_state_dict", "_load_from_state_dict", "set_extra_state", "before", "after"])
 def test_a_loader_that_clears_the_weights_first_still_gets_the_saved_ones(tmp_path, way):
-    def clear(task, *_):
-        for parameter in task.parameters():
-            parameter.detach().zero_()
+    class Clearing(Line):
+        def __init__(self):
+            super().__init__()
+            self.first, self.later = nn.Identity(), nn.Linear(4, 4)
+            if way == "before":
+                self.register_load_state_dict_pre_hook(self.clear)
+            if way == "after":
+                self.first.register_load_state_dict_post_hook(self.clear)
+
+        def clear(self, *_):
+            self.later.weight.detach().zero_()
+
+        def compute_loss(self, batch):
+            return super().compute_loss([self.later(batch[0]), *batch[1:]])
 
     def clearing(task, *args, **kwargs):
-        clear(task)
-        return getattr(Line, way)(task, *args, **kwargs)
+        task.clear()
+        return None if way == "set_extra_state" else getattr(Line, way)(task, *args, **kwargs)
 
-    def built():
-        torch.manual_seed(0)
-        task = type("Clearing", (Line,), {way: clearing})()
-        if way == "hook":
-            task.register_load_state_dict_pre_hook(clear)
-        return task
+    setattr(Clearing, way, clearing)
+    if way == "set_extra_state":
+        Clearing.get_extra_state = lambda _: 1
+    fit(Clearing, output=tmp_path, extensions=[sigterm_at(2)])
+    assert_same(weights_of_parameters(fit(Clearing, output=tmp_path)), weights_of_parameters(fit(Clearing)))
 
-    fit(built(), output=tmp_path, extensions=[sigterm_at(2)])
-    assert_same(weights_of(fit(built(), output=tmp_path)), weights_of(fit(built())))
+
+def weights_of_parameters(trainer):
+    return dict(trainer.task.named_parameters())
+
+
+def test_a_restore_that_fails_midway_leaves_an_instance_as_it_was_and_no_mixture_is_used(tmp_path):
+    fit(output=tmp_path, params={"evaluates": True}, extensions=[sigterm_at(2)])
+    next(tmp_path.glob("checkpoints/*/*.bin")).write_bytes(b"")
+    task = Line(evaluates=True)
+    before = {name: each.clone() for name, each in task.state_dict().items()}
+    trainers = [kt.Trainer(task, batch_size=8, epochs=2, output=tmp_path)]
+    trainers += [kt.Trainer(Line, params={"evaluates": True}, batch_size=8, epochs=2, output=tmp_path)]
+    for trainer in trainers:
+        with pytest.raises(kt.MisconfigurationException, match="is damaged"):
+            trainer.fit()
+    assert_same(dict(task.state_dict()), before)
+    assert "val_loss" in trainers[0].validate()
+    shutil.rmtree(tmp_path / "checkpoints")
+    for use in (trainers[1].validate, trainers[1].fit):
+        with pytest.raises(kt.MisconfigurationException, match="failed midway"):
+            use()

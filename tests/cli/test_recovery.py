@@ -108,9 +108,10 @@ def test_without_rescue_the_run_goes_back_to_its_checkpoint(tmp_path, unbroken):
     [
         ({"strategy": "ddp_fully_sharded"}, "kill 1 forward 12", ["Checkpoint"]),
         ({"task": f"{HERE}:TwoSteps"}, "kill 1 forward 3,kill 0 second-forward 12", ["Rescue", "Checkpoint"]),
+        ({"task": f"{HERE}:Centered", "replicas": 1}, "raise 0 forward 3", ["Rescue"]),
         ({"devices": 2, "loaderWorkers": 1}, "kill 0 forward 3,kill 3 step 12", ["Rescue", "Rescue"]),
     ],
-    ids=["sharded", "half an update", "four ranks"],
+    ids=["sharded", "half an update", "a buffer that comes later", "four ranks"],
 )
 def test_a_state_is_handed_on_only_where_a_whole_one_survives(tmp_path, changes, plan, sources):
     changes |= {"extensions": [{"type": f"{HERE}:Witness"}], "batchSize": 16, "params": {"size": 64}}
@@ -123,10 +124,12 @@ def test_hsdp_loses_a_pod_or_a_worker_and_redoes_nothing(tmp_path):
     changes = {"strategy": "hsdp", "devices": 2, "batchSize": 16, "params": {"size": 64}}
     changes["extensions"] = [{"type": f"{HERE}:Witness"}, {"type": "WeightAverage", "options": {"decay": 0.5}}]
     plan = "kill-agent 0 backward 3,kill-agent 3 backward 7,kill 1 evaluation 12"
-    found = run(tmp_path / "broken", plan, **changes)
+    # This optimizer is the user's own, and its step might hold collectives. So one that a fault meets is not trusted.
+    found = run(tmp_path / "broken", f"{plan},kill 1 step 14", **changes)
     assert_same_run(found, run(tmp_path / "unbroken", **changes))
-    assert [each[2:] for each in found.story()] == [("Rescue", 2), ("Rescue", 6), ("Rescue", 12)]
-    assert [found.steps(rank) for rank in range(4)] == [Counter(ITERATIONS)] * 4
+    assert [each[2:] for each in found.story()[:3]] == [("Rescue", 2), ("Rescue", 6), ("Rescue", 12)]
+    assert found.story()[3][2] == "Checkpoint"
+    assert [found.steps(rank)[iteration] for rank in range(4) for iteration in range(1, 11)] == [1] * 40
 
 
 def test_early_stopping_that_is_called_again_counts_once_and_still_stops(tmp_path):

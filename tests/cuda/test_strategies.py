@@ -1,9 +1,9 @@
 import pytest
 import torch
 
-from kubetrain.conformance.cases import CASES, COMPILE
+from kubetrain.conformance.cases import CASES
 from kubetrain.conformance.suite import run_suite
-from tests.support.conformance import AT_HAND, REFUSALS, not_passed
+from tests.support.conformance import AT_HAND, COMPILE, REFUSALS, not_passed
 
 pytestmark = [pytest.mark.cuda, pytest.mark.slow]
 

@@ -58,11 +58,13 @@ def test_ranks_that_share_a_loss_get_the_same_samples_and_count_them_once():
 
     class InPairs(kt.Strategy):
         distributed_backend = "ddp"
-        topology = property(lambda self: Topology(self.world.rank, {"replicate": 2, "tensor": 2}))
+
+        def make_topology(self):
+            return Topology(self.world.rank, {"replicate": 2, "tensor": 2})
 
         def bind(self, model, optimizers):
             super().bind(model, optimizers)
-            self.group = self.topology.device_mesh(self.world).get_group("replicate")
+            self.group = self.make_topology().device_mesh(self.world).get_group("replicate")
 
         def train_pass(self, forward, last):
             forward().backward()

@@ -125,6 +125,20 @@ def test_an_agent_saves_its_pods_shards_only_if_they_are_whole_and_sound(tmp_pat
     assert (tensors["weights/w"].tolist(), tensors["extensions/Other"]) == (VALUES.tolist(), 2)
 
 
+def test_a_survivor_with_little_room_leaves_nothing_and_a_newer_whole_state_replaces_an_older(tmp_path):
+    def run():
+        pod, usage = Pod(tmp_path), shutil.disk_usage
+        shutil.disk_usage = lambda path: usage(path)._replace(free=VALUES.nbytes)
+        with pytest.raises(OSError, match="half of the room"):
+            pod.hand_on(7, VALUES)
+        left, shutil.disk_usage = list(pod.folder.iterdir()), usage
+        for iteration in (7, 8, 6):
+            pod.hand_on(iteration, VALUES + iteration)
+        return left, len(list(pod.folder.iterdir())), pod.restore()
+
+    assert on_ranks(run, 2) == [([], 1, (8, 8, 0, files)) for files in ([], ["rest-0.bin"])]
+
+
 def test_a_damaged_store_is_dropped_and_the_half_filled_model_is_not_trained(tmp_path):
     def run():
         pod = Pod(tmp_path)

@@ -3,12 +3,12 @@ import torch
 import torch.distributed as dist
 
 import kubetrain as kt
-from kubetrain.conformance.cases import CASES, COMPILE
+from kubetrain.conformance.cases import CASES
 from kubetrain.conformance.suite import run_suite
 from kubetrain.plugins.precision import Autocast, Precision
 from kubetrain.strategies.gradients import local_part
 from kubetrain.strategies.sharded import FullyShardedStrategy
-from tests.support.conformance import AT_HAND, REFUSALS, not_passed
+from tests.support.conformance import AT_HAND, COMPILE, REFUSALS, not_passed
 from tests.support.processes import kubetrain
 
 pytestmark = pytest.mark.slow

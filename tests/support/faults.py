@@ -152,6 +152,22 @@ class TwoSteps(Fragile):
         return Noisy.compute_loss(self, batch)
 
 
+class Centered(Fragile):
+    """A new instance has no such buffer as the one that it gets from its first batch."""
+
+    def __init__(self, size: int):
+        super().__init__(size)
+        self.register_buffer("center", None)
+
+    def _load_from_state_dict(self, state, prefix, *arguments):
+        self.center = state.get(f"{prefix}center", self.center)
+        super()._load_from_state_dict(state, prefix, *arguments)
+
+    def compute_loss(self, batch):
+        self.center = batch[0].mean(0) if self.center is None else self.center
+        return super().compute_loss([batch[0] - self.center, *batch[1:]])
+
+
 class StuckSaves(Fragile):
     """Lets a plan stop a rank's background save where a collective might."""
 

@@ -3,9 +3,11 @@
 They load on first use, so that the operator and the agent can import `kubetrain.api` without torch.
 """
 
+import ast
 import importlib
 import os
 import sys
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -18,23 +20,23 @@ if TYPE_CHECKING:
     from kubetrain.api.enums import TrainerState as TrainerState
     from kubetrain.api.errors import MisconfigurationException as MisconfigurationException
     from kubetrain.data.streams import ShardedStream as ShardedStream
+    from kubetrain.extensions.best import EarlyStopping as EarlyStopping
+    from kubetrain.extensions.best import KeepBest as KeepBest
     from kubetrain.extensions.displays import Heartbeat as Heartbeat
     from kubetrain.extensions.displays import ProgressBar as ProgressBar
     from kubetrain.extensions.displays import Prometheus as Prometheus
     from kubetrain.extensions.displays import Table as Table
-    from kubetrain.extensions.early_stopping import EarlyStopping as EarlyStopping
-    from kubetrain.extensions.evaluation import Evaluation as Evaluation
-    from kubetrain.extensions.gradient_norm import GradientNorm as GradientNorm
-    from kubetrain.extensions.keep_best import KeepBest as KeepBest
-    from kubetrain.extensions.learning_rate import LearningRate as LearningRate
     from kubetrain.extensions.log import Log as Log
-    from kubetrain.extensions.memory import Memory as Memory
-    from kubetrain.extensions.parameter_statistics import ParameterStatistics as ParameterStatistics
+    from kubetrain.extensions.measurements import GradientNorm as GradientNorm
+    from kubetrain.extensions.measurements import LearningRate as LearningRate
+    from kubetrain.extensions.measurements import Memory as Memory
+    from kubetrain.extensions.measurements import ParameterStatistics as ParameterStatistics
+    from kubetrain.extensions.measurements import Throughput as Throughput
     from kubetrain.extensions.plot import Plot as Plot
     from kubetrain.extensions.profiler import Profiler as Profiler
-    from kubetrain.extensions.snapshot import Snapshot as Snapshot
+    from kubetrain.extensions.routines import Evaluation as Evaluation
+    from kubetrain.extensions.routines import Snapshot as Snapshot
     from kubetrain.extensions.tensorboard import TensorBoard as TensorBoard
-    from kubetrain.extensions.throughput import Throughput as Throughput
     from kubetrain.extensions.weight_average import WeightAverage as WeightAverage
     from kubetrain.plugins.plugin import Plugin as Plugin
     from kubetrain.reporting import report as report
@@ -48,10 +50,10 @@ if TYPE_CHECKING:
     from kubetrain.training.extension import PRIORITY_WRITER as PRIORITY_WRITER
     from kubetrain.training.extension import Extension as Extension
     from kubetrain.training.extension import make_extension as make_extension
-    from kubetrain.training.state import trainer_state as trainer_state
     from kubetrain.training.task import Objective as Objective
     from kubetrain.training.task import Task as Task
     from kubetrain.training.trainer import Trainer as Trainer
+    from kubetrain.training.trainer import trainer_state as trainer_state
     from kubetrain.training.triggers import At as At
     from kubetrain.training.triggers import BestValue as BestValue
     from kubetrain.training.triggers import Once as Once
@@ -60,39 +62,9 @@ if TYPE_CHECKING:
 if os.path.isdir(_spares := f"{__path__[0]}/spares") and _spares not in sys.path:  # noqa: PTH112
     sys.path.append(_spares)
 
-_NAMES_BY_MODULE = {
-    "api.enums": (
-        "AMPType AutoRestartBatchKeys CaseInsensitiveEnum DeviceType DistributedType GradClipAlgorithmType TrainerState"
-    ),
-    "api.errors": "MisconfigurationException",
-    "data.streams": "ShardedStream",
-    "extensions.early_stopping": "EarlyStopping",
-    "extensions.evaluation": "Evaluation",
-    "extensions.gradient_norm": "GradientNorm",
-    "extensions.displays": "Heartbeat ProgressBar Prometheus Table",
-    "extensions.keep_best": "KeepBest",
-    "extensions.learning_rate": "LearningRate",
-    "extensions.log": "Log",
-    "extensions.memory": "Memory",
-    "extensions.parameter_statistics": "ParameterStatistics",
-    "extensions.plot": "Plot",
-    "extensions.profiler": "Profiler",
-    "extensions.snapshot": "Snapshot",
-    "extensions.tensorboard": "TensorBoard",
-    "extensions.throughput": "Throughput",
-    "extensions.weight_average": "WeightAverage",
-    "plugins.plugin": "Plugin",
-    "reporting": "report",
-    "strategies.ddp": "DDPStrategy",
-    "strategies.registry": "StrategyRegistry call_register_strategies is_register_strategies_overridden",
-    "strategies.strategy": "Strategy",
-    "training.extension": "PRIORITY_EDITOR PRIORITY_READER PRIORITY_WRITER Extension make_extension",
-    "training.triggers": "At BestValue Once",
-    "training.state": "trainer_state",
-    "training.task": "Objective Task",
-    "training.trainer": "Trainer",
-}
-_HOMES = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names.split()}
+# The imports above are the one list of public names, though only a type checker runs them.
+_IMPORTS = [node for node in ast.walk(ast.parse(Path(__file__).read_bytes())) if isinstance(node, ast.ImportFrom)]
+_HOMES = {each.asname: str(node.module) for node in _IMPORTS for each in node.names if each.asname}
 
 if not TYPE_CHECKING:
     __all__ = sorted(_HOMES)
@@ -100,7 +72,7 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> Any:
         if name not in _HOMES:
             raise AttributeError(f"module 'kubetrain' has no attribute {name!r}")
-        value = globals()[name] = getattr(importlib.import_module(f"kubetrain.{_HOMES[name]}"), name)
+        value = globals()[name] = getattr(importlib.import_module(_HOMES[name]), name)
         return value
 
     def __dir__() -> list[str]:

@@ -43,22 +43,22 @@ _POLICIES = (
 
 
 @dataclass(frozen=True)
-class Decision:
+class NextStep:
     status: Status
     actions: list[Action]
     wake_at: float | None
 
 
-def plan(scene: Scene) -> Decision:
+def plan(scene: Scene) -> NextStep:
     if scene.job.deleting:  # The garbage collector takes it from here, but would wait for ever on a dead node.
         forced: list[Action] = [Delete(pod, force=True) for pod in scene.pods if is_overdue(pod, scene.now)]
-        return Decision(scene.status, forced[:MAX_ACTIONS], _next(scene, (give_up_at(p) for p in scene.pods if p.live)))
+        return NextStep(scene.status, forced[:MAX_ACTIONS], _next(scene, (give_up_at(p) for p in scene.pods if p.live)))
     scene = note_ledger(note_heartbeat(note_pods(scene)))
     restarts_before = scene.status.restarts
     if not scene.job.ended:
         scene = next(filter(None, (policy(scene) for policy in _POLICIES)))
     scene = account_for_time(lifecycle.run_deadline_clock(scene), restarted=scene.status.restarts > restarts_before)
-    return Decision(summarise(scene), list(islice(_actions(scene), MAX_ACTIONS)), _next(scene, _times(scene)))
+    return NextStep(summarise(scene), list(islice(_actions(scene), MAX_ACTIONS)), _next(scene, _times(scene)))
 
 
 def _next(scene: Scene, times: Iterator[float | None]) -> float | None:

@@ -29,13 +29,13 @@ def take_step(assignment: Assignment, step: str, words: list[str]) -> int:
         bring_runtime(assignment, AGENT, RUNTIME)
     # Only in the first container to run is the ConfigMap mounted.
     if spec.source and spec.source.config_map and SOURCE.is_dir():
-        from kubetrain.boot.config_map import copy_config_map
+        from kubetrain.boot.source import copy_config_map
 
         copy_config_map(SOURCE, Path(folders.WORK_FOLDER))
     if step == "runtime":
         if spec.source and spec.source.git:
-            from kubetrain.boot.git import check_out
             from kubetrain.boot.runtime import knowing_our_user
+            from kubetrain.boot.source import check_out
 
             os.environ.update(knowing_our_user(RUNTIME))
             commit = check_out(spec.source.git, assignment.commit, SOURCE, Path(folders.WORK_FOLDER))

@@ -32,9 +32,8 @@ def list_checkpoints(output: str, iteration: int | None, *, check: bool) -> int:
                 saved, size = manifest.time, f"{manifest.size / 2**20:.1f} MiB"
                 if check:
                     checkpoints.at(each).verify(manifest)
-                state = ("good" if check else "complete") + (
-                    ", end of the run" if checkpoints.ending(each) is not None else ""
-                )
+                ending = "" if checkpoints.ending(each) is None else ", end of the run"
+                state = ("good" if check else "complete") + ending
         except Damaged as damage:
             state, is_any_damaged = f"damaged: {damage}", True
         rows.append((str(each), saved, size, state))

@@ -43,7 +43,7 @@ def _dispatch(arguments: argparse.Namespace) -> int:
 
         return list_strategies()
     if arguments.command == "conformance":
-        from kubetrain.cli.conformance import check_conformance
+        from kubetrain.cli.strategies import check_conformance
 
         return check_conformance(
             arguments.strategy, arguments.replicas, arguments.devices, arguments.accelerator, arguments.modules

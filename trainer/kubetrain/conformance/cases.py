@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from kubetrain.conformance.plain_loop import train_plainly
-from kubetrain.conformance.tasks import Adversaries, Classifier, Observed, OddParameters, OnlyCompiled, Tokens
+from kubetrain.conformance.tasks import Adversaries, Classifier, Observed, OddParameters, Tokens
 from kubetrain.training.task import Task
 from kubetrain.training.trainer import Trainer
 
@@ -80,18 +80,12 @@ def _in_half(precision: str, amp: str, subject: Subject) -> float:
         if loss_scale := trainer.strategy.precision.loss_scale:
             loss_scale.value = 2.0**10  # Low enough that no iteration overflows and is skipped.
         differences.append(largest_difference(outcome_of(trainer), _plain(Classifier, None, clip)))
-        seen = cast(Observed, trainer.task).seen
-        if trainer.strategy.world.any(any(result is not half for _, result in seen)):
+        seen = set().union(*trainer.strategy.world.gather(cast(Observed, trainer.task).seen))
+        if any(result is not half for _, result in seen):
             raise Mismatch(f"a linear layer did not compute in {precision}")
-        if trainer.strategy.world.any(amp == "apex" and any(weight is not half for weight, _ in seen)):
+        if amp == "apex" and any(weight is not half for weight, _ in seen):
             raise Mismatch(f"a linear layer's weights were not in {precision}")
     return max(differences)
-
-
-def _compiled(subject: Subject, precision: str = "fp32") -> float:
-    """Whole batches on each device, as every further shape would be compiled anew."""
-    found = outcome_of(subject.trainer(OnlyCompiled, compile=True, micro_batch_size=None, precision=precision))
-    return largest_difference(found, _plain(Classifier))
 
 
 def _changed_while_unsharded(subject: Subject) -> float:
@@ -145,7 +139,3 @@ CASES = [
         for amp in ("native", "apex")
     ),
 ]
-
-COMPILE = Case("compile", _compiled)
-"""Not among the others, because it needs a compiler and takes longer than all of them."""
-COMPILE_IN_BF16 = Case("compile in bf16", partial(_compiled, precision="bf16"), BF16)

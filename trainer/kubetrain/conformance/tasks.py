@@ -76,20 +76,6 @@ class Observed(Classifier):
         self.seen.add((layer.weight.dtype, output.dtype))
 
 
-class _CompiledOrNaN(nn.Tanh):
-    def forward(self, hidden: Tensor) -> Tensor:
-        return hidden.tanh() if torch.compiler.is_compiling() or not self.training else hidden * torch.nan
-
-
-class OnlyCompiled(Classifier):
-    """It trains as a Classifier does if its blocks are compiled, and otherwise not at all."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        for block in self.blocks:
-            cast(nn.Sequential, block)[1] = _CompiledOrNaN()
-
-
 class Tokens(Classifier):
     """Sequences of unequal length, and some micro-batches with no token at all."""
 

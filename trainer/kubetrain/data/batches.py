@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset,
 from kubetrain.api.enums import AutoRestartBatchKeys
 from kubetrain.api.errors import MisconfigurationException
 from kubetrain.data.loader_workers import LoaderWorkers
-from kubetrain.data.order import Draw, IndexOrder, Order, Position, UserOrder
+from kubetrain.data.order import Draw, IndexOrder, Position, UserOrder
 from kubetrain.data.seeds import derive, seed_host
 from kubetrain.data.streams import StreamOrder
 from kubetrain.data.transfer import is_plain_tensor, transfer
@@ -173,7 +173,9 @@ def gather(dataset: Any, indices: Tensor) -> Any:
     return gather(dataset.dataset, torch.where(chosen < 0, chosen + len(dataset.dataset), chosen))
 
 
-def _order_of(name: str, dataset: Any, seed: int, shuffle: bool, user_order: UserOrder | None) -> Order:
+def _order_of(
+    name: str, dataset: Any, seed: int, shuffle: bool, user_order: UserOrder | None
+) -> IndexOrder | StreamOrder:
     if isinstance(dataset, DataLoader):
         raise MisconfigurationException(
             f"{name} returned a DataLoader. Return its dataset: the trainer does the batching, shuffling and sharding."

@@ -1,7 +1,7 @@
 """The order of a dataset's samples: it depends on the seed and the epoch, and on nothing else."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy
 import torch
@@ -41,14 +41,6 @@ class Draw(NamedTuple):
     end: Position
 
 
-class Order(Protocol):
-    @property
-    def epoch_size(self) -> int | None: ...
-
-    def epoch_from(self, position: Position, batch_size: int) -> Iterator[Draw]:
-        """The rest of the position's epoch."""
-
-
 class IndexOrder:
     def __init__(self, size: int, seed: int, shuffle: bool, user_order: UserOrder | None = None) -> None:
         self._size, self._seed, self._shuffle, self._user_order = size, seed, shuffle, user_order
@@ -69,9 +61,8 @@ class IndexOrder:
         """Gives the epoch's indices from one place to another."""
         chosen = self._chosen_by_user(epoch)
         if chosen is None:
-            return (
-                Permutation(self._size, derive(self._seed, "order", epoch)).between if self._shuffle else torch.arange
-            )
+            seed = derive(self._seed, "order", epoch)
+            return Permutation(self._size, seed).between if self._shuffle else torch.arange
         if len(chosen) != self.epoch_size:
             raise MisconfigurationException(
                 f"order_samples() gave {self.epoch_size} indices for epoch 0 but {len(chosen)} for epoch {epoch}. "

@@ -159,13 +159,13 @@ def unfinished_nccl_collectives() -> list[str] | None:
 
 def only_copies_on_loading(model: nn.Module) -> bool:
     """Whether `load_state_dict` is known to run nothing but torch's own code."""
-    if not is_tested or type(model).load_state_dict is not nn.Module.load_state_dict:
+    if not is_tested:
         return False
-    hooks = [
-        getattr(hook, "hook", hook) for each in model.modules() for hook in each._load_state_dict_pre_hooks.values()
-    ]
-    loaders = [type(each)._load_from_state_dict for each in model.modules()]
-    return all((getattr(each, "__module__", None) or "").startswith("torch.") for each in (*hooks, *loaders))
+    code: list[Any] = [model.load_state_dict]
+    for each in model.modules():
+        hooks = [*each._load_state_dict_pre_hooks.values(), *each._load_state_dict_post_hooks.values()]
+        code += [each._load_from_state_dict, each.set_extra_state, *(getattr(hook, "hook", hook) for hook in hooks)]
+    return all((getattr(each, "__module__", None) or "").startswith("torch.") for each in code)
 
 
 def end_workers(loader: DataLoader[Any]) -> None:

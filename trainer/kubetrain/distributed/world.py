@@ -116,9 +116,6 @@ class World:
         own = comparable(digest)
         return self.sum(own) == [self.size * each for each in own]
 
-    def any(self, flag: bool) -> bool:
-        return self.sum([flag])[0] > 0
-
     def gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank."""
         values = [value] * self.size

@@ -124,20 +124,13 @@ class Table(Extension):
         if header != self._header or self._rows == _ROWS_BETWEEN_HEADERS:
             self._header, self._rows = header, 0
             self._print(header)
-        self._print(
-            [
-                str(trainer.iteration),
-                str(trainer.epoch),
-                *(f"{latest[name]:.5g}" if name in latest else "-" for name in names),
-            ]
-        )
+        values = [f"{latest[name]:.5g}" if name in latest else "-" for name in names]
+        self._print([str(trainer.iteration), str(trainer.epoch), *values])
         self._rows += 1
 
     def _print(self, cells: list[str]) -> None:
-        print(
-            "  ".join(cell.rjust(max(len(name), 10)) for cell, name in zip(cells, self._header, strict=True)),
-            flush=True,
-        )
+        padded = (cell.rjust(max(len(name), 10)) for cell, name in zip(cells, self._header, strict=True))
+        print(*padded, sep="  ", flush=True)
 
 
 def _is_in_notebook() -> bool:

@@ -57,12 +57,8 @@ class Log(Extension):
 
     def __call__(self, trainer: Trainer) -> None:
         if self._trainer:
-            iteration = trainer.iteration
-            place: dict[str, Any] = {
-                "iteration": iteration,
-                "epoch": trainer.epoch,
-                "elapsed": round(trainer.elapsed, 3),
-            }
+            iteration, elapsed = trainer.iteration, round(trainer.elapsed, 3)
+            place: dict[str, Any] = {"iteration": iteration, "epoch": trainer.epoch, "elapsed": elapsed}
             if self._notes:
                 place["notes"], self._notes = list(self._notes), ()
             self._recent.append(row := (place, trainer.observation))
@@ -78,14 +74,13 @@ class Log(Extension):
         """
         if trainer := self._trainer:
             self._write(before=trainer.iteration)
-            recent = self._recent
-            while len(recent) > 3 and (
-                recent[0][0]["iteration"] < trainer.progress.saved_at
-                or (
-                    self._is_written_through and recent[2][0]["elapsed"] < recent[-2][0]["elapsed"] - 2 * _FLUSH_SECONDS
-                )
-            ):
-                recent.popleft()
+            while len(self._recent) > 3 and self._is_oldest_safe(trainer.progress.saved_at):
+                self._recent.popleft()
+
+    def _is_oldest_safe(self, saved_at: int) -> bool:
+        oldest, third, last_written = (self._recent[index][0] for index in (0, 2, -2))
+        is_on_disk = self._is_written_through and third["elapsed"] < last_written["elapsed"] - 2 * _FLUSH_SECONDS
+        return bool(oldest["iteration"] < saved_at or is_on_disk)
 
     def finalize(self, trainer: Trainer) -> None:
         if self._path:

@@ -68,13 +68,10 @@ def _draw(panels: dict[str, Curves], file: Path) -> None:
     for number, (title, curves) in enumerate(panels.items(), start=1):
         axes = figure.add_subplot(rows, columns, number, xlabel="iteration")
         axes.set_title(title, parse_math=False)
-        lines = [
-            axes.plot(
-                list(points), list(points.values()), linewidth=1, marker="o" if len(points) < 50 else "", markersize=3
-            )[0]
-            for points in curves.values()
-        ]
-        for text in axes.legend(lines, list(curves)).get_texts():
+        for points in curves.values():
+            marker = "o" if len(points) < 50 else ""
+            axes.plot(list(points), list(points.values()), linewidth=1, marker=marker, markersize=3)
+        for text in axes.legend(axes.get_lines(), list(curves)).get_texts():
             text.set_parse_math(False)
         axes.grid(alpha=0.3)
     figure.savefig(file, format="png")

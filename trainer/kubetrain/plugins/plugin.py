@@ -1,8 +1,8 @@
 """The hooks by which strategies, precisions and users take part in training."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from torch import nn
@@ -33,20 +33,17 @@ class Plugin(ABC):
     def post_optimizer_step(self, optimizer: Optimizer, optimizer_idx: int) -> None:  # noqa: B027
         """Called after the optimizer's step."""
 
-    @contextmanager
-    def train_step_context(self) -> Iterator[None]:
+    def train_step_context(self) -> AbstractContextManager[Any]:
         """Entered around the forward pass of each training micro-batch."""
-        yield
+        return nullcontext()
 
-    @contextmanager
-    def val_step_context(self) -> Iterator[None]:
+    def val_step_context(self) -> AbstractContextManager[Any]:
         """Entered around the forward pass of each validation micro-batch."""
-        yield
+        return nullcontext()
 
-    @contextmanager
-    def test_step_context(self) -> Iterator[None]:
+    def test_step_context(self) -> AbstractContextManager[Any]:
         """Entered around the forward pass of each test micro-batch."""
-        yield
+        return nullcontext()
 
 
 def hooks_named(name: str, plugins: Sequence[Plugin]) -> list[Any]:

@@ -55,10 +55,8 @@ class Autocast(Precision):
         self.dtype, self.device_type = dtype, device_type
         self.loss_scale = LossScale() if dtype is torch.float16 else None
 
-    @contextlib.contextmanager
-    def train_step_context(self) -> Iterator[None]:
-        with torch.autocast(self.device_type, self.dtype):
-            yield
+    def train_step_context(self) -> contextlib.AbstractContextManager[Any]:
+        return torch.autocast(self.device_type, self.dtype)
 
     val_step_context = test_step_context = train_step_context
 

@@ -46,11 +46,6 @@ class Counts(NamedTuple):
     elapsed: float = 0.0
 
 
-class Saved(NamedTuple):
-    iteration: int = 0
-    location: str | None = None
-
-
 @dataclass
 class Meter:
     """What this worker has measured or been told. None of it is saved."""
@@ -74,7 +69,7 @@ class Meter:
 
 
 @dataclass
-class Progress:
+class RunProgress:
     position: Position = field(default_factory=Position)
     total: int | None = None
     counts: Counts = field(default_factory=Counts)
@@ -95,8 +90,10 @@ class Progress:
     """Every setting that a resume has changed."""
     notes: tuple[str, ...] = ()
     """Those that this resume has changed."""
-    saved: Saved = field(default_factory=Saved)
-    """The last good checkpoint."""
+    checkpoint: str | None = None
+    """The location of the last good one."""
+    saved_at: int = 0
+    """Its iteration."""
     meter: Meter = field(default_factory=Meter)
 
     @property
@@ -106,10 +103,6 @@ class Progress:
     @property
     def loss_weight(self) -> float:
         return self.counts.weight
-
-    @property
-    def saved_at(self) -> int:
-        return self.saved.iteration
 
     @property
     def latest(self) -> Observation:

@@ -15,7 +15,7 @@ from kubetrain.distributed.world import World
 from kubetrain.reporting import resident_bytes
 from kubetrain.session.link import AgentLink
 from kubetrain.session.output import Output
-from kubetrain.session.progress import Progress
+from kubetrain.session.progress import RunProgress
 
 _Reading = tuple[MetricInfo, list[str], float | None]
 
@@ -23,7 +23,7 @@ _Reading = tuple[MetricInfo, list[str], float | None]
 class Publisher(logging.Filter):
     """As a filter of the `kubetrain` logger, it remembers the last warnings for the status."""
 
-    def __init__(self, world: World, progress: Progress, name: str) -> None:
+    def __init__(self, world: World, progress: RunProgress, name: str) -> None:
         """`name` labels the metrics, outside a job."""
         super().__init__()
         self._world, self._progress, self._link = world, progress, AgentLink.current
@@ -53,7 +53,7 @@ class Publisher(logging.Filter):
                 metrics={name: f"{value:.6g}" for name, value in progress.headline.items()},
                 training_seconds=round(max(progress.counts.elapsed - progress.paused, 0), 3),
                 saving_seconds=round(progress.meter.pause_seconds, 3),
-                checkpoint=progress.saved.location,
+                checkpoint=progress.checkpoint,
                 warnings=self._warnings,
             )
         if self._link:

@@ -11,7 +11,7 @@ import json
 import os
 import shutil
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -26,7 +26,7 @@ from kubetrain.state.checkpoints import Checkpoints
 from kubetrain.state.lock import Holder, OutputLock
 from kubetrain.state.manifest import Damaged, Manifest, joined
 from kubetrain.state.plan import Holding, Mark, plan_restore
-from kubetrain.state.shards import Box, is_cut_in_boxes, is_distributed, own_shard
+from kubetrain.state.shards import Shard, is_cut_in_boxes, is_distributed, own_shard
 from kubetrain.state.status_file import utc_now
 from kubetrain.state.storage import chunks_of, open_storage
 from kubetrain.state.store import BOX_BYTES, Store, bytes_of
@@ -36,7 +36,7 @@ _FETCHED = "fetched"
 
 class Rescue:
     def __init__(self, folder: Path, world: World, shard: int, shards: int) -> None:
-        self._folder, self._world, self._shard, self._is_sharded = folder, world, shard, shards > 1
+        self._folder, self._world, self._shard, self._shards = folder, world, shard, shards
         self._own: dict[str, Manifest] = {}
         """This pod's stores by name, on its first rank."""
 
@@ -46,28 +46,21 @@ class Rescue:
         """Of a pod's workers that have the same to leave, only the first does."""
         # Rank 0 wins a tie, since an extension may keep more there, and that is what a checkpoint would hold.
         standing = iteration, extensions, int(self._world.rank == 0)
-        if any(each >= standing for each in self._standings()):
+        stores = [each.parent for each in self._folder.glob(f"{self._shard}-*/manifest.json")]
+        if any(tuple(map(int, each.name.split("-")[1:])) >= standing for each in stores):
             return
         store = _store(self._folder, "-".join(map(str, (self._shard, *standing))))
         try:
             Path(store.location).mkdir()
         except FileExistsError:
             return
-        whole_state = capture()
-        whole_state["rescue"] |= cursor
-        state, tensors = tree.split(whole_state)
-        if any(is_distributed(each) and not is_cut_in_boxes(each) for each in tensors.values()):
-            raise RuntimeError("a tensor is not cut in boxes, and could be saved only with the other ranks.")
-        # Apart, so that what differs from rank to rank does not keep a pod from using its own copy of the model.
-        files: dict[str, list[Any]] = {f"model-{self._shard}.bin": [], f"rest-{self._shard}.bin": []}
-        model, rest = files.values()
-        for key, tensor in tensors.items():
-            (model if is_distributed(tensor) or is_replicated(key, tensor) else rest).append(own_shard(key, tensor))
-        tilings, digests = zip(*(store.put(file, shards) for file, shards in files.items()), strict=True)
-        mark = Mark(iteration, extensions, _digest(whole_state, cursor) if self._is_sharded else 0)
-        survivor = {"mark": mark, "shard": self._shard, "rank": self._world.rank}
-        state["survivor"] = survivor | {"digests": dict(zip(files, digests, strict=True))}
-        store.commit(Manifest(iteration, utc_now(), state, joined(tilings)))
+        try:
+            self._write(store, Mark(iteration, extensions), cursor, capture())
+        except BaseException:
+            shutil.rmtree(store.location)
+            raise
+        for outdone in stores if self._shards == 1 else ():  # An older shard may yet be part of the only whole state.
+            shutil.rmtree(outdone, ignore_errors=True)
 
     def manifests(self, checkpoint: Manifest | None) -> list[Manifest]:
         """Of the stores that count, in any pod. All ranks must call this, and get the same."""
@@ -112,9 +105,24 @@ class Rescue:
         if self._world.local_rank == 0:
             shutil.rmtree(self._folder / _FETCHED, ignore_errors=True)
 
-    def _standings(self) -> Iterator[tuple[int, ...]]:
-        for manifest in self._folder.glob(f"{self._shard}-*/manifest.json"):
-            yield tuple(map(int, manifest.parent.name.split("-")[1:]))
+    def _write(self, store: Store, mark: Mark, cursor: dict[str, Any], whole_state: dict[str, Any]) -> None:
+        whole_state["rescue"] |= cursor
+        state, tensors = tree.split(whole_state)
+        if any(is_distributed(each) and not is_cut_in_boxes(each) for each in tensors.values()):
+            raise RuntimeError("a tensor is not cut in boxes, and could be saved only with the other ranks.")
+        # Apart, so that what differs from rank to rank does not keep a pod from using its own copy of the model.
+        files: dict[str, list[Shard]] = {f"model-{self._shard}.bin": [], f"rest-{self._shard}.bin": []}
+        model, rest = files.values()
+        for key, tensor in tensors.items():
+            (model if is_distributed(tensor) or is_replicated(key, tensor) else rest).append(own_shard(key, tensor))
+        # The pod's other shards are being written too, and the kubelet evicts a pod well before its disk is full.
+        if 2 * self._shards * sum(each.values.nbytes for each in model + rest) > shutil.disk_usage(self._folder).free:
+            raise OSError(f"the pod's state would take more than half of the room that is left in {self._folder}.")
+        tilings, digests = zip(*(store.put(file, shards) for file, shards in files.items()), strict=True)
+        mark = mark._replace(digest=_digest(whole_state, cursor)) if self._shards > 1 else mark
+        state["survivor"] = {"mark": mark, "shard": self._shard, "rank": self._world.rank}
+        state["survivor"]["digests"] = dict(zip(files, digests, strict=True))
+        store.commit(Manifest(mark.iteration, utc_now(), state, joined(tilings)))
 
     def _transfer(self, path: Path, size: int, sender: int, receiver: int) -> None:
         """Both go on to the end, whatever their disks do. A file that has suffered then fails its checksums."""
@@ -144,22 +152,21 @@ def save_as_checkpoint(folder: Path, output: str, holder: Holder, keep: int) -> 
     checkpoints = Checkpoints(storage := open_storage(output))
     stores = _stores_in(folder, _newest(checkpoints))
     names = _chosen({name: each.state["survivor"] for name, each in stores.items()})
-    holdings = [holding_of(stores[name]) for name in names]
-    if (plan := plan_restore(holdings, {})) is None:
+    if (plan := plan_restore([holding_of(stores[name]) for name in names], {})) is None:
         return None
-    first = next(stores[name] for name, each in zip(names, holdings, strict=True) if each.mark == plan.mark)
-    plan = plan_restore(holdings, {key: Box.of_whole(each.shape) for key, each in first.tensors.items()}) or plan
-    sources = {read.file: names[read.holding] for reads in plan.reads.values() for read in reads}
+    # Of the other shards' stores, only the model's files are of use.
+    first, *others = [name for name in names if holding_of(stores[name]).mark == plan.mark]
+    sources = {file: name for name in others for file in stores[name].files if file.startswith("model-")}
     listed = [
-        {key: each for key, each in stores[name].tensors.items() if not each.boxes or each.boxes[0][0] in sources}
-        for name in {*sources.values()}
+        {key: each for key, each in stores[name].tensors.items() if each.boxes and each.boxes[0][0] == file}
+        for file, name in sources.items()
     ]
-    state = {name: value for name, value in first.state.items() if name != "survivor"}
-    manifest, target = replace(first, state=state, tensors=joined(listed)), checkpoints.at(first.iteration)
+    sources |= dict.fromkeys(stores[first].files, first)
+    manifest = replace(stores[first], tensors=joined([stores[first].tensors, *listed]))
+    del manifest.state["survivor"]
+    target, marker = checkpoints.at(manifest.iteration), f".saving-{holder.job}-{holder.generation}"
     try:
-        storage.write(
-            f"{target.folder}/.saving-{holder.job}-{holder.generation}", [b"%d" % os.getpid()], must_be_new=True
-        )
+        storage.write(f"{target.folder}/{marker}", [b"%d" % os.getpid()], must_be_new=True)
     except FileExistsError:
         return None
     (lock := OutputLock(storage, holder)).take()
@@ -215,10 +222,8 @@ def _digest(state: dict[str, Any], cursor: dict[str, Any]) -> int:
     """
     name = state.get("cut_short")
     notes, tensors = tree.split([state["run"]["counts"], cursor, name, name and state["extensions"].get(name)])
-    plain = [
-        zlib.crc32(bytes_of(each.detach())) for each in tensors.values() if not is_distributed(each) and each.numel()
-    ]
-    return zlib.crc32(json.dumps([notes, plain]).encode())
+    plain = (each.detach() for each in tensors.values() if not is_distributed(each) and each.numel())
+    return zlib.crc32(json.dumps([notes, [zlib.crc32(bytes_of(each)) for each in plain]]).encode())
 
 
 def _newest(checkpoints: Checkpoints) -> Manifest | None:

@@ -21,7 +21,7 @@ from kubetrain.api.link import pulse
 from kubetrain.distributed.world import World
 from kubetrain.session.link import AgentLink
 from kubetrain.session.output import Output
-from kubetrain.session.progress import Progress, Saved
+from kubetrain.session.progress import RunProgress
 from kubetrain.state import tree
 from kubetrain.state.manifest import Manifest, joined
 from kubetrain.state.plan import Holding, Mark, plan_restore
@@ -70,7 +70,7 @@ def own_share(whole_state: dict[str, Any], world: World) -> tuple[dict[str, Any]
 
 class Saver:
     def __init__(
-        self, output: Output, world: World, progress: Progress, capture: Callable[[], dict[str, Any]], keep: int
+        self, output: Output, world: World, progress: RunProgress, capture: Callable[[], dict[str, Any]], keep: int
     ) -> None:
         self._output, self._world, self._progress, self._capture, self._keep = output, world, progress, capture, keep
         self._buffer = StagingBuffer(world.device)
@@ -144,7 +144,7 @@ class Saver:
 
         def write() -> None:
             self._write(world, iteration, state, shards)
-            progress.saved = Saved(iteration, self._output.checkpoints.at(iteration).location)
+            progress.saved_at, progress.checkpoint = iteration, self._output.checkpoints.at(iteration).location
             meter.saves, meter.safe_at, meter.last_save_seconds = meter.saves + 1, taken_at, time.monotonic() - started
 
         return write

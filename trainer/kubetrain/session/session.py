@@ -7,6 +7,8 @@ finds the state whole but for what the client can rewind. Ranks stop and save on
 
 import contextlib
 import logging
+import signal
+import threading
 import time
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
@@ -21,15 +23,58 @@ from kubetrain.distributed.world import World, abort_device_collectives
 from kubetrain.reporting import Observation, destination
 from kubetrain.session.link import AgentLink
 from kubetrain.session.output import Output
-from kubetrain.session.progress import Progress, Saved
+from kubetrain.session.progress import RunProgress
 from kubetrain.session.publishing import Publisher
 from kubetrain.session.rescue import Rescue
 from kubetrain.session.restoring import Found, Restorer, TargetsFor
 from kubetrain.session.saving import Saver
-from kubetrain.session.stop import Stop
 from kubetrain.state import tree
 
 log = logging.getLogger("kubetrain")
+
+
+class CutShort(BaseException):
+    """Leaves a long evaluation on all ranks at once, after a signal. `except Exception` does not catch it."""
+
+
+class Stop:
+    """A wish to stop, from `trainer.stop()` or a signal, on its way from one rank to the vote of all."""
+
+    def __init__(self) -> None:
+        self.requested = False
+        """Whether `trainer.stop()` was called on this rank."""
+        self.signalled = False
+        """Whether a signal has reached this rank."""
+        self.was_signalled = False
+        """The same, and still set after the run."""
+        self.ends = False
+        """Whether the last vote found a request on any rank."""
+        self.interrupts = False
+        """Whether the last vote found a signal on any rank: the run is to be saved, and to go on later."""
+        self.by_keyboard = False
+
+    @contextlib.contextmanager
+    def listening(self, *, to_keyboard: bool) -> Iterator[None]:
+        """A first Ctrl-C can also wait for the iteration's end, so that it is saved. A second does not wait."""
+        self.signalled = self.interrupts = self.by_keyboard = False
+        numbers = [signal.SIGTERM]
+        if to_keyboard and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+            numbers.append(signal.SIGINT)
+        is_main_thread = threading.current_thread() is threading.main_thread()
+        previous = {number: signal.signal(number, self._on_signal) for number in numbers if is_main_thread}
+        try:
+            yield
+        finally:
+            self.signalled = False
+            for number, handler in previous.items():
+                signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+    def _on_signal(self, number: int, frame: Any) -> None:
+        if number == signal.SIGINT:
+            if self.by_keyboard:
+                raise KeyboardInterrupt
+            self.by_keyboard = True
+        self.signalled = self.was_signalled = True
 
 
 class Client(Protocol):
@@ -46,16 +91,16 @@ class Client(Protocol):
 
 
 class Session:
-    def __init__(self, client: Client, world: World, progress: Progress, stop: Stop, name: str) -> None:
+    def __init__(self, client: Client, world: World, progress: RunProgress, stop: Stop, name: str) -> None:
         self._client, self._world, self._stop, self._link = client, world, stop, AgentLink.current
         self.progress, self.publisher = progress, Publisher(world, progress, name)
         self.output: Output | None = None
+        self.rescue: Rescue | None = None
         self.wants_save = False
         """On this rank. The next vote makes it due on all."""
         self.is_whole = False
         self._is_save_due = False
         self._saver: Saver | None = None
-        self._rescue: Rescue | None = None
         self._last_observation: Observation | None = None
         """That of the last whole iteration, while another is under way."""
         self._clock_start = self._elapsed = 0.0
@@ -77,10 +122,6 @@ class Session:
                 self._link.send_signalled()
 
     @property
-    def can_rescue(self) -> bool:
-        return self._rescue is not None
-
-    @property
     def is_stopping(self) -> bool:
         return self._stop.ends or self._stop.interrupts
 
@@ -96,17 +137,17 @@ class Session:
     def allow_rescue(self, shard: int, shards: int) -> None:
         """This rank holds that one of so many different parts of the state."""
         if self._link and self._link.rescue_folder:
-            self._rescue = Rescue(self._link.rescue_folder, self._world, shard, shards)
+            self.rescue = Rescue(self._link.rescue_folder, self._world, shard, shards)
 
     def restore(self, targets_for: TargetsFor) -> Found | None:
         """Read the newest whole state into the client's tensors, and take up its progress. None if there is none."""
         progress, checkpoints = self.progress, self.output.checkpoints if self.output else None
-        restorer = Restorer(self._world, checkpoints, self._rescue)
+        restorer = Restorer(self._world, checkpoints, self.rescue)
         found = restorer.restore(targets_for)
         if self._saver and checkpoints:
             self._saver.damaged = restorer.damaged
             if newest := restorer.checkpoint:
-                progress.saved = Saved(newest.iteration, checkpoints.at(newest.iteration).location)
+                progress.saved_at, progress.checkpoint = newest.iteration, checkpoints.at(newest.iteration).location
         if found:
             state = found.manifest.state
             progress.load_state_dict(tree.join(state["run"], {}))
@@ -140,8 +181,8 @@ class Session:
             self._last_observation = progress.observation
             destination.values = progress.observation = Observation()
             yield batch
-            if is_first and self._rescue:
-                self._rescue.keep_only(None)  # Now that the run has moved on, they would pass for a rescue and be none.
+            if is_first and self.rescue:
+                self.rescue.keep_only(None)  # Now that the run has moved on, they would pass for a rescue and be none.
             if self._saver and (is_first or self._is_save_due or self._saver.pending):
                 is_due, self._is_save_due = self._is_save_due, False
                 self._saver.after_iteration(is_due=is_due, is_first=is_first)
@@ -179,12 +220,12 @@ class Session:
         progress = self.progress
         if self._saver:
             self._saver.wait()
-            if progress.saved.location is None or progress.saved_at != progress.position.iteration or progress.stopped:
+            if progress.checkpoint is None or progress.saved_at != progress.position.iteration or progress.stopped:
                 self._saver.save_and_wait()
         elif not self._stop.was_signalled:  # Another pod is going, and this one stays.
             self._hand_on()
         if self._world.rank == 0:
-            saved = f" Saved {progress.saved.location}." if self._saver else " There is no output to save to."
+            saved = f" Saved {progress.checkpoint}." if self._saver else " There is no output to save to."
             log.info(f"Stopped by a signal after iteration {progress.position.iteration}.{saved}")
 
     def fail(self, error: BaseException) -> None:
@@ -202,7 +243,7 @@ class Session:
         return self._client.capture() | {"run": self.progress.state_dict()}
 
     def _hand_on(self) -> None:
-        if not (self._rescue and self.is_whole):
+        if not (self.rescue and self.is_whole):
             return
         pulse.enter(Stage.SLOW)
         progress, stop, abandoned = self.progress, self._stop, self._last_observation
@@ -219,6 +260,6 @@ class Session:
         try:
             if self._world.device.type == "cuda":
                 abort_device_collectives()  # The copy to the host would queue behind one that can never end.
-            self._rescue.hand_on(iteration, *self._client.rewind(), lambda: self._capture() | {"rescue": about})
+            self.rescue.hand_on(iteration, *self._client.rewind(), lambda: self._capture() | {"rescue": about})
         except Exception as error:
             log.warning(f"Rank {self._world.rank} could not hand on its state: {type(error).__name__}: {error}")

@@ -47,11 +47,8 @@ def plan_restore(holdings: Sequence[Holding], wanted: Mapping[str, Box]) -> Plan
     cover = functools.cache(_cover)
     for mark in sorted({each.mark for each in holdings}, reverse=True):
         numbers = [number for number, each in enumerate(holdings) if each.mark == mark]
-        sources = {
-            key: tuple((number, holdings[number].tensors.get(key)) for number in numbers)
-            for key in holdings[numbers[0]].tensors
-        }
         first = holdings[numbers[0]].tensors
+        sources = {key: tuple((number, holdings[number].tensors.get(key)) for number in numbers) for key in first}
         if all(cover(Box.of_whole(first[key].shape), sources[key]) is not None for key in first):
             return Plan(mark, {key: cover(box, sources[key]) or [] for key, box in wanted.items()})
     return None

@@ -69,7 +69,7 @@ def chunks_of(path: Path) -> Iterator[bytes]:
             yield chunk
 
 
-class Folder(Storage):
+class DiskStorage(Storage):
     def __init__(self, location: str, root: Path) -> None:
         super().__init__(location)
         self._root = root.expanduser().absolute()
@@ -140,7 +140,7 @@ def _sync(path: Path) -> None:
 
 def open_storage(location: str) -> Storage:
     if not is_in_object_store(location):
-        return Folder(location, Path(resolve(location)))
+        return DiskStorage(location, Path(resolve(location)))
     from kubetrain.state.object_store import ObjectStore  # fsspec stays off the start-up path of other jobs.
 
     try:

@@ -4,6 +4,7 @@ A store exists once its manifest does, and that is written last. No byte is used
 """
 
 import functools
+import gzip
 import hashlib
 import json
 import math
@@ -22,7 +23,7 @@ from kubetrain.api.errors import MisconfigurationException
 from kubetrain.api.link import pulse
 from kubetrain.state.manifest import CRC_BYTES, Damaged, Manifest, Record, Tiling, record_order, record_seed
 from kubetrain.state.plan import Holding, Mark, Read, plan_restore
-from kubetrain.state.shards import Box, Shard
+from kubetrain.state.shards import Box, Shard, own_shard
 from kubetrain.state.storage import Bytes, Storage
 
 FORMAT = 2
@@ -85,13 +86,9 @@ class Store:
                 )
             if document["format"] == 1:
                 return Manifest.from_format_1(document)
-            data = self._bytes(file := document["index"].replace("/", ""))
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
-            raise _unreadable(file, error) from error
-        try:
-            return Manifest.from_index(data)
-        except (ValueError, KeyError, TypeError, AttributeError, OSError, EOFError, zlib.error) as error:
-            raise _unreadable(file, error) from error
+            return Manifest.from_index(self._bytes(file := document["index"].replace("/", "")))
+        except (ValueError, KeyError, TypeError, AttributeError, EOFError, gzip.BadGzipFile, zlib.error) as error:
+            raise Damaged(f"{file} cannot be read ({type(error).__name__}: {error})") from error
 
     def read(self, manifest: Manifest, reads: Mapping[str, Sequence[Read]], targets: Mapping[str, Shard]) -> None:
         """Fill the targets, from those of the reads whose files the manifest lists."""
@@ -114,9 +111,7 @@ class Store:
         boxes = {key: Box.of_whole(each.shape) for key, each in tilings.items()}
         if (plan := plan_restore([Holding(Mark(manifest.iteration), manifest.tensors)], boxes)) is None:
             raise Damaged("its boxes do not cover its tensors")
-        self.read(
-            manifest, plan.reads, {key: Shard(key, tilings[key].shape, boxes[key], tensors[key]) for key in boxes}
-        )
+        self.read(manifest, plan.reads, {key: own_shard(key, each) for key, each in tensors.items()})
         return tensors
 
     def verify(self, manifest: Manifest) -> None:
@@ -170,7 +165,3 @@ def bytes_of(values: Tensor) -> memoryview:
     if not is_as_stored or values.is_conj() or values.is_neg():
         values = torch.empty(values.shape, dtype=values.dtype, device="cpu").copy_(values)
     return values.as_strided([values.numel()], [1]).view(torch.uint8).numpy().data
-
-
-def _unreadable(file: str, error: Exception) -> Damaged:
-    return Damaged(f"{file} cannot be read ({type(error).__name__}: {error})")

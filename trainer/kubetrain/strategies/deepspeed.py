@@ -18,11 +18,9 @@ from torch.optim import Optimizer
 from kubetrain.api.enums import DistributedType
 from kubetrain.distributed.vote import Verdict
 from kubetrain.strategies.deepspeed_state import EngineState
+from kubetrain.strategies.gradients import Usage, leaves_of, unused
 from kubetrain.strategies.registry import Registry
-from kubetrain.strategies.strategy import Forward, Gradients, Root, Strategy
-from kubetrain.strategies.usage import Usage, leaves_of, unused
-
-_ELEMENTWISE = ("SGD", "Adam", "AdamW", "Adamax", "NAdam", "RAdam", "RMSprop", "Adadelta", "FusedAdam", "FusedLion")
+from kubetrain.strategies.strategy import ELEMENTWISE, Forward, Gradients, Root, Strategy
 
 
 class DeepSpeedStrategy(Strategy):
@@ -52,10 +50,10 @@ class DeepSpeedStrategy(Strategy):
         super().bind(model, optimizers)
         if len(optimizers) != 1:
             raise self.refusal(f"needs exactly one optimizer, not {len(optimizers)}. Write ddp_sharded or fsdp.")
-        if not any(kind.__name__ in _ELEMENTWISE for kind in type(optimizers[0]).__mro__):
+        if not any(kind.__name__ in ELEMENTWISE for kind in type(optimizers[0]).__mro__):
             raise self.refusal(
                 f"cuts parameters into flat pieces, which would change what {type(optimizers[0]).__name__} computes. "
-                f"Use one of {', '.join(_ELEMENTWISE)}, or write ddp."
+                f"Use one of {', '.join(ELEMENTWISE)}, or write ddp."
             )
         self._groups = [list(group["params"]) for group in optimizers[0].param_groups]
         self._trainable = [each for group in self._groups for each in group if each.requires_grad]
@@ -82,7 +80,7 @@ class DeepSpeedStrategy(Strategy):
     def forward_backward(self, *args: Any, **kwargs: Any) -> Gradients:
         return super().forward_backward(*args, **kwargs)._replace(used=self._usage.take())
 
-    def accept(self, verdict: Verdict) -> bool:
+    def after_vote(self, verdict: Verdict) -> bool:
         self._unused = unused(self._trainable, verdict)
         return False
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from kubetrain.strategies.hooks import without_hooks_from
+from kubetrain.strategies.whole_weights import without_hooks_from
 
 
 class EngineState:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from kubetrain.api.errors import FieldError
+from kubetrain.data.seeds import host_generator_states
 from kubetrain.distributed.torch_internals import reset_method, tensor_tables, writes_to
 
 
@@ -17,7 +18,9 @@ def materialize(
     So the weights are those of an ordinary build, and no rank holds more than its shards, one block and the root.
     Unless it `draws`, they are left as NaN, for a restore to replace.
     """
+    generators = host_generator_states()
     _refuse_what_would_be_lost(model)
+    draws |= generators != host_generator_states()  # A reset has drawn for something that is not on the meta device.
     made: dict[Tensor, Tensor] = {}
     for module in _children_first(model):
         ties = []

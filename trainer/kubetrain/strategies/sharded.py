@@ -14,11 +14,11 @@ from kubetrain.distributed.torch_internals import is_batch_norm, reduce_unused_t
 from kubetrain.distributed.vote import Verdict
 from kubetrain.reporting import is_metric
 from kubetrain.strategies.blocks import find_blocks, forwards_replaced, recomputing
+from kubetrain.strategies.gradients import Usage, unused
 from kubetrain.strategies.half_gather import halved_layers, kept_in_fp32, widening
 from kubetrain.strategies.meta_init import materialize
 from kubetrain.strategies.registry import Registry
 from kubetrain.strategies.strategy import Forward, Gradients, Root, Strategy
-from kubetrain.strategies.usage import Usage, unused
 from kubetrain.strategies.whole_weights import whole_weights, whole_weights_on_first
 
 
@@ -52,8 +52,7 @@ class FullyShardedStrategy(Strategy):
         )
         registry.register("fsdp", cls, "Another name for ddp_fully_sharded")
 
-    @property
-    def topology(self) -> Topology:
+    def make_topology(self) -> Topology:
         return Topology(self.world.rank, {SHARD: self.world.size})
 
     def check(self) -> None:
@@ -70,14 +69,15 @@ class FullyShardedStrategy(Strategy):
         blocks = self._blocks = find_blocks(model, self.blocks)
         if self.activation_checkpointing and not blocks:
             raise self.refusal("found no block for activationCheckpointing. Name their classes in the option `blocks`.")
-        self._mesh, self._root = self.topology.device_mesh(self.world), Root(model)
+        self._mesh, self._root = self.make_topology().device_mesh(self.world), Root(model)
         self._root.kept_in_fp32 = nn.ParameterList()
         if self.meta_init:
             if not any(parameter.is_meta for parameter in model.parameters()):
                 raise self.refusal("cannot apply metaInit to a task that is built already. Pass the task's class.")
             materialize(model, blocks, self._shard_block, draws=bool(self.initial_tensors(model)))
         else:
-            self._place_metrics(model)
+            for metric in filter(is_metric, model.modules()):
+                metric.to(self.device)  # FSDP2 moves only parameters and buffers, and a metric's state is neither.
             self.share(self.initial_tensors(model))
             for block in blocks:
                 self._shard_block(block)
@@ -106,7 +106,7 @@ class FullyShardedStrategy(Strategy):
     def forward_backward(self, *args: Any, **kwargs: Any) -> Gradients:
         return super().forward_backward(*args, **kwargs)._replace(used=self._usage.take())
 
-    def accept(self, verdict: Verdict) -> bool:
+    def after_vote(self, verdict: Verdict) -> bool:
         # Ranks that call different blocks of one shape gather each other's weights, and nothing else would say so.
         if verdict.paths_differ:
             raise self.refusal(
@@ -139,11 +139,6 @@ class FullyShardedStrategy(Strategy):
         with whole_weights_on_first(root, device, self.world.rank) if only_first else whole_weights(root, device):
             self.world.confirm_device_collectives()  # The caller may write them to a file.
             yield
-
-    def _place_metrics(self, model: nn.Module) -> None:
-        """FSDP2 moves only parameters and buffers, and a metric's state is neither."""
-        for module in filter(is_metric, model.modules()):
-            module.to(self.device)
 
     def _training_forward(self, block: nn.Module) -> Callable[..., Any]:
         forward = self._forwards.get(block, block.forward)
@@ -217,7 +212,7 @@ class FullyShardedStrategy(Strategy):
             self._own_parameters.append([self._sharded[number] for number, _, _ in places])
 
             def watch_gathered(*_: Any, places: Any = places, position: int = position) -> None:
-                self.path = hash((self.path, position))
+                self.call_digest = hash((self.call_digest, position))
                 for number, module, name in places:
                     self._usage.watch(number, getattr(module, name))
 
@@ -229,14 +224,13 @@ class HybridShardedStrategy(FullyShardedStrategy):
     def register_strategies(cls, registry: Registry) -> None:
         registry.register("hsdp", cls, "ddp_fully_sharded inside each pod, replicated between pods")
 
-    @property
-    def topology(self) -> Topology:
+    def make_topology(self) -> Topology:
         world = self.world
         return Topology(world.rank, {REPLICATE: world.size // world.local_size, SHARD: world.local_size})
 
     @property
     def rescued_shard(self) -> tuple[int, int] | None:
-        topology = self.topology
+        topology = self.make_topology()
         return (topology.state_shard, topology.axes[SHARD]) if topology.axes[REPLICATE] > 1 else None
 
 

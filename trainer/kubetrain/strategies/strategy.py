@@ -24,6 +24,8 @@ from kubetrain.strategies.gradients import clip, gradients_of, norm_of, unscale_
 if TYPE_CHECKING:
     from kubetrain.strategies.registry import Registry
 
+ELEMENTWISE = ("SGD", "Adam", "AdamW", "Adamax", "NAdam", "RAdam", "RMSprop", "Adadelta", "FusedAdam", "FusedLion")
+"""The optimizers whose step treats each element by itself."""
 _BUCKET_BYTES = 2**28
 
 Forward = Callable[[], Tensor]
@@ -109,7 +111,7 @@ class Strategy(Plugin):
     model: nn.Module
     is_restored = False
     """Whether training starts from a stored state, which all ranks read alike, and from nothing else."""
-    path = 0
+    call_digest = 0
     """A digest of the calls so far that all ranks must make alike. Each vote compares it."""
 
     @classmethod
@@ -119,8 +121,7 @@ class Strategy(Plugin):
     def configure(self, name: str, world: World, precision: Precision, gradient_clip: GradientClip | None) -> None:
         self.name, self.world, self.precision, self.gradient_clip = name, world, precision, gradient_clip
 
-    @property
-    def topology(self) -> Topology:
+    def make_topology(self) -> Topology:
         return Topology(self.world.rank, {REPLICATE: self.world.size})
 
     @property
@@ -202,7 +203,7 @@ class Strategy(Plugin):
         clips_by_norm = self.gradient_clip and self.gradient_clip.algorithm != GradClipAlgorithmType.VALUE
         return Gradients(not_finite, self.gradient_norm(optimizer) if wants_norm or clips_by_norm else None)
 
-    def accept(self, verdict: Verdict) -> bool:
+    def after_vote(self, verdict: Verdict) -> bool:
         """Learn what the ranks have agreed on. Returns whether that has changed which gradients there are."""
         return False
 

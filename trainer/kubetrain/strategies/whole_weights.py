@@ -1,14 +1,15 @@
-"""Turns a model that FSDP has sharded into a plain one, for a while."""
+"""Turns a sharded model into a plain one, for a while."""
 
 import contextlib
+from collections import OrderedDict
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from kubetrain.distributed.torch_internals import HOOK_TABLES
 from kubetrain.plugins.stand_ins import stand_ins
-from kubetrain.strategies.hooks import without_hooks_from
 
 _SHARDERS = "torch.distributed.fsdp", "kubetrain.strategies"
 
@@ -51,3 +52,21 @@ def whole_weights_on_first(model: nn.Module, device: torch.device, rank: int) ->
 def _whole(sharded: Any, device: torch.device) -> Tensor:
     whole: Tensor = sharded.detach().to(device).full_tensor().clone()
     return whole
+
+
+@contextlib.contextmanager
+def without_hooks_from(model: nn.Module, *packages: str) -> Iterator[None]:
+    """The user's own hooks stay."""
+
+    def is_theirs(hook: Any) -> bool:
+        return (getattr(getattr(hook, "hook", hook), "__module__", None) or "").startswith(packages)
+
+    tables = [(module, name, getattr(module, name)) for module in model.modules() for name in HOOK_TABLES]
+    tables = [(module, name, hooks) for module, name, hooks in tables if any(map(is_theirs, hooks.values()))]
+    for module, name, hooks in tables:
+        setattr(module, name, OrderedDict((key, hook) for key, hook in hooks.items() if not is_theirs(hook)))
+    try:
+        yield
+    finally:
+        for module, name, hooks in tables:
+            setattr(module, name, hooks)

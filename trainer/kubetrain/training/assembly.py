@@ -12,10 +12,10 @@ from kubetrain.api.errors import FieldError, MisconfigurationException
 from kubetrain.data.batches import Batches, Layout
 from kubetrain.data.order import Position
 from kubetrain.data.seeds import derive, host_generator_states, seed_everything
-from kubetrain.plugins.plugin import Plugin
+from kubetrain.plugins.plugin import Plugin, is_ours
 from kubetrain.session.progress import Length
 from kubetrain.strategies.strategy import Strategy
-from kubetrain.training.initial_weights import load_model_file
+from kubetrain.training.initial_weights import WeightReads, load_model_file
 from kubetrain.training.schedules import Schedules, settings_of
 from kubetrain.training.settings import Settings
 from kubetrain.training.task import Loss, Objective, Task, check_objectives, check_task, defined
@@ -36,7 +36,8 @@ class Assembly:
         self.has_weights = False
         """Whether the task has, or is about to get, weights that `initFrom` must not replace."""
         self.can_start_empty = False
-        """Whether a restore may skip the first weights: no plugin saw them, and no draw came after theirs."""
+        """Whether a restore may skip the first weights: nothing has read them, and no draw came after theirs."""
+        self.is_half_restored = False
         self.is_connected = False
         self._is_prepared = False
         self._evaluation_batches: dict[str, Batches | None] = {}
@@ -88,7 +89,7 @@ class Assembly:
         if self.is_connected:
             return
         self.prepare()
-        has_own_plugins = len(self.plugins) > 2
+        has_own_plugins = not all(map(is_ours, self.plugins))
         self.strategy.is_restored = is_restored and not has_own_plugins
         seed_everything(self.settings.seed)
         model, optimizers, schedulers = self.strategy.connect(self.model) or (self.model, [], [])
@@ -96,8 +97,9 @@ class Assembly:
         if self.settings.init_from and not self.has_weights:
             load_model_file(self.task, self.strategy, self.settings.init_from)
         generators = host_generator_states()
-        self.objectives = self._make_objectives()
-        self.can_start_empty = generators == host_generator_states() and not has_own_plugins
+        with WeightReads() as reads:
+            self.objectives = self._make_objectives()
+        self.can_start_empty = generators == host_generator_states() and not (reads.any or has_own_plugins)
         optimizers = list(optimizers) or self.optimizers
         self.first_hyperparameters = [settings_of(optimizer) for optimizer in optimizers]
         schedulers = list(schedulers) or self._make_schedulers(optimizers, start)
@@ -114,6 +116,10 @@ class Assembly:
         self.strategy.bind(self.model, optimizers)
         self.is_connected = True
 
+    def check_whole(self) -> None:
+        if self.is_half_restored:
+            raise MisconfigurationException("A restore has failed midway through the weights. Build a new Trainer.")
+
     def trainable_flags(self) -> dict[str, bool]:
         return {name: parameter.requires_grad for name, parameter in self.task.named_parameters()}
 
@@ -125,18 +131,16 @@ class Assembly:
 
     def _batches(self, stage: str, batch_size: int, seed: int, shuffle: bool) -> Batches | None:
         self.prepare()
-        settings, world, topology = self.settings, self.strategy.world, self.strategy.topology
+        settings, world, topology = self.settings, self.strategy.world, self.strategy.make_topology()
         # The same seed on each rank and for each stage, so that a random split is the same split.
         seed_everything(settings.seed)
         dataset = getattr(self.task, f"{stage}_data")()
-        batches = None
+        batches, lanes = None, len(world.devices)
         if dataset is not None:
             batches = Batches(
                 f"{stage}_data()",
                 dataset,
-                Layout(
-                    batch_size, settings.micro_batch_size, topology.data_rank, topology.data_size, len(world.devices)
-                ),
+                Layout(batch_size, settings.micro_batch_size, topology.data_rank, topology.data_size, lanes),
                 seed=seed,
                 shuffle=shuffle,
                 user_order=defined(self.task, "order_samples") if stage == "train" else None,

@@ -40,7 +40,7 @@ class BufferCopy:
         """
         self._copy_of_large = torch_internals.lazy_copy if shares_memory else lambda each: each.detach().clone()
         self._buffers = saved_buffer_places(model)
-        self._places = self._buffers + [
+        self.places = self._buffers + [
             (each, name) for each in model.modules() if is_metric(each) for name in vars(each).get("_defaults", ())
         ]
         self._copies: dict[_Place, Any] = {}
@@ -49,16 +49,12 @@ class BufferCopy:
         self._unshared: list[_Place] = []
         """The large buffers that no rank had changed at the last `share`. The same on all ranks."""
 
-    def __bool__(self) -> bool:
-        """Whether the model has anything to copy."""
-        return bool(self._places)
-
     def take(self) -> None:
         if self._constants is None:
             self._unshared = [place for place in self._buffers if _is_worth_watching(getattr(*place))]
             self._constants = {place: self._copy_of_large(getattr(*place)) for place in self._unshared}
         self._notice_changes()
-        values = {place: getattr(*place) for place in self._places if place not in self._constants}
+        values = {place: getattr(*place) for place in self.places if place not in self._constants}
         self._copies = {
             place: each.detach().clone() if isinstance(each, Tensor) else list(each) for place, each in values.items()
         }

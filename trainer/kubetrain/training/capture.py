@@ -37,32 +37,28 @@ def state_of(parts: Assembly, extensions: ExtensionList) -> dict[str, Any]:
     }
 
 
-class Destination:
+class Loader:
     """Where this rank's part of a stored state goes: into the parameters themselves, and into tensors like them."""
 
-    def __init__(self, parts: Assembly, manifest: Manifest) -> None:
-        self._parts, own = parts, parts.task.state_dict(keep_vars=True)
-        parameters = dict(parts.task.named_parameters(remove_duplicate=False))
+    def __init__(self, parts: Assembly, manifest: Manifest, of_others: Collection[str], *, in_place: bool) -> None:
+        """`of_others` are the names that only other ranks have, which are not read."""
+        self._parts, parameters = parts, dict(parts.task.named_parameters(remove_duplicate=False))
         if len(manifest.state["optimizers"]) != len(parts.optimizers):
             raise _other_parameters()
-        # What only other ranks have is not read.
-        weights = {name: node for name, node in manifest.state["weights"].items() if name in own}
+        weights = {name: node for name, node in manifest.state["weights"].items() if name not in of_others}
         optimizers = [
-            each | {"state": {name: slots for name, slots in each["state"].items() if name in parameters}}
+            each | {"state": {name: slots for name, slots in each["state"].items() if name not in of_others}}
             for each in manifest.state["optimizers"]
         ]
         self._state: dict[str, Any] = manifest.state | {"weights": weights, "optimizers": optimizers}
-        nodes = [
-            (name, node) for each in optimizers for name, slots in each["state"].items() for node in slots.values()
-        ]
-        self._like = {
-            key: parameters.get(name) for name, node in (*weights.items(), *nodes) if (key := tree.key_of(node))
-        }
+        by_name = [pair for each in optimizers for pair in each["state"].items()]
+        nodes = [*weights.items(), *((name, node) for name, slots in by_name for node in slots.values())]
+        self._like = {key: parameters.get(name) for name, node in nodes if (key := tree.key_of(node))}
         self._places = dict(tree.references([self._state["extensions"], self._state["plugins"]]))
         sharded = {tuple(each.shape): each for each in parameters.values() if is_distributed(each)}
         for key in [key for key, place in self._places.items() if place == tree.SHARDED]:
             self._like.setdefault(key, sharded.get(manifest.tensors[key].shape))
-        self.tensors = self._parameters_to_fill(manifest)
+        self._of_others, self.tensors = of_others, self._parameters_to_fill(manifest) if in_place else {}
         for key, place in tree.references(self._state):
             if key not in self.tensors:
                 self.tensors[key] = self._empty(key, manifest, place)
@@ -79,7 +75,7 @@ class Destination:
             parameter.requires_grad_(state["requires_grad"].get(name, parts.first_trainable_flags.get(name, True)))
         for index, (optimizer, saved) in enumerate(zip(parts.optimizers, state["optimizers"], strict=True)):
             if f"optimizer {index}" not in changed:  # Another kind of optimizer has no use for this state.
-                _load_by_name(parts, optimizer, saved)
+                _load_by_name(parts, optimizer, saved, self._of_others)
         has_new_settings = any(name.startswith(("optimizer", "scheduler")) for name in changed)
         if not has_new_settings:
             parts.schedules.load(state["schedulers"])
@@ -136,9 +132,9 @@ def _by_name(parts: Assembly, optimizer: Optimizer) -> dict[str, Any]:
     }
 
 
-def _load_by_name(parts: Assembly, optimizer: Optimizer, saved: dict[str, Any]) -> None:
+def _load_by_name(parts: Assembly, optimizer: Optimizer, saved: dict[str, Any], of_others: Collection[str]) -> None:
     parameters, names = dict(parts.task.named_parameters(remove_duplicate=False)), _names_by_group(parts, optimizer)
-    saved_names = [[name for name in group["params"] if name in parameters] for group in saved["groups"]]
+    saved_names = [[name for name in group["params"] if name not in of_others] for group in saved["groups"]]
     if list(map(sorted, saved_names[: len(names)])) != list(map(sorted, names)):
         raise _other_parameters()
     for added in saved_names[len(names) :]:  # An extension added these during the run.

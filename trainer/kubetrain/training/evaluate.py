@@ -1,20 +1,24 @@
-"""Evaluates a dataset, counting each sample exactly once."""
+"""Evaluates a dataset, counting each sample exactly once: in means, and in metrics that need the whole set."""
 
 import time
+import warnings
+from collections.abc import Iterator, Mapping
 from functools import partial
+from typing import Any
 
 import torch
+from torch import Tensor, nn
 
+from kubetrain.api.errors import MisconfigurationException
 from kubetrain.api.link import pulse
 from kubetrain.data.batches import Batches
 from kubetrain.data.order import Position
 from kubetrain.distributed.vote import Ballot, vote
-from kubetrain.session.stop import CutShort, Stop
-from kubetrain.strategies.strategy import saved_buffers
+from kubetrain.session.session import CutShort, Stop
+from kubetrain.strategies.strategy import Strategy, saved_buffers
 from kubetrain.training.assembly import Assembly
 from kubetrain.training.modes import evaluating
 from kubetrain.training.passes import Passes
-from kubetrain.training.whole_set_metrics import compute_over_ranks
 
 PATIENCE_SECONDS = 2.0
 """After a signal, an evaluation goes on for at most this long. One that is cut short is done again on resume."""
@@ -37,7 +41,8 @@ def evaluate(parts: Assembly, batches: Batches, stage: str, stop: Stop) -> dict[
                             strategy.evaluation_pass(forward)
                 pulse.tick()
                 is_overdue = stop.signalled and time.monotonic() - started > PATIENCE_SECONDS
-                strategy.accept(verdict := vote(strategy.world, Ballot(signal=is_overdue, path=strategy.path)))
+                verdict = vote(strategy.world, Ballot(signal=is_overdue, path=strategy.call_digest))
+                strategy.after_vote(verdict)
                 if verdict.signal:
                     raise CutShort
         means = vote(strategy.world, Ballot(), passes.means).means
@@ -47,3 +52,49 @@ def evaluate(parts: Assembly, batches: Batches, stage: str, stop: Stop) -> dict[
     finally:
         passes.reset_metrics()
     return {f"{stage}_{name}": value for name, value in means.items()}
+
+
+def compute_over_ranks(task: nn.Module, reported: Mapping[str, Any], strategy: Strategy) -> dict[str, float]:
+    """A rank that had no samples has reported nothing, so the ranks name their objects by their place in the task."""
+    places = {module: place for place, module in task.named_modules()}
+    if strays := [name for name, metric in reported.items() if metric not in places]:
+        raise MisconfigurationException(f"report: the metric {strays[0]} must be an attribute of the task.")
+    own = {name: places[metric] for name, metric in reported.items()}
+    metrics: dict[str, Any] = {
+        name: task.get_submodule(place) for each in strategy.world.gather(own) for name, place in each.items()
+    }
+    results = {name: _compute(metric, strategy) for name, metric in metrics.items()}
+    for metric in metrics.values():
+        metric.reset()
+    return {key: number for name, result in results.items() for key, number in _numbers(name, result)}
+
+
+def _compute(metric: Any, strategy: Strategy) -> Any:
+    def gather(state: Tensor, group: Any = None) -> list[Tensor]:
+        """torchmetrics' own needs one type and number of axes on all ranks, which an empty state does not have."""
+        own = state.cpu() if strategy.make_topology().counts_its_samples else None
+        parts = [part for part in strategy.world.gather(own) if part is not None]
+        return [each.to(state.device) for each in ([part for part in parts if part.numel()] or parts)]
+
+    parts = [(part, part.dist_sync_fn, part._to_sync) for part in metric.modules() if hasattr(part, "dist_sync_fn")]
+    try:
+        for part, _, _ in parts:
+            part.dist_sync_fn, part._to_sync = gather, True
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", message=".*was called before the ``update`` method")
+            return metric.compute()
+    finally:
+        for part, function, syncs in parts:
+            part.dist_sync_fn, part._to_sync = function, syncs
+
+
+def _numbers(name: str, result: Any) -> Iterator[tuple[str, float]]:
+    if isinstance(result, Mapping):
+        for key, part in result.items():
+            yield from _numbers(f"{name}_{key}", part)
+    elif isinstance(result, list | tuple):
+        yield from _numbers(name, dict(enumerate(result)))
+    elif len(values := torch.as_tensor(result).flatten().tolist()) == 1:
+        yield name, float(values[0])
+    else:
+        yield from ((f"{name}_{index}", float(value)) for index, value in enumerate(values))

@@ -4,6 +4,7 @@ For a rescue, no rank starts an extension of the user's before all have ended th
 a dead rank by one call at most, and knows which to make again: none is skipped, and no other is repeated.
 """
 
+import itertools
 import logging
 import zlib
 from collections.abc import Iterator
@@ -58,6 +59,7 @@ class ExtensionList:
         """Whether that one's trigger has been asked already."""
         self.unconfirmed: str | None = None
         """The extension that has ended on this rank, but may not have on another."""
+        self._on_all_ranks: set[str] = set()
         self._kept_in_step: set[str] = set()
 
     def add(
@@ -111,9 +113,10 @@ class ExtensionList:
 
     @property
     def settled(self) -> int:
-        """How many entries are known to be done with this iteration on all ranks."""
+        """How many of the entries that all ranks have are known to be done with this iteration on all of them."""
         owed = self.unconfirmed or self.cut_short
-        return next((index for index, entry in enumerate(self.entries) if entry.name == owed), len(self.entries))
+        done = itertools.takewhile(lambda name: name != owed, (entry.name for entry in self.entries))
+        return len(self._on_all_ranks.intersection(done))
 
     def run(self, trainer: "Trainer", *, is_last: bool, first: int = 0) -> bool:
         """Returns whether any rank may have something for a vote. All ranks get the same answer."""
@@ -138,7 +141,7 @@ class ExtensionList:
 
     def catch_up(self, trainer: "Trainer", session: Session, *, is_last: bool) -> None:
         """Before the first iteration: finish the one that a stop or a fault cut short."""
-        self._compare_with_other_ranks(trainer, keeps_in_step=session.can_rescue and trainer.world_size > 1)
+        self._compare_with_other_ranks(trainer, keeps_in_step=bool(session.rescue) and trainer.world_size > 1)
         for entry in self.entries:
             if entry.name == self.unconfirmed:
                 _seed(trainer, "extension", entry)
@@ -188,10 +191,12 @@ class ExtensionList:
         # A plugin of the user's can act in any iteration.
         is_known = all(map(is_ours, trainer._parts.plugins)) and not any(each.has_own_trigger for each in compared)
         users = {each.name for each in compared if each.is_addition or each.has_own_trigger}
-        by_rank = trainer.strategy.world.gather((firings if is_known else None, users))
+        names = {each.name for each in self.entries}
+        by_rank = trainer.strategy.world.gather((firings if is_known else None, names, users))
         self._compared, self._has_changed = {each.name for each in compared}, False
-        self._fires_alike = all(each == firings for each, _ in by_rank)
-        self._kept_in_step = users.intersection(*(each for _, each in by_rank)) if keeps_in_step else set()
+        self._fires_alike = all(each == firings for each, _, _ in by_rank)
+        self._on_all_ranks = set.intersection(*(each for _, each, _ in by_rank))
+        self._kept_in_step = users.intersection(*(each for _, _, each in by_rank)) if keeps_in_step else set()
 
     def _call(self, entry: Entry, trainer: "Trainer") -> None:
         if not entry.has_own_trigger:  # The user's own may decide otherwise on each rank, so its wait came before it.

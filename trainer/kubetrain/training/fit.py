@@ -10,8 +10,7 @@ from kubetrain.api.spec.training import CheckpointPolicy
 from kubetrain.data.seeds import derive, seed_device
 from kubetrain.plugins.plugin import hooks_named
 from kubetrain.session.output import Output
-from kubetrain.session.session import Session
-from kubetrain.session.stop import CutShort
+from kubetrain.session.session import CutShort, Session
 from kubetrain.state import tree
 from kubetrain.state.model_file import write_model
 from kubetrain.training.capture import state_of

@@ -65,17 +65,15 @@ def differences(saved: Mapping[str, str], now: Mapping[str, str]) -> dict[str, s
 
 def _is_same_task(one: str, other: str) -> bool:
     """A script's class is in `__main__` when run, and in the script's module when a job file names it."""
-    (first_module, _, first_name), (second_module, _, second_name) = (
-        each.strip('"').rpartition(":") for each in (one, other)
-    )
-    return first_name == second_name and "__main__" in (first_module, second_module)
+    modules, _, names = zip(*(each.strip('"').rpartition(":") for each in (one, other)), strict=True)
+    return names[0] == names[1] and "__main__" in modules
 
 
 def _as_text(value: object) -> str:
     text = json.dumps(_plain(value, _MOST_LEVELS), sort_keys=True)
-    return (
-        text if len(text) <= _MOST_CHARACTERS else f"{text[:_MOST_CHARACTERS]}... (crc {zlib.crc32(text.encode()):08x})"
-    )
+    if len(text) <= _MOST_CHARACTERS:
+        return text
+    return f"{text[:_MOST_CHARACTERS]}... (crc {zlib.crc32(text.encode()):08x})"
 
 
 def _plain(value: Any, levels: int) -> Any:
@@ -100,11 +98,10 @@ def _plain(value: Any, levels: int) -> Any:
     if isinstance(value, list | tuple | set | frozenset):
         items = [_plain(item, levels - 1) for item in value]
         return items if isinstance(value, list | tuple) else sorted(items, key=repr)
-    if dataclasses.is_dataclass(value) or type(value).__name__.endswith(("Namespace", "Config")):
-        names = (
-            [each.name for each in dataclasses.fields(value)]
-            if dataclasses.is_dataclass(value)
-            else list(getattr(value, "__dict__", ()))
-        )
-        return {name: _plain(getattr(value, name), levels - 1) for name in names if not name.startswith("_")}
-    return type(value).__name__
+    if dataclasses.is_dataclass(value):
+        names = [each.name for each in dataclasses.fields(value)]
+    elif type(value).__name__.endswith(("Namespace", "Config")):
+        names = list(getattr(value, "__dict__", ()))
+    else:
+        return type(value).__name__
+    return {name: _plain(getattr(value, name), levels - 1) for name in names if not name.startswith("_")}

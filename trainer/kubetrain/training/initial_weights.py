@@ -1,13 +1,30 @@
-"""Weights that come from a file."""
+"""A run's first weights: those that come from a file, and whether anything depends on them."""
 
 from collections.abc import Mapping
+from typing import Any
 
+import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from kubetrain.api.errors import FieldError, FieldPath
 from kubetrain.state.model_file import read_model
 from kubetrain.state.shards import cut_like
 from kubetrain.strategies.strategy import Strategy
+
+
+class WeightReads(TorchFunctionMode):
+    """Notices when code uses a parameter's values, and not only its shape, its type or its flags."""
+
+    any = False
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = function(*args, **kwargs or {})
+        if result is not None and not isinstance(result, int | torch.Size | torch.dtype | torch.device):
+            given = [*args, *(kwargs or {}).values()]
+            given += [item for each in given if isinstance(each, list | tuple) for item in each]
+            self.any |= any(isinstance(each, nn.Parameter) for each in given)
+        return result
 
 
 def load_model_file(task: nn.Module, strategy: Strategy, location: str) -> None:

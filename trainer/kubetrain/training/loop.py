@@ -16,7 +16,7 @@ from kubetrain.data.seeds import derive, seed_device
 from kubetrain.distributed.torch_internals import is_only_torch
 from kubetrain.plugins.plugin import hooks_named, is_ours
 from kubetrain.session.session import Session
-from kubetrain.strategies.strategy import Gradients, parameters_of
+from kubetrain.strategies.strategy import ELEMENTWISE, Gradients, parameters_of
 from kubetrain.training.buffers import BufferCopy
 from kubetrain.training.passes import MicroBatch, Passes
 from kubetrain.training.task import Objective
@@ -35,7 +35,7 @@ class Loop:
         self._trainer, self._extensions, self._strategy = trainer, trainer._extensions, parts.strategy
         self._session, self._progress = session, session.progress
         self._passes = Passes(parts, parts.train_batches, "train")
-        self._data_size = parts.strategy.topology.data_size
+        self._data_size = parts.strategy.make_topology().data_size
         self._before_step = hooks_named("pre_optimizer_step", parts.plugins)
         self._after_step = hooks_named("post_optimizer_step", parts.plugins)
         self._may_draw = (
@@ -43,7 +43,11 @@ class Loop:
             or not all(map(is_ours, parts.plugins))
             or not all(map(_has_plain_parameters, parts.optimizers))
         )
-        self._buffers = BufferCopy(parts.task) or None
+        # The vote covers what came before the step. On shards, a step can hold collectives of its own.
+        kinds = {type(optimizer).__name__ for optimizer in parts.optimizers}
+        is_local = kinds.issubset(ELEMENTWISE) and not (self._before_step or self._after_step)
+        self._confirms_steps = session.rescue and not parts.strategy.replicates_state and not is_local
+        self._buffers = copy if (copy := BufferCopy(parts.task)).places else None
         self._has_touched_buffers = False
 
     def run(self) -> None:
@@ -80,8 +84,8 @@ class Loop:
             if not plan or iteration % objective.every:
                 continue
             not_finite, norm, used = self._forward_backward(index, objective, batch, plan, weight)
-            verdict = session.commit(self._passes.means, not_finite=not_finite, used=used, path=strategy.path)
-            if strategy.accept(verdict) and norm is not None:
+            verdict = session.commit(self._passes.means, not_finite=not_finite, used=used, path=strategy.call_digest)
+            if strategy.after_vote(verdict) and norm is not None:
                 # The zeros of unused parameters change the order of the norm's sum, and so its last bit.
                 norm = strategy.gradient_norm(objective.optimizer)
                 strategy.world.confirm_device_collectives()
@@ -104,6 +108,8 @@ class Loop:
             self._count(skipped_losses, iteration)
         if self._parts.schedules.schedulers:
             self._parts.schedules.after_iteration()
+        if self._confirms_steps:
+            strategy.world.confirm_device_collectives()
         session.advance(batch, weight)
         meter.update_seconds += time.monotonic() - started
 

@@ -35,6 +35,7 @@ class Passes:
     def __init__(self, parts: Assembly, batches: Batches, stage: str) -> None:
         self._batches, self._strategy, self._task = batches, parts.strategy, parts.task
         self._devices, self._is_training = parts.strategy.world.devices, stage == "train"
+        self._counts_its_samples = parts.strategy.make_topology().counts_its_samples
         self._weigh = defined(parts.task, "loss_weight")
         self._contexts = hooks_named(f"{stage}_step_context", parts.plugins)
         self._contexts_may_draw = not all(map(is_ours, self._contexts))
@@ -99,7 +100,7 @@ class Passes:
             weights[number] = float(self._weigh(data))
             if not 0 <= weights[number] < math.inf:
                 raise MisconfigurationException(f"loss_weight() returned {weights[number]}. It must be 0 or more.")
-        return self._strategy.world.sum(weights if self._strategy.topology.counts_its_samples else [0.0] * len(weights))
+        return self._strategy.world.sum([self._counts_its_samples * weight for weight in weights])
 
     def _filler(self, batch: Batch, number: int) -> Any:
         """It can serve several passes, so the loss function gets lists and dicts of its own, as `transfer` makes."""

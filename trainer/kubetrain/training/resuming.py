@@ -16,7 +16,7 @@ from kubetrain.session.restoring import Found
 from kubetrain.session.session import Session
 from kubetrain.state import tree
 from kubetrain.state.model_file import MODEL_FILE
-from kubetrain.training.capture import Destination
+from kubetrain.training.capture import Loader
 from kubetrain.training.identity import LENGTH_FIELDS, differences, identity_of
 from kubetrain.training.initial_weights import check_weights, load_model_file
 
@@ -36,8 +36,10 @@ class Resume:
         trainer, session, output = self._trainer, self._session, self._session.output
         if (found := session.restore(self._targets_for)) is None:
             self._parts.connect(session.progress.position)
+            self._parts.check_whole()
         else:
-            self._destination.load(trainer._extensions, trainer.iteration, changed=self._changes)
+            self._loader.load(trainer._extensions, trainer.iteration, changed=self._changes)
+            self._parts.is_half_restored = False
             if found.source == RESCUE:
                 if trainer.rank == 0:
                     log.info(f"Rescued iteration {trainer.iteration} from a survivor, so nothing is redone.")
@@ -48,31 +50,29 @@ class Resume:
 
     def _targets_for(self, found: Found) -> Mapping[str, Tensor]:
         parts, manifest, state = self._parts, found.manifest, found.manifest.state
-        vars(self).pop("_destination", None)  # That of a damaged state must not take up memory beside this one.
+        vars(self).pop("_loader", None)  # That of a damaged state must not take up memory beside this one.
         parts.has_weights = True
         # The schedulers are built for the position, before anything is loaded.
         position = Position(**tree.join(state["run"][POSITION], {}))
         parts.connect(position, is_restored=state.get("can_start_empty", False))
+        own = parts.task.state_dict(keep_vars=True).keys()
+        lacking = parts.strategy.world.gather(state["weights"].keys() - own)
+        of_others = state["weights"].keys() - own - set.intersection(*lacking)
         if found.source != RESCUE and (output := self._session.output):
             self._changes = self._accepted_changes(state, output)
-            own = parts.task.state_dict(keep_vars=True).keys()
-            unknown = set.intersection(*parts.strategy.world.gather(set(state["weights"]) - own))
-            keys = {
-                name: tree.key_of(node) for name, node in state["weights"].items() if name in own or name in unknown
-            }
+            keys = {name: tree.key_of(node) for name, node in state["weights"].items() if name not in of_others}
             shapes = {name: manifest.tensors[key].shape for name, key in keys.items() if key}
             check_weights(parts.task, shapes, ("output",), output.checkpoints.at(manifest.iteration).location)
-        self._destination: Destination = Destination(parts, manifest)
-        return self._destination.tensors
+        # A task that came as an instance is the user's, and a restore that fails must leave it as it was.
+        self._loader: Loader = Loader(parts, manifest, of_others, in_place=bool(self._trainer._params))
+        parts.is_half_restored = bool(self._trainer._params)
+        return self._loader.tensors
 
     def _accepted_changes(self, state: dict[str, Any], output: Output) -> dict[str, str]:
         changes = differences(state["identity"], identity_of(self._parts, self._trainer._params))
         is_strict = self._parts.settings.resume.lower() == "strict"
-        refused = [
-            text
-            for name, text in changes.items()
-            if name == "stream shards" or (is_strict and name not in LENGTH_FIELDS)
-        ]
+        fixed = changes.keys() - LENGTH_FIELDS if is_strict else {"stream shards"}
+        refused = [text for name, text in changes.items() if name in fixed]
         if refused:
             way_out = "" if "stream shards" in changes else ", or set resume to allowChanges"
             raise FieldError(
@@ -103,4 +103,4 @@ class Resume:
                 "To start afresh, name another output."
             )
         elif world.rank == 0:
-            log.info(" ".join([f"Resuming from {progress.saved.location}.", *progress.notes]))
+            log.info(" ".join([f"Resuming from {progress.checkpoint}.", *progress.notes]))

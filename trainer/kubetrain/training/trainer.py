@@ -1,9 +1,10 @@
-"""The Trainer."""
+"""The Trainer, and the decorator that moves it from state to state."""
 
+import functools
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
 from prometheus_client import CollectorRegistry
@@ -19,9 +20,8 @@ from kubetrain.data.seeds import generators_kept, seed_everything
 from kubetrain.plugins.plugin import is_ours
 from kubetrain.reporting import Observation, show_log
 from kubetrain.session.output import Output
-from kubetrain.session.progress import Progress
-from kubetrain.session.session import Session
-from kubetrain.session.stop import Stop
+from kubetrain.session.progress import RunProgress
+from kubetrain.session.session import Session, Stop
 from kubetrain.state.model_file import write_model
 from kubetrain.strategies.selection import select
 from kubetrain.strategies.strategy import Strategy
@@ -32,16 +32,48 @@ from kubetrain.training.extension_list import ExtensionList
 from kubetrain.training.fit import Fit
 from kubetrain.training.identity import params_with_defaults
 from kubetrain.training.settings import default_extensions, extension_from, plugin_from, read_settings
-from kubetrain.training.state import HasTrainerState, trainer_state
 from kubetrain.training.task import Objective, Task, defined
 from kubetrain.training.triggers import TriggerLike
 
+_Method = TypeVar("_Method", bound=Callable[..., Any])
 
-class Trainer(HasTrainerState):
+
+def trainer_state(
+    *, entering: TrainerState | None = None, exiting: TrainerState | None = None
+) -> Callable[[_Method], _Method]:
+    """Set `entering` before a Trainer's method (None: no change), and `exiting` after it (None: the state before).
+
+    A method that raises, or that sets INTERRUPTED itself, leaves the trainer INTERRUPTED.
+    """
+
+    def decorate(method: _Method) -> _Method:
+        @functools.wraps(method)
+        def with_state(self: Any, *args: Any, **kwargs: Any) -> Any:
+            if not isinstance(self, Trainer):
+                return method(self, *args, **kwargs)
+            before = self.state
+            self.state = entering or before
+            try:
+                result = method(self, *args, **kwargs)
+            except BaseException:
+                self.state = TrainerState.INTERRUPTED
+                raise
+            if self.state != TrainerState.INTERRUPTED:
+                self.state = exiting or before
+            return result
+
+        return cast(_Method, with_state)
+
+    return decorate
+
+
+class Trainer:
     """Trains a task. The arguments are a job's fields in snake_case, and None means that field's default.
 
     `task` is a Task class, built after seeding with `params`; or an instance, which keeps the weights it has.
     """
+
+    state = TrainerState.INITIALIZING
 
     def __init__(
         self,
@@ -78,9 +110,8 @@ class Trainer(HasTrainerState):
         own_plugins = [plugin_from(each, ("plugins", index)) for index, each in enumerate(plugins)]
         self._params: dict[str, str] = {}
         self._parts = Assembly(self._build(task, params, settings.seed, chosen), settings, chosen, own_plugins)
-        self._progress, self._stop, self._extensions = Progress(), Stop(), ExtensionList()
+        self._progress, self._stop, self._extensions = RunProgress(), Stop(), ExtensionList()
         self._session: Session | None = None
-        self.state = TrainerState.INITIALIZING
         for extension, trigger in default_extensions(settings, triggers):
             self._extensions.add(extension, trigger=trigger, is_default=True)
         for index, each in enumerate(extensions):
@@ -169,7 +200,7 @@ class Trainer(HasTrainerState):
         return self._parts.strategy
 
     @property
-    def progress(self) -> Progress:
+    def progress(self) -> RunProgress:
         return self._progress
 
     @property
@@ -254,6 +285,7 @@ class Trainer(HasTrainerState):
     def _evaluate(self, stage: str, *, keeps_workers: bool = False) -> dict[str, float]:
         with generators_kept(self.device):
             self._parts.connect(self._progress.position)
+            self._parts.check_whole()
             batches = self._parts.evaluation_batches(stage)
             try:
                 return evaluate(self._parts, batches, stage, self._stop) if batches else {}

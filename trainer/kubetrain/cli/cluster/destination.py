@@ -5,12 +5,13 @@ import sys
 import tarfile
 import uuid
 from collections.abc import Collection, Iterable, Iterator
+from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import IO
 
 from tqdm import tqdm
 
-from kubetrain.state.storage import Folder, chunks_of
+from kubetrain.state.storage import DiskStorage, chunks_of
 
 _CHUNK_BYTES = 2**20
 _WRITERS_OWN = re.compile(r"\.claim\.json|\..*\.draft")  # A running job's lock, and its half-written files.
@@ -19,7 +20,7 @@ _WRITERS_OWN = re.compile(r"\.claim\.json|\..*\.draft")  # A running job's lock,
 class Destination:
     def __init__(self, root: Path) -> None:
         self._root = root.resolve()
-        self._folder = Folder(str(root), self._root)
+        self._folder = DiskStorage(str(root), self._root)
         self._written: set[str] = set()
         self._drafts: dict[str, Path] = {}
         self._originals: dict[str, str] = {}  # Of hard links.
@@ -55,14 +56,13 @@ class Destination:
         with tarfile.open(fileobj=stream, mode="r|", bufsize=_CHUNK_BYTES) as archive:
             for entry in archive:
                 if entry.isfile() and (file := archive.extractfile(entry)):
-                    self._draft(entry.name, _chunks(file))
+                    self._draft(entry.name, iter(partial(file.read, _CHUNK_BYTES), b""))
                 elif entry.islnk() and (first := str(PurePosixPath(entry.linkname))) in self._drafts:
                     self._draft(entry.name, chunks_of(self._drafts[first]))
                     self._originals[str(PurePosixPath(entry.name))] = first
                 elif not entry.isdir():
-                    self.pass_over(
-                        entry.name, f"it is a link to {entry.linkname!r}" if entry.linkname else "not a file"
-                    )
+                    why = f"it is a link to {entry.linkname!r}" if entry.linkname else "not a file"
+                    self.pass_over(entry.name, why)
 
     def _draft(self, name: str, chunks: Iterable[bytes]) -> None:
         if self._admits(name) and (path := str(PurePosixPath(name))) not in self._drafts:
@@ -91,8 +91,3 @@ class Destination:
         for draft in self._drafts.values():
             draft.unlink(missing_ok=True)
         self._bar.close()
-
-
-def _chunks(file: IO[bytes]) -> Iterator[bytes]:
-    while chunk := file.read(_CHUNK_BYTES):
-        yield chunk

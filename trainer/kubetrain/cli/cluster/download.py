@@ -1,10 +1,12 @@
 """`kubetrain download`: a job's output, from a claim, a volume or an object store."""
 
 import contextlib
+import os
 import re
 import sys
 import tarfile
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 import fsspec
@@ -20,8 +22,13 @@ from kubetrain.cli.cluster.explain import printable
 from kubetrain.cli.cluster.job import Job, fetch_job, pods_of, replica_of
 from kubetrain.cli.cluster.kubectl import ClusterError, Kubectl
 from kubetrain.cli.cluster.reader_job import mount_for, reader_for, running_reader
-from kubetrain.cli.cluster.tar_report import TarReport
 
+_REMARK = re.compile(
+    rb"tar: (?P<name>\..*): (?:(?P<changed>file changed as we read it)|(?P<shrank>File shrank by .*)"
+    rb"|File removed before we read it|(?:Warning: )?Cannot \w+: No such file or directory|socket ignored)"
+)
+_SUMMARY = b"tar: Exiting with failure status due to previous errors"
+_LOG = re.compile(r"\.(jsonl|log|out|err)$|\.tfevents\.|(^|/)(metrics\.csv|log[^/]*\.txt)$")
 _TAR_ENDED = "tar ended with code"
 # Paths are arguments, and never part of the scripts.
 _PACK = f"""
@@ -38,6 +45,27 @@ exit 4
 """
 _IS_GONE = f'cd "${{1:-${OUTPUT_VARIABLE}}}" && [ ! -e "$2" ] && echo gone; true'
 _BLOCK_BYTES = 16 * 2**20
+
+
+@dataclass(frozen=True)
+class TarReport:
+    changed: set[str]
+    """Files whose copy may be part old and part new, and folders. A log that has not shrunk is taken to have grown."""
+    is_harmless: bool
+    """Whether changes and removals are all that tar has complained of."""
+
+    @classmethod
+    def of(cls, said: bytes) -> "TarReport":
+        lines = [line for line in said.split(b"\n") if line.startswith(b"tar: ") and line != _SUMMARY]
+        remarks = [(found, _unescaped(found["name"])) for line in lines if (found := _REMARK.fullmatch(line))]
+        changed = {name for found, name in remarks if found["shrank"] or (found["changed"] and not _LOG.search(name))}
+        return cls(changed, is_harmless=0 < len(remarks) == len(lines))
+
+
+def _unescaped(name: bytes) -> str:
+    """In the C locale, tar writes a name as C would, and a colon as `\\:`."""
+    plain = re.sub(rb"\\([0-3][0-7]{2}|.)", lambda m: bytes([int(m[1], 8)]) if len(m[1]) == 3 else m[1], name)
+    return str(PurePosixPath(os.fsdecode(plain)))
 
 
 def download(connect: Callable[[], Kubectl], given: str, paths: Sequence[str], to: Path | None) -> int:
@@ -105,10 +133,9 @@ def _from_pod(kubectl: Kubectl, pod: str, folder: str, paths: Sequence[str], des
             if _TAR_ENDED.encode() not in stream.said():  # So nothing vouches for the files that have come.
                 raise ClusterError(f"the download is not complete. {said}") from None
             report = TarReport.of(stream.said())
-            changed, problem = (
-                report.changed,
-                problem if report.is_harmless else f"the download is not complete. {said}",
-            )
+            changed = report.changed
+            if not report.is_harmless:
+                problem = f"the download is not complete. {said}"
     held = destination.keep(but=changed)
     if problem:
         raise ClusterError(problem)

@@ -49,30 +49,23 @@ def headline(job: Job) -> str:
     """One sentence, which changes only when something has happened."""
     status, because = job.status, f" ({job.status.reason})" if job.status.reason else ""
     pods = f"{job.spec.replicas} pod{'s' * (job.spec.replicas != 1)}"
-    if status.phase is Phase.RUNNING:
-        doing = "training" if status.progress and status.state is TrainerState.RUNNING else "running"
-        words = f"is {doing} on {pods}{because}"
-        if status.state is TrainerState.INITIALIZING and job.spec.task:
-            words = f"is setting up on {pods}{because}"
-    else:
-        words = {
-            Phase.PENDING: f"is starting {pods}" if status.reason == "Starting" else f"is waiting{because}",
-            Phase.RESTARTING: f"is restarting{because}",
-            Phase.SUSPENDED: "is suspended",
-            Phase.SUCCEEDED: "has finished",
-            Phase.FAILED: f"has failed{because}",
-        }[status.phase]
+    doing = "training" if status.progress and status.state is TrainerState.RUNNING else "running"
+    if status.state is TrainerState.INITIALIZING and job.spec.task:
+        doing = "setting up"
+    words = {
+        Phase.PENDING: f"is starting {pods}" if status.reason == "Starting" else f"is waiting{because}",
+        Phase.RUNNING: f"is {doing} on {pods}{because}",
+        Phase.RESTARTING: f"is restarting{because}",
+        Phase.SUSPENDED: "is suspended",
+        Phase.SUCCEEDED: "has finished",
+        Phase.FAILED: f"has failed{because}",
+    }[status.phase]
     return printable(f"{job.name} {words}.")
 
 
 def describe_failure(failure: Failure) -> str:
-    places = (
-        ("on rank", failure.rank),
-        ("in iteration", failure.iteration),
-        ("in pod", failure.pod),
-        ("on", failure.node),
-    )
-    where = "".join(f" {words} {value}" for words, value in places if value is not None)
+    places = {"on rank": failure.rank, "in iteration": failure.iteration, "in pod": failure.pod, "on": failure.node}
+    where = "".join(f" {words} {value}" for words, value in places.items() if value is not None)
     code = "" if failure.exit_code is None else f", exit code {failure.exit_code}"
     cause = failure.message.partition("\n")[0].strip()
     text = f"{failure.reason}{where}{code}" + (f": {cause}" if cause else "")
@@ -119,9 +112,8 @@ def _facts(job: Job) -> Iterator[tuple[str, str | None]]:
 
 
 def _time_spent(status: Status) -> str | None:
-    spent = (
-        {name.removesuffix("_seconds"): each for name, each in asdict(status.goodput).items()} if status.goodput else {}
-    )
+    goodput = asdict(status.goodput) if status.goodput else {}
+    spent = {name.removesuffix("_seconds"): each for name, each in goodput.items()}
     if (total := sum(spent.values())) < 1:
         return None
     parts = ", ".join(f"{duration(seconds)} {name}" for name, seconds in spent.items() if round(seconds))

@@ -83,11 +83,8 @@ class Folder:
             return "it is the output of a run on this machine"
         if path.is_symlink() and not target.is_relative_to(self._root):
             return "it is a link to outside this folder"
-        names = [
-            path,
-            *(each for each in (target, *target.parents) if self._root in each.parents and path.is_symlink()),
-        ]
-        if any(verdict_of(self._secrets, each) for each in names) or _holds_a_secret(path):
+        linked = [each for each in (target, *target.parents) if self._root in each.parents and path.is_symlink()]
+        if any(verdict_of(self._secrets, each) for each in (path, *linked)) or _holds_a_secret(path):
             return "it may hold a secret"
         return None
 

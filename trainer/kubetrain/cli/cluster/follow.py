@@ -89,10 +89,8 @@ class Display:
                 self._bar = tqdm(dynamic_ncols=True, bar_format="{desc}")
             # The time left is the trainer's own: tqdm's would count the waits and the restarts.
             self._bar.bar_format = "{percentage:3.0f}%|{bar}| {desc}" if progress.iterations else "{desc}"
-            self._bar.total, self._bar.n = (
-                progress.iterations and max(progress.iterations, progress.iteration),
-                progress.iteration,
-            )
+            self._bar.total = progress.iterations and max(progress.iterations, progress.iteration)
+            self._bar.n = progress.iteration
             self._bar.set_description_str(line)
         elif line != self._line and (job.ended or time.monotonic() - self._line_at >= _LINE_SECONDS):
             self._line, self._line_at = line, time.monotonic()

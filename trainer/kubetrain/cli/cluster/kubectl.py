@@ -65,10 +65,8 @@ class Kubectl:
                 "`kubetrain run` works with no cluster."
             ) from None
         (current,) = json.loads(view)["contexts"]
-        return [
-            f"--context={current['name']}",
-            f"--namespace={namespace or current['context'].get('namespace') or 'default'}",
-        ]
+        namespace = namespace or current["context"].get("namespace") or "default"
+        return [f"--context={current['name']}", f"--namespace={namespace}"]
 
     def run(self, *arguments: str, given: bytes | None = None) -> bytes:
         done = subprocess.run([*self._command, *arguments], input=given, capture_output=True)
@@ -119,8 +117,7 @@ class Stream:
     def check(self) -> None:
         """At the end of the output: raises unless it was whole."""
         if code := self._process.wait():
-            self._errors.seek(0)
-            raise _error(self._errors.read(8192), code)
+            raise _error(self.said()[:8192], code)
 
     def said(self) -> bytes:
         """After `check`: all of its standard error."""

@@ -108,21 +108,18 @@ def _starts_elsewhere(file: JobFile) -> str | None:
 def _check_entry(file: JobFile, shipped: list[str]) -> None:
     """A pod would take minutes to say that the one file which matters was left out."""
     spec = file.spec
-    key, entry = (
-        ("script", spec.script) if spec.script else ("task", str(spec.task).partition(":")[0].replace(".", "/") + ".py")
-    )
+    entry = spec.script or str(spec.task).partition(":")[0].replace(".", "/") + ".py"
     path = Path(entry)
     if spec.command or path.is_absolute() or path.as_posix() in shipped:
         return
     if ".." in path.parts:
         problem = f"{entry} is outside this folder, and would not be shipped. Submit from a folder that holds it."
-        raise file.located(FieldError(("spec", key), problem))
-    if path.is_file():
+    elif path.is_file():
         problem = f"{entry} is here, but is ignored and would not be shipped. Write !{path.parts[0]} in {IGNORE_FILE}."
-        raise file.located(FieldError(("spec", key), problem))
-    if (beside := file.document.file.parent / path).is_file():
+    elif (beside := file.document.file.parent / path).is_file():
         problem = f"submit ships the current folder, but {entry} is in {beside.parent}. Submit from there."
-        raise file.located(FieldError(("spec", key), problem))
-    if spec.script:
+    elif spec.script:
         problem = f"there is no {entry} in this folder. If it is in the image, pass --no-source."
-        raise file.located(FieldError(("spec", key), problem))
+    else:
+        return
+    raise file.located(FieldError(("spec", "script" if spec.script else "task"), problem))

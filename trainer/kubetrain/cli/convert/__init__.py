@@ -10,8 +10,7 @@ from kubetrain.api.errors import FieldError, FieldPath, MisconfigurationExceptio
 from kubetrain.api.names import API_VERSION, KIND
 from kubetrain.api.spec import Spec
 from kubetrain.cli.convert.fields import Fields, without_blanks, without_nulls
-from kubetrain.cli.convert.pytorch_job import convert_pytorch_job
-from kubetrain.cli.convert.train_job import convert_train_job
+from kubetrain.cli.convert.kubeflow import convert_pytorch_job, convert_train_job
 from kubetrain.cli.yaml_file import Document, read_objects, write_documents
 
 _CONVERTERS = {"PyTorchJob": convert_pytorch_job, "TrainJob": convert_train_job}

@@ -1,9 +1,20 @@
-"""Takes checkpoints."""
+"""Decide when the trainer validates, and when it saves."""
 
 from kubetrain.extensions.needs import output_for
-from kubetrain.training.extension import Extension
+from kubetrain.training.extension import PRIORITY_WRITER, Extension
 from kubetrain.training.trainer import Trainer
 from kubetrain.training.triggers import TriggerLike
+
+
+class Evaluation(Extension):
+    """Reports `val_loss`, and `val_NAME` for each name that the loss function reports."""
+
+    trigger: TriggerLike = (1, "epoch")
+    priority = PRIORITY_WRITER
+    runs_at_end = True
+
+    def __call__(self, trainer: Trainer) -> None:
+        trainer.run_validation()
 
 
 class Snapshot(Extension):

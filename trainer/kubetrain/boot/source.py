@@ -1,19 +1,28 @@
-"""Checks out `source.git`. Its credentials are in no argument and no URL, and are gone when this ends."""
+"""Brings a job's `source` into the working folder, where it is writable: a copy of its ConfigMap, or a checkout.
+
+Git's credentials are in no argument and no URL, and are gone when this ends.
+"""
 
 import base64
 import os
 import re
 import shlex
+import shutil
 import subprocess
+import tarfile
 import tempfile
-from pathlib import Path
+import zlib
+from pathlib import Path, PurePosixPath
 from urllib.parse import quote, urlsplit
 
+from kubetrain.api.errors import MisconfigurationException
+from kubetrain.api.names import SOURCE_ARCHIVE
 from kubetrain.api.spec.workload import Git
 from kubetrain.boot.refusal import Setback, without_credentials
 
 _KEYS = ("username", "password", "token", "ssh-privatekey", "known_hosts", "ca.crt")
 _NO_ACCESS = re.compile(r"could not read Username|Authentication failed|Permission denied|returned error: 40[13]")
+_BAD_ARCHIVE = (tarfile.TarError, EOFError, zlib.error, NotADirectoryError, IsADirectoryError, FileExistsError)
 
 
 def check_out(source: Git, pinned: str | None, secret_folder: Path, work: Path) -> str:
@@ -89,3 +98,32 @@ def _require(source: Git, secret: dict[str, str], *keys: str) -> None:
     if missing := [key for key in keys if not secret.get(key, "").strip()]:
         lack = f"the Secret {source.secret_name} lacks" if source.secret_name else "source.git.secretName must give"
         raise Setback(f"cannot check out {source.url}: {lack} the key {' and '.join(missing)}.")
+
+
+def copy_config_map(mounted: Path, work: Path) -> None:
+    if (mounted / SOURCE_ARCHIVE).is_file():
+        try:
+            _unpack(mounted / SOURCE_ARCHIVE, work)
+        except _BAD_ARCHIVE as error:
+            raise MisconfigurationException(f"spec.source: cannot unpack {SOURCE_ARCHIVE}: {error}.") from None
+    for file in mounted.iterdir():
+        if file.is_file() and file.name != SOURCE_ARCHIVE:
+            shutil.copy(file, work)
+
+
+def _unpack(archive: Path, work: Path) -> None:
+    """Only files and folders, and only below `work`. Python 3.10's `extractall` would take anything."""
+    with tarfile.open(archive, "r:gz") as members:
+        for member in members:
+            name = PurePosixPath(member.name)
+            if name.is_absolute() or ".." in name.parts:
+                raise tarfile.TarError(f"{member.name!r} is outside the working folder")
+            if member.isdir():
+                (work / name).mkdir(parents=True, exist_ok=True)
+            elif member.isfile() and (content := members.extractfile(member)):
+                (work / name).parent.mkdir(parents=True, exist_ok=True)
+                with (work / name).open("wb") as file:
+                    shutil.copyfileobj(content, file)
+                (work / name).chmod(0o755 if member.mode & 0o100 else 0o644)
+            else:
+                raise tarfile.TarError(f"{member.name!r} is a link or a device. Pack the file itself")

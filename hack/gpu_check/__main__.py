@@ -31,6 +31,7 @@ PARTS: dict[str, Callable[[str, Path], Iterator[Row]]] = {
     "speed": speed.check,
     "recovery-ddp": partial(recovery.check_workers, "ddp"),
     "recovery-fsdp": partial(recovery.check_workers, "fsdp"),
+    "recovery-hsdp": recovery.check_hybrid,
     "tests": unit_tests.check,
     **{
         f"conformance-{strategy}-{ranks}": partial(conformance.check, strategy, ranks)

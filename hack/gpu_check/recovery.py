@@ -5,10 +5,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
 import torch.distributed as dist
 
+import kubetrain as kt
 from hack.gpu_check.row import Row, verdict
 from kubetrain.conformance.suite import pose_as_own_host
+from kubetrain.distributed import cuda
 from tests.support import faults, faulty_runs
 
 
@@ -21,12 +24,31 @@ class SharingAGPU(faults.Fragile):
         assert os.environ["ACCELERATOR"] == "cpu" or "nccl" in dist.get_backend()
 
 
+class PodsSharingAGPU(SharingAGPU, faults.Abreast):
+    pass
+
+
+@kt.StrategyRegistry.register("hsdp_on_one_gpu", description="For hack/gpu-check")
+class OnTheFirstGPU(kt.StrategyRegistry["hsdp"]["strategy"]):
+    """All the ranks of a pod take its first GPU."""
+
+    def configure(self, name: str, world: Any, *others: Any) -> None:
+        if world.device.type == "cuda":
+            os.environ["CUDA_VISIBLE_DEVICES"] = os.environ["CUDA_VISIBLE_DEVICES"].split(",")[0]
+            world.devices, cuda.check_count = [torch.device("cuda", 0)], lambda *_: None
+        super().configure(name, world, *others)
+
+
 class Fault(NamedTuple):
     injury: str
     rank: int
     place: str
     iteration: int
     reason: str
+
+    @property
+    def blamed(self) -> int | None:
+        return None if self.injury == "kill-agent" else self.rank
 
     @property
     def last_whole(self) -> int:
@@ -53,6 +75,19 @@ def check_workers(strategy: str, accelerator: str, folder: Path) -> Iterator[Row
     return _check(plans, strategy, accelerator, folder)
 
 
+def check_hybrid(accelerator: str, folder: Path) -> Iterator[Row]:
+    """Two pods of two ranks."""
+    plans = {
+        "a pod lost in a backward pass": [Fault("kill-agent", 2, "backward", 3, "WorkerKilled")],
+        "a worker killed, frozen and raising": [
+            Fault("kill", 1, "forward", 6, "WorkerKilled"),
+            Fault("stop", 2, "backward", 7, "Stalled"),
+            Fault("raise", 3, "evaluation", 8, "WorkerError"),
+        ],
+    }
+    return _check(plans, "hsdp", accelerator, folder)
+
+
 def check_device(accelerator: str, folder: Path) -> Iterator[Row]:
     acted = "" if accelerator == "gpu" else ", acted on the CPU"
     plans = {
@@ -70,13 +105,13 @@ def _check(plans: dict[str, list[Fault]], strategy: str, accelerator: str, folde
     story = dict(zip(planned, broken.story(), strict=False))
     for name, plan in plans.items():
         found = [story.get(fault, ("no failure",)) for fault in plan]
-        is_named = [each[:2] for each in found] == [(fault.reason, fault.rank) for fault in plan]
+        is_named = [each[:2] for each in found] == [(fault.reason, fault.blamed) for fault in plan]
         is_rescued = [each[2:] for each in found] == [("Rescue", fault.last_whole) for fault in plan]
         detail = "; ".join("{} on rank {}, {} {}".format(*each) if len(each) > 1 else each[0] for each in found)
-        yield Row(f"{strategy}: {name}", verdict(is_named and (is_rescued or strategy != "ddp")), detail)
+        yield Row(f"{strategy}: {name}", verdict(is_named and (is_rescued or strategy == "fsdp")), detail)
     faulty_runs.assert_same_run(broken, unbroken)
     # After a device-side assert every call into CUDA fails, an abort included.
-    healthy = {0, 1} - {fault.rank for fault in planned if fault.injury == "assert"}
+    healthy = set(range(4)) - {fault.rank for fault in planned if fault.injury == "assert"}
     of_a_failed_abort = ["has not left its round", *(f"NCCL could not be aborted on rank {rank}" for rank in healthy)]
     complaints = [words for words in of_a_failed_abort if words in broken.printed]
     is_clean = not complaints and (len(broken.failures), unbroken.failures) == (len(planned), [])
@@ -89,14 +124,15 @@ def _run(folder: Path, plan: list[Fault], strategy: str, accelerator: str) -> fa
     variables = {
         "PLAN": ",".join(" ".join(map(str, fault[:4])) for fault in plan),
         "ACCELERATOR": accelerator,
-        "CUDA_VISIBLE_DEVICES": f"{first},{first}",
+        "CUDA_VISIBLE_DEVICES": ",".join([first] * 4),
     }
-    # Under ddp each fault must need a rescue. A save that a fault cuts off is made up for after the next iteration, so
-    # only the last fault may meet one.
-    saves = "11" if strategy == "ddp" else "3, 7, 11"
+    # But for fsdp, each fault must need a rescue. A save that a fault cuts off is made up for after the next
+    # iteration, so only the last fault may meet one.
+    saves = "3, 7, 11" if strategy == "fsdp" else "11"
     spec: dict[str, Any] = {
-        "task": f"{__name__}:SharingAGPU",
-        "strategy": strategy,
+        "task": f"{__name__}:{'Pods' * (strategy == 'hsdp')}SharingAGPU",
+        "devices": 2 if strategy == "hsdp" else 1,
+        "strategy": "hsdp_on_one_gpu" if strategy == "hsdp" else strategy,
         "accelerator": accelerator,
         "checkpoint": {"trigger": f"at {saves} iterations"},
         "extensions": [{"type": f"{faults.__name__}:Witness"}],

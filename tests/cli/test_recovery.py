@@ -121,7 +121,7 @@ def test_a_state_is_handed_on_only_where_a_whole_one_survives(tmp_path, changes,
 
 
 def test_hsdp_loses_a_pod_or_a_worker_and_redoes_nothing(tmp_path):
-    changes = {"strategy": "hsdp", "devices": 2, "batchSize": 16, "params": {"size": 64}}
+    changes = {"task": f"{HERE}:Abreast", "strategy": "hsdp", "devices": 2, "batchSize": 16, "params": {"size": 64}}
     changes["extensions"] = [{"type": f"{HERE}:Witness"}, {"type": "WeightAverage", "options": {"decay": 0.5}}]
     plan = "kill-agent 0 backward 3,kill-agent 3 backward 7,kill 1 evaluation 12"
     # This optimizer is the user's own, and its step might hold collectives. So one that a fault meets is not trusted.

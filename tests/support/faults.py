@@ -152,6 +152,14 @@ class TwoSteps(Fragile):
         return Noisy.compute_loss(self, batch)
 
 
+class Abreast(Fragile):
+    """No rank is injured in a pass before all have begun it, so no fault meets the vote before."""
+
+    def compute_loss(self, batch):
+        Now.trainer.strategy.world.gather(None)
+        return super().compute_loss(batch)
+
+
 class Centered(Fragile):
     """A new instance has no such buffer as the one that it gets from its first batch."""
 

@@ -72,7 +72,7 @@ class Link:
         self.listener, self.port, self.is_down = listen("127.0.0.1"), port, False
         threading.Thread(target=self.accept, daemon=True).start()
 
-    def after_vote(self):
+    def accept(self):
         with suppress(OSError):
             while True:
                 ends = self.listener.accept()[0], socket.create_connection(("127.0.0.1", self.port))

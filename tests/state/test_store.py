@@ -1,5 +1,6 @@
 """The bytes of format 2."""
 
+import contextlib
 import gzip
 import json
 import math
@@ -10,6 +11,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.overrides import TorchFunctionMode
 
 from kubetrain.state import store as module
 from kubetrain.state.manifest import Damaged, Manifest, joined
@@ -43,7 +45,13 @@ def read(store, wanted):
     return tensors
 
 
-def test_any_box_comes_back_from_any_tiling_however_it_is_split_further(tmp_path, monkeypatch):
+class AsIfOnADevice(TorchFunctionMode):
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        return False if function == torch.Tensor.is_cpu.__get__ else function(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize("place", [contextlib.nullcontext, AsIfOnADevice])
+def test_any_box_comes_back_from_any_tiling_however_it_is_split_further(tmp_path, monkeypatch, place):
     for seed in range(100):
         chance, generator = random.Random(seed), torch.Generator().manual_seed(seed)
         monkeypatch.setattr(module, "BOX_BYTES", chance.choice([8, 24, 100, 2**20]))
@@ -56,7 +64,9 @@ def test_any_box_comes_back_from_any_tiling_however_it_is_split_further(tmp_path
         }
         store = saved(tmp_path / str(seed), tensors, lambda box, chance=chance: any_tiling(chance, box))
         wanted = {key: any_box(chance, each.shape) for key, each in tensors.items()}
-        assert_same(read(store, wanted), {key: tensors[key][slices(box)] for key, box in wanted.items()})
+        with place():
+            found = read(store, wanted)
+        assert_same(found, {key: tensors[key][slices(box)] for key, box in wanted.items()})
 
 
 def test_a_view_is_stored_with_the_values_that_it_shows(tmp_path):

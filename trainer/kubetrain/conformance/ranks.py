@@ -12,7 +12,7 @@ T = TypeVar("T")
 
 
 class RankFailed(RuntimeError):
-    pass
+    """A rank has raised, died or hung."""
 
 
 def on_ranks(function: Callable[[], T], replicas: int, devices: int = 1, *, timeout: float = 300) -> list[T]:

@@ -97,8 +97,8 @@ class Log(Extension):
         self.flush()
         rows = {place["iteration"]: (place, observation) for place, observation in self._recent}
         held_back, _ = rows.pop(trainer.iteration, (None, None))
-        is_interrupted = trainer.state == TrainerState.INTERRUPTED
-        return {"held_back": held_back, "lines": [[each, _line(*rows[each])] for each in rows if is_interrupted]}
+        are_at_risk = trainer.state == TrainerState.INTERRUPTED and not (self._path and self._is_written_through)
+        return {"held_back": held_back, "lines": [[each, _line(*rows[each])] for each in rows if are_at_risk]}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._loaded = state

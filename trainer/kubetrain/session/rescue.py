@@ -78,7 +78,8 @@ class Rescue:
             for file in manifest.files
         }
         wanted = {
-            (file, manifest.state["survivor"]["digests"][file], manifest.size_of(file)) for manifest, file in files
+            (file, manifest.state["survivor"]["digests"][file], sum(each.size for each in manifest.records_in(file)))
+            for manifest, file in files
         }
         by_rank = world.gather((world.rank - world.local_rank, wanted, set(paths)))
         if world.local_rank == 0:

@@ -9,7 +9,7 @@ import gzip
 import json
 import zlib
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -37,14 +37,17 @@ class Tiling:
 
 
 class Record(NamedTuple):
-    """Bytes of a file that are read and checked together."""
+    """A box of a tensor, and the bytes of a file that are read and checked together for it."""
 
+    key: str
+    box: Box
+    file: str
     offset: int
     size: int
     seed: int
     crc32: int
     start: int = 0
-    """Where a box begins among them."""
+    """Where the box begins among them."""
 
 
 def record_order(key: str, dtype: torch.dtype, box: Box) -> tuple[int, str, Box]:
@@ -54,7 +57,7 @@ def record_order(key: str, dtype: torch.dtype, box: Box) -> tuple[int, str, Box]
 
 def record_seed(file: str, key: str, box: Box) -> int:
     """A record's checksum goes on from this, so the right bytes of another box do not pass."""
-    return zlib.crc32(json.dumps([file, key, box.offsets]).encode())
+    return zlib.crc32(f"[{json.dumps(file)}, {json.dumps(key)}, {list(box.offsets)}]".encode())
 
 
 @dataclass(frozen=True)
@@ -64,7 +67,7 @@ class Manifest:
     state: dict[str, Any]
     """The JSON half of the state."""
     tensors: dict[str, Tiling]
-    listed_records: dict[str, dict[tuple[str, Box], Record]] = field(default_factory=dict)
+    listed_records: dict[str, list[Record]] = field(default_factory=dict)
     """By file. Only format 1 lists them."""
 
     @property
@@ -80,18 +83,16 @@ class Manifest:
                 files[file].append((tiling, box))
         return dict(files)
 
-    def records_in(self, file: str) -> dict[tuple[str, Box], Record]:
+    def records_in(self, file: str) -> Iterator[Record]:
+        """In the file's order."""
         if self.listed_records:
-            return self.listed_records[file]
-        records, offset, keys = {}, 0, self._keys_by_tiling
+            yield from sorted(self.listed_records[file], key=lambda each: each.offset)
+            return
+        offset, keys = 0, self._keys_by_tiling
         listed = (record_order(key, tiling.dtype, box) for tiling, box in self.files[file] for key in keys[tiling])
         for size, key, box in sorted(listed):
-            records[key, box] = Record(offset, size + CRC_BYTES, record_seed(file, key, box), _RESIDUE)
+            yield Record(key, box, file, offset, size + CRC_BYTES, record_seed(file, key, box), _RESIDUE)
             offset += size + CRC_BYTES
-        return records
-
-    def size_of(self, file: str) -> int:
-        return sum(record.size for record in self.records_in(file).values())
 
     def to_index(self) -> bytes:
         tensors = [
@@ -120,13 +121,13 @@ class Manifest:
         content, tensors = document["content"], {}
         if zlib.crc32(json.dumps(content, separators=(",", ":")).encode()) != document["crc32"]:
             raise Damaged("manifest.json does not match its checksum")
-        records: dict[str, dict[tuple[str, Box], Record]] = defaultdict(dict)
+        records: dict[str, list[Record]] = defaultdict(list)
         for key, each in content["tensors"].items():
             boxes, itemsize = [], getattr(torch, each["dtype"]).itemsize
             for first, length, file, offset, crc32 in each["pieces"]:
                 start = 0
                 for box in Box.of_whole(each["shape"]).run(first, first + length):
-                    records[file][key, box] = Record(offset, length * itemsize, 0, crc32, start)
+                    records[file].append(Record(key, box, file, offset, length * itemsize, 0, crc32, start))
                     boxes.append((file, box))
                     start += box.numel * itemsize
             tensors[key] = _tiling(each, boxes)

@@ -53,12 +53,10 @@ class Box(NamedTuple):
             yield from self.narrowed(dimension, row, row + max(rows, 1)).run(column, column + length, dimension + 1)
             start += length
 
-    def part_of(self, values: Tensor, outer: "Box") -> Tensor:
-        """A view of this box in `values`, which holds `outer`."""
-        if self == outer:
-            return values
+    def within(self, outer: "Box") -> tuple[slice, ...]:
+        """The index of this box in a tensor that holds `outer`."""
         places = zip(self.offsets, self.sizes, outer.offsets, strict=True)
-        return values[tuple(slice(start - origin, start - origin + size) for start, size, origin in places)]
+        return tuple(slice(start - origin, start - origin + size) for start, size, origin in places)
 
     def _ends(self) -> list[int]:
         return [start + size for start, size in zip(self.offsets, self.sizes, strict=True)]

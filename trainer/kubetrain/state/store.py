@@ -14,8 +14,10 @@ from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
+import numpy
 import torch
 from torch import Tensor
 
@@ -52,7 +54,7 @@ class Store:
 
         def records() -> Iterator[Bytes]:
             for shard, box in sorted(boxes, key=lambda each: record_order(each[0].key, each[0].values.dtype, each[1])):
-                data = bytes_of(box.part_of(shard.values, shard.box))
+                data = bytes_of(shard.values if box == shard.box else shard.values[box.within(shard.box)])
                 crc32 = zlib.crc32(data, record_seed(file, shard.key, box)).to_bytes(CRC_BYTES, "little")
                 digest.update(crc32)
                 yield from (data, crc32)
@@ -92,18 +94,19 @@ class Store:
 
     def read(self, manifest: Manifest, reads: Mapping[str, Sequence[Read]], targets: Mapping[str, Shard]) -> None:
         """Fill the targets, from those of the reads whose files the manifest lists."""
-        records_in = functools.cache(manifest.records_in)
-        uses: dict[tuple[str, Record], list[tuple[str, Read, int]]] = defaultdict(list)
-        for key, of_key in reads.items():
-            for read in (each for each in of_key if each.file in manifest.files):
-                record = records_in(read.file)[key, read.stored]
-                uses[read.file, record._replace(start=0)].append((key, read, record.start))
-        for place, data in self._checked(uses):
-            for key, (_, _, stored, part), start in uses[place]:
-                target, dtype = targets[key], manifest.tensors[key].dtype
-                values = torch.frombuffer(data, dtype=dtype, count=stored.numel, offset=start).view(stored.sizes)
-                part.part_of(target.values, target.box).copy_(part.part_of(values, stored))
-            pulse.tick()
+        copies_for = functools.cache(_copies_for)
+        copies = {key: copies_for(tuple(of_key), targets[key].box) for key, of_key in reads.items() if of_key}
+        # As bytes, and on the host through NumPy, which indexes a small box several times as fast as torch.
+        raw = {key: targets[key].values.unsqueeze(-1).view(torch.uint8) for key in copies}
+        into: dict[str, Any] = {key: each.numpy() if each.is_cpu else each for key, each in raw.items()}
+        files = sorted({read.file for of_key in reads.values() for read in of_key} & manifest.files.keys())
+        records = chain.from_iterable(map(manifest.records_in, files))
+        for record, data in self._checked(one for one in records if (one.file, one.box) in copies.get(one.key, ())):
+            target = into[record.key]
+            stored = numpy.ndarray((*record.box.sizes, target.shape[-1]), numpy.uint8, data, record.start)
+            source = stored if type(target) is numpy.ndarray else torch.from_numpy(stored.copy())
+            for place, part in copies[record.key][record.file, record.box]:
+                target[place] = source[part]
 
     def read_whole(self, manifest: Manifest, keys: Iterable[str]) -> dict[str, Tensor]:
         tilings = {key: manifest.tensors[key] for key in keys}
@@ -115,33 +118,25 @@ class Store:
         return tensors
 
     def verify(self, manifest: Manifest) -> None:
-        for file in manifest.files:
-            deque(self._checked({(file, each._replace(start=0)) for each in manifest.records_in(file).values()}), 0)
+        deque(self._checked(chain.from_iterable(map(manifest.records_in, manifest.files))), maxlen=0)
 
-    def _checked(self, records: Iterable[tuple[str, Record]]) -> Iterator[tuple[tuple[str, Record], bytearray]]:
-        """Neighbours come in one request, and a few requests run ahead, which bounds the memory."""
-        requests: list[tuple[str, list[Record]]] = []
-        for file, record in sorted(records):
-            last_file, run = requests[-1] if requests else ("", [])
-            is_next = last_file == file and run[-1].offset + run[-1].size == record.offset
-            if is_next and record.offset + record.size - run[0].offset <= BOX_BYTES:
-                run.append(record)
-            else:
-                requests.append((file, [record]))
-        under_way: deque[Future[list[Any]]] = deque()
+    def _checked(self, records: Iterable[Record]) -> Iterator[tuple[Record, memoryview]]:
+        """A few requests run ahead, which bounds the memory."""
+        under_way: deque[Future[list[tuple[Record, memoryview]]]] = deque()
         with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as threads:
-            for number, request in enumerate(requests, start=1):
-                under_way.append(threads.submit(self._fetch, *request))
-                while len(under_way) > (_REQUESTS_AT_ONCE if number < len(requests) else 0):
+            for request in _requests_for(records):
+                under_way.append(threads.submit(self._fetch, request))
+                if len(under_way) > _REQUESTS_AT_ONCE:
                     yield from under_way.popleft().result()
+                    pulse.tick()
+            yield from (each for request in under_way for each in request.result())
 
-    def _fetch(self, file: str, records: list[Record]) -> list[tuple[tuple[str, Record], bytearray]]:
-        start, size = records[0].offset, sum(each.size for each in records)
-        if len(data := memoryview(self._bytes(file, start, size))) != size:
+    def _fetch(self, records: list[Record]) -> list[tuple[Record, memoryview]]:
+        file, start, end = records[0].file, records[0].offset, records[-1].offset + records[-1].size
+        if len(data := memoryview(self._bytes(file, start, end - start))) != end - start:
             raise Damaged(f"{file} is truncated")
-        # Each in memory of its own, which is aligned for any type.
-        found = [((file, each), bytearray(data[each.offset - start :][: each.size])) for each in records]
-        if any(zlib.crc32(own, each.seed) != each.crc32 for (_, each), own in found):
+        found = [(each, data[each.offset - start : each.offset - start + each.size]) for each in records]
+        if any(zlib.crc32(own, each.seed) != each.crc32 for each, own in found):
             raise Damaged(f"{file} does not match its checksum")
         return found
 
@@ -151,6 +146,26 @@ class Store:
             return self.storage.read(f"{self.folder}/{file}", start, size)
         except FileNotFoundError:
             raise Damaged(f"{file} is missing") from None
+
+
+def _requests_for(records: Iterable[Record]) -> Iterator[list[Record]]:
+    """Neighbours in a file come in one."""
+    run: list[Record] = []
+    for record in records:
+        is_next = run and record.file == run[-1].file and record.offset <= run[-1].offset + run[-1].size
+        if run and not (is_next and record.offset + record.size - run[0].offset <= BOX_BYTES):
+            yield run
+            run = []
+        run.append(record)
+    yield from filter(None, [run])
+
+
+def _copies_for(reads: Sequence[Read], wanted: Box) -> dict[tuple[str, Box], list[Any]]:
+    """For each stored box: pairs of an index into the wanted box, and one into itself."""
+    copies = defaultdict(list)
+    for _, file, stored, part in reads:
+        copies[file, stored].append((part.within(wanted), part.within(stored)))
+    return copies
 
 
 def _tiling_of(file: str, dtype: torch.dtype, shape: tuple[int, ...], box: Box) -> Tiling:

@@ -172,8 +172,8 @@ class Trainer:
 
     def watch_gradient_norms(self) -> Mapping[str, torch.Tensor]:
         """From now on, the result holds each iteration's norms before clipping, by the objective's name."""
-        meter = self._progress.meter
-        meter.gradient_norms = {} if meter.gradient_norms is None else meter.gradient_norms
+        if (meter := self._progress.meter).gradient_norms is None:
+            meter.gradient_norms = {}
         return meter.gradient_norms
 
     def publish_status(self) -> None:

@@ -14,7 +14,7 @@ from kubetrain.cli.cluster.explain import printable
 from kubetrain.cli.cluster.folder import IGNORE_FILE, Folder
 from kubetrain.cli.cluster.kubectl import Object
 from kubetrain.cli.job_file import MAX_NAME, JobFile
-from kubetrain.cli.server_rules import check_for_a_cluster
+from kubetrain.cli.validate import check_for_a_cluster
 
 _KEPT_METADATA = ("labels", "annotations", "ownerReferences", "finalizers")
 _OF_A_RUN = ("status.json", "log.jsonl", "model.safetensors", ".claim.json", "checkpoints/iteration-*")

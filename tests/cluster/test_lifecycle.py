@@ -73,7 +73,9 @@ def test_a_job_that_fails_for_good_while_one_pod_sleeps_frees_its_gpus_and_keeps
     assert job.log(failing) == "told to exit\n"
 
     job.patch(replicas=3, failurePolicy={"maxRestarts": 5})
-    assert job.until(observedGeneration=2)["phase"] == "Failed"
+    # `job.until` would give up at once, as the job has ended.
+    status = eventually(lambda: job.status, lambda status: status["observedGeneration"] == 2)
+    assert status["phase"] == "Failed"
     assert job.live_pods() == []
 
 

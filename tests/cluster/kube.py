@@ -92,6 +92,10 @@ def eventually(look: Callable[[], T], holds: Callable[[T], object] = bool, secon
     return seen
 
 
+def iteration_of(status: Object) -> int:
+    return status.get("progress", {}).get("iteration", 0)
+
+
 def is_live(pod: Object) -> bool:
     return pod["status"]["phase"] not in ("Succeeded", "Failed")
 
@@ -133,17 +137,26 @@ class Job:
         return read(path).get("status", {})
 
     def until(self, holds: Callable[[Object], object] = bool, **fields: object) -> Object:
-        """The first status for which `holds` is true and the fields are as given. Fails early if the job ends."""
+        """The first status for which `holds` is true and the fields are as given. Fails early if the job ends.
+
+        Patience starts anew whenever the job has trained further, since its speed depends on what else is running.
+        """
 
         def reached(status: Object) -> bool:
             found = all(status.get(key) == value for key, value in fields.items()) and bool(holds(status))
             assert found or status.get("phase") not in ("Succeeded", "Failed"), f"the job has ended: {status}"
             return found
 
-        return eventually(lambda: self.status, reached)
+        def reached_or_past(iteration: int) -> Object:
+            return eventually(lambda: self.status, lambda status: reached(status) or iteration_of(status) > iteration)
+
+        status = self.status
+        while not reached(status):
+            status = reached_or_past(iteration_of(status))
+        return status
 
     def until_iteration(self, iteration: int) -> Object:
-        return self.until(lambda status: status.get("progress", {}).get("iteration", 0) >= iteration)
+        return self.until(lambda status: iteration_of(status) >= iteration)
 
     def patch(self, **spec: object) -> None:
         self.kubectl("patch", "tj", self.name, "--type", "merge", "-p", json.dumps({"spec": spec}))

@@ -3,6 +3,7 @@ set -euo pipefail
 . "$HERE/common.sh"
 NODE=$1 NODE_IP=$(node_ip "$1") NODE_POD_RANGE=$(node_pod_range "$1")
 logged() { "$@" &>> "$STATE/logs/$NODE-$1"; }
+restarted() { until logged "$@"; do sleep 1; done; }  # As systemd does on a real node.
 
 # The node gets its own copy of each folder that Kubernetes writes to, so nothing lands on the machine.
 hostname "$NODE"
@@ -57,8 +58,9 @@ fill_in "$HERE/kubelet.yaml" > /run/kubelet.yaml
 
 logged containerd --config /run/containerd.toml &
 await 60 containerd ctr --connect-timeout 1s version
-logged kubelet --config /run/kubelet.yaml --kubeconfig "$PKI/$NODE.conf" --node-ip "$NODE_IP" &
+# containerd answers before its CRI service is ready, and a kubelet that comes in between exits.
+restarted kubelet --config /run/kubelet.yaml --kubeconfig "$PKI/$NODE.conf" --node-ip "$NODE_IP" &
 # Each zero means "leave the machine's setting alone".
-logged kube-proxy --kubeconfig "$PKI/kube-proxy.conf" --cluster-cidr "$POD_RANGE" --oom-score-adj 0 \
+restarted kube-proxy --kubeconfig "$PKI/kube-proxy.conf" --cluster-cidr "$POD_RANGE" --oom-score-adj 0 \
   --conntrack-max-per-core 0 --conntrack-tcp-timeout-established 0 --conntrack-tcp-timeout-close-wait 0 &
 exec sleep infinity

@@ -4,7 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
-from tests.support.processes import kubetrain
+from tests.support.processes import ENVIRONMENT, kubetrain
 
 HERE = Path(__file__).parent
 OUTPUTS = HERE / "outputs"
@@ -19,9 +19,9 @@ JOBS = {
 STOPPED_AT, ITERATIONS = 7, 14
 
 
-def run_job(name, folder, interruption=""):
+def run_job(name, folder, interruption="", env=ENVIRONMENT):
     """Its output is `folder/output`."""
-    # With these two, torch takes the same instructions on every x86-64 processor.
+    # With these two, torch takes the same instructions on every x86-64 processor, and most give the same bits.
     variables = {"ATEN_CPU_CAPABILITY": "default", "MKL_CBWR": "COMPATIBLE", "INTERRUPTION": interruption}
     spec = {
         "task": "tasks:Stored",
@@ -39,4 +39,4 @@ def run_job(name, folder, interruption=""):
     folder.mkdir(exist_ok=True)
     shutil.copy(HERE / "tasks.py", folder)
     (folder / "job.yaml").write_text(json.dumps(job | {"spec": spec | JOBS[name][1]}))
-    return kubetrain("run", cwd=folder)
+    return kubetrain("run", cwd=folder, env=env)

@@ -1,6 +1,7 @@
 """The tasks of the stored outputs. A checkpoint names its task, so nothing here may be renamed or changed.
 
-They use no matrix product and no transcendental function, whose last bits differ between processors.
+They use no matrix product and no transcendental function, whose last bits differ between processors. Those of
+AdamW's square root still can.
 """
 
 import os

@@ -1,15 +1,19 @@
 """What users have from release 4be1517 keeps working."""
 
-import platform
+import json
 import shutil
+import subprocess
 
 import pytest
 from safetensors.torch import load_file
 
 from tests.release.jobs import HERE, ITERATIONS, JOBS, OUTPUTS, STOPPED_AT, run_job
 from tests.release.surface import surface_of
-from tests.support.processes import ROOT
+from tests.support.processes import ENVIRONMENT, ROOT
 from tests.support.tasks import assert_same, log_of
+
+RELEASE = "4be1517"
+MODEL_FILES = ("model.safetensors", "averaged.safetensors")
 
 
 def test_no_public_name_is_gone():
@@ -20,15 +24,38 @@ def test_no_public_name_is_gone():
     assert [line for line in released if line not in now] == []
 
 
+def resumed(name, folder, env=ENVIRONMENT):
+    output = shutil.copytree(OUTPUTS / name / "stopped", folder / "output")
+    done = run_job(name, folder, env=env)
+    assert done.returncode == 0, done.stderr
+    assert f"Resuming from output/checkpoints/iteration-{STOPPED_AT:09}." in done.stderr
+    return output
+
+
+def resumed_by_the_release(name, folder):
+    folder.mkdir()
+    if subprocess.run(["git", "archive", "--output", folder / "code.tar", RELEASE, "trainer"], cwd=ROOT).returncode:
+        pytest.skip(f"this processor needs the commit {RELEASE} for the last bit: run `git fetch --unshallow`")
+    subprocess.run(["tar", "-xf", "code.tar"], cwd=folder, check=True)
+    output = resumed(name, folder, ENVIRONMENT | {"PYTHONPATH": str(folder / "trainer")})
+    manifest = output / f"checkpoints/iteration-{ITERATIONS:09}/manifest.json"
+    assert json.loads(manifest.read_text())["format"] == 1, "this was not the release"
+    return output
+
+
+def results_of(output):
+    losses = [row["loss"] for row in log_of(output)]
+    assert len(losses) == ITERATIONS
+    return [losses, *(load_file(output / file) for file in MODEL_FILES)]
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", JOBS)
 def test_a_stopped_output_resumes_and_ends_with_the_weights_of_the_release(name, tmp_path):
-    output, end = shutil.copytree(OUTPUTS / name / "stopped", tmp_path / "output"), OUTPUTS / name / "end"
-    done = run_job(name, tmp_path)
-    assert done.returncode == 0, done.stderr
-    assert f"Resuming from output/checkpoints/iteration-{STOPPED_AT:09}." in done.stderr
-    tolerance = 0 if platform.machine() == "x86_64" else 1e-6
-    for file in ("model.safetensors", "averaged.safetensors"):
-        assert_same(load_file(output / file), load_file(end / file), tolerance)
-    found, expected = ([row["loss"] for row in log_of(each)] for each in (output, end))
-    assert (len(found), found) == (ITERATIONS, pytest.approx(expected, rel=0, abs=tolerance))
+    found, stored = results_of(resumed(name, tmp_path)), results_of(OUTPUTS / name / "end")
+    assert_same(found, stored, 1e-6)
+    try:
+        assert_same(found, stored)
+    except AssertionError:
+        # On some processors the release itself ends a bit away from what it has stored. Then it is run on this one.
+        assert_same(found, results_of(resumed_by_the_release(name, tmp_path / "release")))

@@ -27,9 +27,9 @@ def job_file(folder, name="job", **spec):
     return path
 
 
-def kubetrain(*arguments, cwd):
+def kubetrain(*arguments, cwd, env=ENVIRONMENT):
     command = [*KUBETRAIN, *map(str, arguments)]
-    return subprocess.run(command, cwd=cwd, env=ENVIRONMENT, capture_output=True, text=True, timeout=400)
+    return subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True)
 
 
 @contextlib.contextmanager

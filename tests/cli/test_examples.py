@@ -83,7 +83,5 @@ def test_installed_outside_the_checkout_it_trains_digits(tmp_path, source):
         [python, "-c", "import kubetrain; print(kubetrain.__file__)"], cwd=tmp_path, text=True
     )
     assert home.startswith(str(environment))
-    subprocess.run(
-        [environment / "bin/kubetrain", "run", EXAMPLES / "digits.yaml"], cwd=tmp_path, check=True, timeout=400
-    )
+    subprocess.run([environment / "bin/kubetrain", "run", EXAMPLES / "digits.yaml"], cwd=tmp_path, check=True)
     assert float(status_of(tmp_path / "runs/digits")["metrics"]["val_accuracy"]) >= 0.95

@@ -22,10 +22,9 @@ from tests.cluster.kube import (
     run,
     uids,
 )
+from tests.release import RELEASE
 
 pytestmark = [needs_own_cluster, pytest.mark.serial]
-
-RELEASE = "4be1517"
 
 
 def images_of(pod):

@@ -7,12 +7,12 @@ import subprocess
 import pytest
 from safetensors.torch import load_file
 
+from tests.release import RELEASE
 from tests.release.jobs import HERE, ITERATIONS, JOBS, OUTPUTS, STOPPED_AT, run_job
 from tests.release.surface import surface_of
 from tests.support.processes import ENVIRONMENT, ROOT
 from tests.support.tasks import assert_same, log_of
 
-RELEASE = "4be1517"
 MODEL_FILES = ("model.safetensors", "averaged.safetensors")
 
 

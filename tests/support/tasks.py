@@ -125,3 +125,7 @@ def status_of(output):
 
 def files_in(folder):
     return {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def with_methods(base=Line, **methods):
+    return type(base.__name__, (base,), methods)

@@ -12,11 +12,19 @@ from torch.utils.checkpoint import checkpoint
 import kubetrain as kt
 from kubetrain.conformance.tasks import Adversaries
 from tests.support.streams import Files
-from tests.support.tasks import Line, Noisy, assert_same, at, crash_at, fit, log_of, points, sigterm_at, weights_of
-
-
-def with_methods(base=Line, **methods):
-    return type(base.__name__, (base,), methods)
+from tests.support.tasks import (
+    Line,
+    Noisy,
+    assert_same,
+    at,
+    crash_at,
+    fit,
+    log_of,
+    points,
+    sigterm_at,
+    weights_of,
+    with_methods,
+)
 
 
 def rate(trainer):

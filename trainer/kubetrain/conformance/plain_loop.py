@@ -38,7 +38,8 @@ def _clip(parameters: list[Tensor], how: Any) -> None:
 
 
 def _validate(task: Task) -> dict[str, Tensor]:
-    if (data := task.val_data()) is None:
+    data: Any = task.val_data()
+    if data is None:
         return {}
     reported: dict[str, Tensor] = {}
     destination.values = reported

@@ -5,8 +5,9 @@ each function here takes the private way only on the releases that CI and `make 
 with the same result on all others. Nothing private is looked up at import. For the last section there is no public way.
 """
 
+import contextlib
 import json
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -198,6 +199,19 @@ def writes_to(tensor: Tensor) -> int:
 def reset_method(module: nn.Module) -> Callable[[], None] | None:
     """MultiheadAttention and Transformer keep theirs private."""
     return getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None)
+
+
+@contextlib.contextmanager
+def without_fsdps_marks(model: nn.Module) -> Iterator[None]:
+    """Transformers' `generate` waits for all ranks if it finds this mark on the model."""
+    marked: list[Any] = [each for each in model.modules() if vars(each).get("_is_fsdp_managed_module")]
+    for module in marked:
+        module._is_fsdp_managed_module = False
+    try:
+        yield
+    finally:
+        for module in marked:
+            module._is_fsdp_managed_module = True
 
 
 def reduce_unused_too(root: Any, units: Iterable[Any]) -> None:

@@ -20,7 +20,7 @@ from kubetrain.distributed.vote import Verdict
 from kubetrain.strategies.deepspeed_state import EngineState
 from kubetrain.strategies.gradients import Usage, leaves_of, unused
 from kubetrain.strategies.registry import Registry
-from kubetrain.strategies.strategy import ELEMENTWISE, Forward, Gradients, Root, Strategy
+from kubetrain.strategies.strategy import ELEMENTWISE, Forward, Gradients, Root, Strategy, has_modes
 
 
 class DeepSpeedStrategy(Strategy):
@@ -50,7 +50,7 @@ class DeepSpeedStrategy(Strategy):
         super().bind(model, optimizers)
         if len(optimizers) != 1:
             raise self.refusal(f"needs exactly one optimizer, not {len(optimizers)}. Write ddp_sharded or fsdp.")
-        if not any(kind.__name__ in ELEMENTWISE for kind in type(optimizers[0]).__mro__):
+        if has_modes(optimizers[0]) or not any(kind.__name__ in ELEMENTWISE for kind in type(optimizers[0]).__mro__):
             raise self.refusal(
                 f"cuts parameters into flat pieces, which would change what {type(optimizers[0]).__name__} computes. "
                 f"Use one of {', '.join(ELEMENTWISE)}, or write ddp."

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from kubetrain.distributed.torch_internals import HOOK_TABLES
+from kubetrain.distributed.torch_internals import HOOK_TABLES, without_fsdps_marks
 from kubetrain.plugins.stand_ins import stand_ins
 
 _SHARDERS = "torch.distributed.fsdp", "kubetrain.strategies"
@@ -27,7 +27,7 @@ def whole_weights(model: nn.Module, device: torch.device) -> Iterator[None]:
         pairs.append((sharded, nn.Parameter(_whole(sharded, device), sharded.requires_grad)))
         return pairs[-1][1]
 
-    with without_hooks_from(model, *_SHARDERS), stand_ins(model, gather):
+    with without_hooks_from(model, *_SHARDERS), without_fsdps_marks(model), stand_ins(model, gather):
         yield
     with torch.no_grad():
         for sharded, whole in pairs:
@@ -45,7 +45,7 @@ def whole_weights_on_first(model: nn.Module, device: torch.device, rank: int) ->
         whole = _whole(tensor, device)
         return nn.Parameter(whole.cpu(), tensor.requires_grad) if rank == 0 else tensor
 
-    with without_hooks_from(model, *_SHARDERS), stand_ins(model, gather, buffers=True):
+    with without_hooks_from(model, *_SHARDERS), without_fsdps_marks(model), stand_ins(model, gather, buffers=True):
         yield
 
 

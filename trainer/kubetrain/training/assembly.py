@@ -1,7 +1,7 @@
 """Puts together what training needs: the data, the placed model, its optimizers and schedulers, and the plugins."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -16,6 +16,7 @@ from kubetrain.plugins.plugin import Plugin, is_ours
 from kubetrain.session.progress import Length
 from kubetrain.strategies.strategy import Strategy
 from kubetrain.training.initial_weights import WeightReads, load_model_file
+from kubetrain.training.modes import OptimizerModes
 from kubetrain.training.schedules import Schedules, settings_of
 from kubetrain.training.settings import Settings
 from kubetrain.training.task import Loss, Objective, Task, check_objectives, check_task, defined
@@ -31,6 +32,7 @@ class Assembly:
         self.length = Length(settings.epochs, settings.iterations)
         self.objectives: list[Objective] = []
         self.schedules = Schedules()
+        self.optimizer_modes = OptimizerModes(task)
         self.first_trainable_flags: dict[str, bool] = {}
         self.first_hyperparameters: list[list[dict[str, Any]]] = []
         self.has_weights = False
@@ -40,7 +42,7 @@ class Assembly:
         self.is_half_restored = False
         self.is_connected = False
         self._is_prepared = False
-        self._evaluation_batches: dict[str, Batches | None] = {}
+        self._evaluation_batches: dict[str, dict[str, Batches]] = {}
 
     @property
     def optimizers(self) -> list[Optimizer]:
@@ -58,9 +60,10 @@ class Assembly:
     @functools.cached_property
     def train_batches(self) -> Batches:
         settings = self.settings
-        batches = self._batches("train", settings.batch_size, settings.seed, settings.shuffle)
-        if batches is None:
-            raise MisconfigurationException("train_data() returned None. Return a Dataset.")
+        sets = self._batches("train", settings.batch_size, settings.seed, settings.shuffle)
+        if (batches := sets.get("train")) is None:
+            found = "named sets, which are for evaluation" if sets else None
+            raise MisconfigurationException(f"train_data() returned {found}. Return a Dataset.")
         devices, available = batches.layout.devices, len(batches.layout.cut(settings.batch_size).spans)
         if available < devices:
             raise FieldError(
@@ -70,7 +73,8 @@ class Assembly:
             )
         return batches
 
-    def evaluation_batches(self, stage: str) -> Batches | None:
+    def evaluation_batches(self, stage: str) -> dict[str, Batches]:
+        """Each set under the word that starts its results' names: `val`, or `val_NAME`."""
         if stage not in self._evaluation_batches:
             settings = self.settings
             size = (settings.validation and settings.validation.batch_size) or settings.batch_size
@@ -78,8 +82,9 @@ class Assembly:
         return self._evaluation_batches[stage]
 
     def end_evaluation_workers(self) -> None:
-        for batches in filter(None, self._evaluation_batches.values()):
-            batches.close()
+        for sets in self._evaluation_batches.values():
+            for batches in sets.values():
+                batches.close()
 
     def total_from(self, start: Position) -> int | None:
         return self.length.total(start, self.train_batches.order.epoch_size, self.settings.batch_size)
@@ -112,6 +117,9 @@ class Assembly:
                 f"A plugin returned {len(optimizers)} optimizers, but the task has {len(self.objectives)} objective(s)."
             )
         self._take(optimizers)
+        # Before any state is loaded, since a wrapper's mode may be in no `state_dict()`.
+        self.optimizer_modes = OptimizerModes(self.model, optimizers)
+        self.optimizer_modes.train()
         self.schedules, self.first_trainable_flags = Schedules(optimizers, schedulers), self.trainable_flags()
         self.strategy.bind(self.model, optimizers)
         self.is_connected = True
@@ -129,16 +137,15 @@ class Assembly:
             return {"loss": self.model.compute_loss}  # type: ignore[dict-item]
         return {objective.name: objective.loss for objective in self.objectives}
 
-    def _batches(self, stage: str, batch_size: int, seed: int, shuffle: bool) -> Batches | None:
+    def _batches(self, stage: str, batch_size: int, seed: int, shuffle: bool) -> dict[str, Batches]:
         self.prepare()
         settings, world, topology = self.settings, self.strategy.world, self.strategy.make_topology()
         # The same seed on each rank and for each stage, so that a random split is the same split.
         seed_everything(settings.seed)
-        dataset = getattr(self.task, f"{stage}_data")()
-        batches, lanes = None, len(world.devices)
-        if dataset is not None:
-            batches = Batches(
-                f"{stage}_data()",
+        sets, lanes = {}, len(world.devices)
+        for name, dataset in _named_sets(getattr(self.task, f"{stage}_data")()).items():
+            sets[stage if name is None else f"{stage}_{name}"] = Batches(
+                f"{stage}_data()" if name is None else f"{stage}_data()[{name!r}]",
                 dataset,
                 Layout(batch_size, settings.micro_batch_size, topology.data_rank, topology.data_size, lanes),
                 seed=seed,
@@ -148,12 +155,13 @@ class Assembly:
                 workers=settings.loader_workers,
                 pin_memory=world.device.type == "cuda",
             )
-        if len(set(sizes := world.gather(batches and batches.order.epoch_size))) > 1:
+        sizes = world.gather({each.name: each.order.epoch_size for each in sets.values()})
+        for rank in (rank for rank, each in enumerate(sizes) if each != sizes[0]):
             raise MisconfigurationException(
-                f"{stage}_data() has another length on each rank ({sizes[:8]}). "
+                f"{stage}_data() has another length on each rank: {sizes[0]} on rank 0, {sizes[rank]} on rank {rank}. "
                 "Return the whole dataset on all of them: the trainer shards it."
             )
-        return batches
+        return sets
 
     def _adopt(self, model: nn.Module) -> None:
         if not callable(getattr(model, "compute_loss", None)):
@@ -194,3 +202,10 @@ class Assembly:
                 loss=self.strategy.compiled(loss) if self.settings.compile else loss,
                 optimizer=optimizer,
             )
+
+
+def _named_sets(returned: Any) -> Mapping[Any, Any]:
+    """Sorted, so that all ranks take them in one order. A lone set has None as its name."""
+    if isinstance(returned, Mapping) and returned and all(isinstance(name, str) for name in returned):
+        return {name: returned[name] for name in sorted(returned)}
+    return {} if returned is None else {None: returned}

@@ -25,13 +25,25 @@ PATIENCE_SECONDS = 2.0
 
 
 @pulse.slow()
-def evaluate(parts: Assembly, batches: Batches, stage: str, stop: Stop) -> dict[str, float]:
+def evaluate(parts: Assembly, stage: str, stop: Stop) -> dict[str, float]:
     """`stage` is "val" or "test", and starts each name in the result."""
+    if not (sets := parts.evaluation_batches(stage)):
+        return {}
+    started = time.monotonic()
+    parts.strategy.share_confirmed(saved_buffers(parts.task))  # Rank 0's get saved, so they are the ones to judge.
+    with parts.optimizer_modes.evaluating():
+        return {
+            f"{prefix}_{name}": value
+            for prefix, batches in sets.items()
+            for name, value in _means_over(parts, batches, stage, stop, started).items()
+        }
+
+
+def _means_over(parts: Assembly, batches: Batches, stage: str, stop: Stop, started: float) -> dict[str, float]:
     task, strategy = parts.task, parts.strategy
-    passes, losses, started = Passes(parts, batches, stage), parts.evaluated_losses, time.monotonic()
-    strategy.share_confirmed(saved_buffers(task))  # Rank 0's get saved, so they are the ones to judge.
+    passes, losses = Passes(parts, batches, stage), parts.evaluated_losses
     try:
-        with evaluating(parts.model), torch.no_grad():
+        with evaluating(parts.model):
             for batch in batches.starting_at(Position(), lambda position: position.epoch > 0):
                 place = ("forward", batch.end.iteration)
                 for micro_batches in passes.plan(batch)[0]:
@@ -51,7 +63,7 @@ def evaluate(parts: Assembly, batches: Batches, stage: str, stop: Stop) -> dict[
         means |= compute_over_ranks(task, passes.metrics, strategy)
     finally:
         passes.reset_metrics()
-    return {f"{stage}_{name}": value for name, value in means.items()}
+    return means
 
 
 def compute_over_ranks(task: nn.Module, reported: Mapping[str, Any], strategy: Strategy) -> dict[str, float]:

@@ -54,6 +54,7 @@ class Loop:
         """Until the run's end, or a stop."""
         trainer, session, progress, extensions = self._trainer, self._session, self._progress, self._extensions
         is_end = self._parts.length.is_reached
+        self._parts.optimizer_modes.train()
         session.start_clock()
         extensions.catch_up(trainer, session, is_last=is_end(progress.position))
         if session.is_stopping or progress.stopped:

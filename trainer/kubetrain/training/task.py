@@ -1,6 +1,6 @@
 """What users write, and what can be wrong with it before that surfaces as an error from deep inside torch."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -42,12 +42,12 @@ class Task(nn.Module):
         """Called after the task has been moved and sharded."""
         raise self._must_define("make_optimizer(self), or objectives(self)")
 
-    def val_data(self) -> Dataset[Any] | None:
-        """Evaluated at the end of each epoch and of the run."""
+    def val_data(self) -> Dataset[Any] | Mapping[str, Dataset[Any]] | None:
+        """Evaluated at the end of each epoch and of the run. A dict of named sets gives `val_NAME_loss`."""
         return None
 
-    def test_data(self) -> Dataset[Any] | None:
-        """Evaluated at the end of the run."""
+    def test_data(self) -> Dataset[Any] | Mapping[str, Dataset[Any]] | None:
+        """Evaluated at the end of the run. A dict of named sets gives `test_NAME_loss`."""
         return None
 
     def prepare(self) -> None:

@@ -1,9 +1,9 @@
 """The Trainer, and the decorator that moves it from state to state."""
 
+import contextlib
 import functools
 import os
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar, cast
 
 import torch
@@ -31,6 +31,7 @@ from kubetrain.training.evaluate import evaluate
 from kubetrain.training.extension_list import ExtensionList
 from kubetrain.training.fit import Fit
 from kubetrain.training.identity import params_with_defaults
+from kubetrain.training.modes import evaluating
 from kubetrain.training.settings import default_extensions, extension_from, plugin_from, read_settings
 from kubetrain.training.task import Objective, Task, defined
 from kubetrain.training.triggers import TriggerLike
@@ -162,10 +163,10 @@ class Trainer:
             self._progress.validated_at = self.iteration
 
     def write_weights(self, name: str) -> None:
-        """The task's weights as they are now, whole, in a safetensors file of the output. Every rank must call this."""
+        """The weights to evaluate, whole, in a safetensors file of the output. Every rank must call this."""
         if (output := self._running("write_weights").output) is None:
             raise MisconfigurationException("write_weights() writes to the output, and there is none. Set output.")
-        with pulse.slow(), self.strategy.unsharded(only_first=True):
+        with pulse.slow(), self._parts.optimizer_modes.evaluating(), self.strategy.unsharded(only_first=True):
             if self.rank == 0:
                 output.confirm()
                 write_model(output.storage, self.task.state_dict(), name)
@@ -187,7 +188,13 @@ class Trainer:
         publisher.metrics()
         return publisher.registry
 
-    def unsharded(self) -> AbstractContextManager[Any]:
+    @contextlib.contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Within this, the task and its optimizers are in evaluation mode, and no gradients are recorded."""
+        with self._parts.optimizer_modes.evaluating(), evaluating(self._parts.model):
+            yield
+
+    def unsharded(self) -> contextlib.AbstractContextManager[Any]:
         """Within this, `task` has whole weights under any strategy. Every rank must enter it."""
         return self.strategy.unsharded()
 
@@ -286,9 +293,9 @@ class Trainer:
         with generators_kept(self.device):
             self._parts.connect(self._progress.position)
             self._parts.check_whole()
-            batches = self._parts.evaluation_batches(stage)
+            sets = self._parts.evaluation_batches(stage).values()
             try:
-                return evaluate(self._parts, batches, stage, self._stop) if batches else {}
+                return evaluate(self._parts, stage, self._stop)
             finally:
-                if batches and not (keeps_workers and self._is_data_settled):
+                for batches in () if keeps_workers and self._is_data_settled else sets:
                     batches.close()

@@ -42,7 +42,8 @@ class WeightAverage(Extension):
                 else:
                     self._average[name] = weight.clone()
         if self._evaluates and trainer.progress.validated_at == trainer.iteration:
-            with self.applied(trainer):
+            # An optimizer's eval() must come first, or it would change the average.
+            with trainer.evaluating(), self.applied(trainer):
                 means = trainer.validate()
             trainer.observation.update({name.replace("val_", "val_averaged_", 1): each for name, each in means.items()})
 

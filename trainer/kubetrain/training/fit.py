@@ -109,12 +109,13 @@ class Fit:
         self._extensions.run_at_end(trainer)
         self._progress.observation.update(trainer._evaluate("test"))
         seed_device(derive(self._parts.settings.seed, "end"), self._world.device)
-        for hook in hooks_named("post_training", self._parts.plugins):
-            session.is_whole = False  # It may change the weights, and must not do so twice.
-            hook()
-        if session.output:
-            self._write_results(session.output)
-        self._world.barrier()
+        with self._parts.optimizer_modes.evaluating(for_good=True):
+            for hook in hooks_named("post_training", self._parts.plugins):
+                session.is_whole = False  # It may change the weights, and must not do so twice.
+                hook()
+            if session.output:
+                self._write_results(session.output)
+            self._world.barrier()
         self._progress.finished = True
 
     def _write_results(self, output: Output) -> None:

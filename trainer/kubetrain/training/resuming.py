@@ -91,6 +91,8 @@ class Resume:
         ending = world.by_first(lambda: output.checkpoints.ending(position.iteration))
         progress.observation.update(ending or {})
         progress.finished = is_over and ending is not None and world.by_first(lambda: output.storage.exists(MODEL_FILE))
+        if progress.finished:
+            parts.optimizer_modes.eval()  # As the run that finished it left the task.
         if progress.finished and hooks_named("post_training", parts.plugins):  # These may have changed the weights.
             load_model_file(parts.task, parts.strategy, output.location)
         if changes and not is_over:

@@ -289,6 +289,9 @@ spec:
               shuffle:
                 description: Whether each epoch has a new random order.
                 type: boolean
+              dropLast:
+                description: Whether training leaves out an epoch's last batch if that is short.
+                type: boolean
               loaderWorkers:
                 description: Processes that load data, for each rank.
                 type: integer
@@ -510,6 +513,8 @@ spec:
               message: 'seed applies to a task only: remove it, or pass it to your program in args or in the command'
             - rule: has(self.task) || !has(self.shuffle)
               message: 'shuffle applies to a task only: remove it, or pass it to your program in args or in the command'
+            - rule: has(self.task) || !has(self.dropLast)
+              message: 'dropLast applies to a task only: remove it, or pass it to your program in args or in the command'
             - rule: has(self.task) || !has(self.loaderWorkers)
               message: 'loaderWorkers applies to a task only: remove it, or pass it to your program in args or in the command'
             - rule: has(self.task) || !has(self.precision)
@@ -548,10 +553,11 @@ spec:
                 && self.epochs == oldSelf.epochs : !has(oldSelf.epochs)) && (has(self.iterations) ? has(oldSelf.iterations)
                 && self.iterations == oldSelf.iterations : !has(oldSelf.iterations)) && (has(self.seed) ? has(oldSelf.seed)
                 && self.seed == oldSelf.seed : !has(oldSelf.seed)) && (has(self.shuffle) ? has(oldSelf.shuffle) && self.shuffle
-                == oldSelf.shuffle : !has(oldSelf.shuffle)) && (has(self.loaderWorkers) ? has(oldSelf.loaderWorkers) && self.loaderWorkers
-                == oldSelf.loaderWorkers : !has(oldSelf.loaderWorkers)) && (has(self.precision) ? has(oldSelf.precision) &&
-                self.precision == oldSelf.precision : !has(oldSelf.precision)) && (has(self.amp) ? has(oldSelf.amp) && self.amp
-                == oldSelf.amp : !has(oldSelf.amp)) && (has(self.gradientClip) ? has(oldSelf.gradientClip) && self.gradientClip
+                == oldSelf.shuffle : !has(oldSelf.shuffle)) && (has(self.dropLast) ? has(oldSelf.dropLast) && self.dropLast
+                == oldSelf.dropLast : !has(oldSelf.dropLast)) && (has(self.loaderWorkers) ? has(oldSelf.loaderWorkers) &&
+                self.loaderWorkers == oldSelf.loaderWorkers : !has(oldSelf.loaderWorkers)) && (has(self.precision) ? has(oldSelf.precision)
+                && self.precision == oldSelf.precision : !has(oldSelf.precision)) && (has(self.amp) ? has(oldSelf.amp) &&
+                self.amp == oldSelf.amp : !has(oldSelf.amp)) && (has(self.gradientClip) ? has(oldSelf.gradientClip) && self.gradientClip
                 == oldSelf.gradientClip : !has(oldSelf.gradientClip)) && (has(self.compile) ? has(oldSelf.compile) && self.compile
                 == oldSelf.compile : !has(oldSelf.compile)) && (has(self.validation) ? has(oldSelf.validation) && self.validation
                 == oldSelf.validation : !has(oldSelf.validation)) && (has(self.extensions) ? has(oldSelf.extensions) && self.extensions
@@ -578,21 +584,23 @@ spec:
                 == oldSelf.epochs : !has(oldSelf.epochs)) ? ''epochs'' : !(has(self.iterations) ? has(oldSelf.iterations)
                 && self.iterations == oldSelf.iterations : !has(oldSelf.iterations)) ? ''iterations'' : !(has(self.seed) ?
                 has(oldSelf.seed) && self.seed == oldSelf.seed : !has(oldSelf.seed)) ? ''seed'' : !(has(self.shuffle) ? has(oldSelf.shuffle)
-                && self.shuffle == oldSelf.shuffle : !has(oldSelf.shuffle)) ? ''shuffle'' : !(has(self.loaderWorkers) ? has(oldSelf.loaderWorkers)
-                && self.loaderWorkers == oldSelf.loaderWorkers : !has(oldSelf.loaderWorkers)) ? ''loaderWorkers'' : !(has(self.precision)
-                ? has(oldSelf.precision) && self.precision == oldSelf.precision : !has(oldSelf.precision)) ? ''precision''
-                : !(has(self.amp) ? has(oldSelf.amp) && self.amp == oldSelf.amp : !has(oldSelf.amp)) ? ''amp'' : !(has(self.gradientClip)
-                ? has(oldSelf.gradientClip) && self.gradientClip == oldSelf.gradientClip : !has(oldSelf.gradientClip)) ? ''gradientClip''
-                : !(has(self.compile) ? has(oldSelf.compile) && self.compile == oldSelf.compile : !has(oldSelf.compile)) ?
-                ''compile'' : !(has(self.validation) ? has(oldSelf.validation) && self.validation == oldSelf.validation :
-                !has(oldSelf.validation)) ? ''validation'' : !(has(self.extensions) ? has(oldSelf.extensions) && self.extensions
-                == oldSelf.extensions : !has(oldSelf.extensions)) ? ''extensions'' : !(has(self.plugins) ? has(oldSelf.plugins)
-                && self.plugins == oldSelf.plugins : !has(oldSelf.plugins)) ? ''plugins'' : !(has(self.output) ? has(oldSelf.output)
-                && self.output == oldSelf.output : !has(oldSelf.output)) ? ''output'' : !(has(self.checkpoint) ? has(oldSelf.checkpoint)
-                && self.checkpoint == oldSelf.checkpoint : !has(oldSelf.checkpoint)) ? ''checkpoint'' : !(has(self.initFrom)
-                ? has(oldSelf.initFrom) && self.initFrom == oldSelf.initFrom : !has(oldSelf.initFrom)) ? ''initFrom'' : !(has(self.resume)
-                ? has(oldSelf.resume) && self.resume == oldSelf.resume : !has(oldSelf.resume)) ? ''resume'' : '''') + '' cannot
-                change: apply a new job on the same output, which goes on from the checkpoint of this one'''
+                && self.shuffle == oldSelf.shuffle : !has(oldSelf.shuffle)) ? ''shuffle'' : !(has(self.dropLast) ? has(oldSelf.dropLast)
+                && self.dropLast == oldSelf.dropLast : !has(oldSelf.dropLast)) ? ''dropLast'' : !(has(self.loaderWorkers)
+                ? has(oldSelf.loaderWorkers) && self.loaderWorkers == oldSelf.loaderWorkers : !has(oldSelf.loaderWorkers))
+                ? ''loaderWorkers'' : !(has(self.precision) ? has(oldSelf.precision) && self.precision == oldSelf.precision
+                : !has(oldSelf.precision)) ? ''precision'' : !(has(self.amp) ? has(oldSelf.amp) && self.amp == oldSelf.amp
+                : !has(oldSelf.amp)) ? ''amp'' : !(has(self.gradientClip) ? has(oldSelf.gradientClip) && self.gradientClip
+                == oldSelf.gradientClip : !has(oldSelf.gradientClip)) ? ''gradientClip'' : !(has(self.compile) ? has(oldSelf.compile)
+                && self.compile == oldSelf.compile : !has(oldSelf.compile)) ? ''compile'' : !(has(self.validation) ? has(oldSelf.validation)
+                && self.validation == oldSelf.validation : !has(oldSelf.validation)) ? ''validation'' : !(has(self.extensions)
+                ? has(oldSelf.extensions) && self.extensions == oldSelf.extensions : !has(oldSelf.extensions)) ? ''extensions''
+                : !(has(self.plugins) ? has(oldSelf.plugins) && self.plugins == oldSelf.plugins : !has(oldSelf.plugins)) ?
+                ''plugins'' : !(has(self.output) ? has(oldSelf.output) && self.output == oldSelf.output : !has(oldSelf.output))
+                ? ''output'' : !(has(self.checkpoint) ? has(oldSelf.checkpoint) && self.checkpoint == oldSelf.checkpoint :
+                !has(oldSelf.checkpoint)) ? ''checkpoint'' : !(has(self.initFrom) ? has(oldSelf.initFrom) && self.initFrom
+                == oldSelf.initFrom : !has(oldSelf.initFrom)) ? ''initFrom'' : !(has(self.resume) ? has(oldSelf.resume) &&
+                self.resume == oldSelf.resume : !has(oldSelf.resume)) ? ''resume'' : '''') + '' cannot change: apply a new
+                job on the same output, which goes on from the checkpoint of this one'''
               reason: FieldValueForbidden
           status:
             description: How it is going.

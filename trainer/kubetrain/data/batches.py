@@ -12,6 +12,7 @@ from kubetrain.api.enums import AutoRestartBatchKeys
 from kubetrain.api.errors import MisconfigurationException
 from kubetrain.data.loader_workers import LoaderWorkers
 from kubetrain.data.order import Draw, IndexOrder, Position, UserOrder
+from kubetrain.data.outlines import digest_of, outline_of
 from kubetrain.data.seeds import derive, seed_host
 from kubetrain.data.streams import StreamOrder
 from kubetrain.data.transfer import is_plain_tensor, transfer
@@ -35,7 +36,7 @@ class Layout:
     """Micro-batches are dealt to all devices in turn. A *pass* runs one on each device; a *lane* is a rank's device."""
 
     def __init__(self, batch_size: int, micro_batch_size: int | None, rank: int, ranks: int, lanes: int) -> None:
-        self.batch_size, self.devices = batch_size, ranks * lanes
+        self.batch_size, self.ranks, self.devices = batch_size, ranks, ranks * lanes
         self._micro_batch_size = micro_batch_size
         self._own_devices = range(rank * lanes, (rank + 1) * lanes)
         self._cuts: dict[int, Cut] = {}
@@ -64,6 +65,10 @@ class Batch:
     """This rank's, by number."""
     filler: Any = None
 
+    @property
+    def digest(self) -> int:
+        return digest_of(self.draw.outline) if self.draw.outline else 0
+
 
 class Batches:
     def __init__(
@@ -74,22 +79,26 @@ class Batches:
         *,
         seed: int,
         shuffle: bool = False,
+        drop_last: bool = False,
         user_order: UserOrder | None = None,
         collate: Collate | None = None,
         workers: int = 0,
         pin_memory: bool = False,
     ) -> None:
-        self.name, self.layout, self.seed = name, layout, seed
-        self._worker_count, self._pin_memory = workers, pin_memory
+        self.name, self.dataset, self.layout, self.seed, self.drop_last = name, dataset, layout, seed, drop_last
+        self.worker_count, self._pin_memory = workers, pin_memory
         self._workers: LoaderWorkers | None = None
         self.order = _order_of(name, dataset, seed, shuffle, user_order)
         self.fetch = Fetch(dataset, collate, layout, seed)
+        self._is_compared = layout.ranks > 1 and (user_order is not None or isinstance(self.order, StreamOrder))
 
     def starting_at(self, position: Position, is_end: Callable[[Position], bool]) -> Iterator[Batch]:
         """Batches until `is_end`. Workers prefetch across epochs, and stay for the next call until `close`."""
         draws = self._draws(position, is_end)
-        if self._worker_count:
-            self._workers = self._workers or LoaderWorkers(self.fetch, self._worker_count, pin_memory=self._pin_memory)
+        if self._is_compared:
+            draws = map(_with_outline, draws)
+        if self.worker_count:
+            self._workers = self._workers or LoaderWorkers(self.fetch, self.worker_count, pin_memory=self._pin_memory)
             for draw, loaded in self._workers.load(draws):
                 yield Batch(draw, loaded[POSITION], loaded["micro_batches"])
         else:
@@ -110,14 +119,25 @@ class Batches:
     def _draws(self, position: Position, is_end: Callable[[Position], bool]) -> Iterator[Draw]:
         while not is_end(position):
             epoch = position.epoch
-            for draw in self.order.epoch_from(position, self.layout.batch_size):
+            for draw in self.order.epoch_from(position, self.layout.batch_size, drop_last=self.drop_last):
                 yield draw
                 if is_end(position := draw.end):
                     return
-            if position.epoch == epoch:
+            if position.epoch > epoch:
+                continue
+            if not (self.drop_last and position.offset):
+                lack = f"too few samples for dropLast's batch of {self.layout.batch_size} in"
                 raise MisconfigurationException(
-                    f"{self.name} has no samples left for epoch {epoch}. A stream must start over when iterated again."
+                    f"{self.name} has {lack if self.drop_last else 'no samples left for'} epoch {epoch}. "
+                    "A stream must start over when iterated again."
                 )
+            position = Position(position.iteration, epoch + 1)  # A resume with other settings has left a short batch.
+
+
+def _with_outline(draw: Draw) -> Draw:
+    """Before `collate` can take the samples apart. Two stand for the batch, as every rank would have to do them all."""
+    parts = {"the first sample": draw.items[0], "the last sample": draw.items[-1]}
+    return draw._replace(outline=outline_of({"its length": f"{draw.size} {draw.end.epoch}", **parts}))
 
 
 class Fetch:

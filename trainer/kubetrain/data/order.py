@@ -7,6 +7,7 @@ import numpy
 import torch
 
 from kubetrain.api.errors import MisconfigurationException
+from kubetrain.data.outlines import Outline
 from kubetrain.data.seeds import derive, seed_host
 
 MOST_HELD = 2**16
@@ -39,6 +40,8 @@ class Draw(NamedTuple):
     items: Any
     size: int
     end: Position
+    outline: Outline | None = None
+    """What the ranks compare, where the user's code has decided on the items."""
 
 
 class IndexOrder:
@@ -47,13 +50,14 @@ class IndexOrder:
         first = self._chosen_by_user(0)
         self.epoch_size = size if first is None else len(first)
 
-    def epoch_from(self, position: Position, batch_size: int) -> Iterator[Draw]:
+    def epoch_from(self, position: Position, batch_size: int, *, drop_last: bool = False) -> Iterator[Draw]:
         between, step = self._indices(position.epoch), batch_size * min(max(_SAMPLES_AT_ONCE // batch_size, 1), 128)
+        end = self.epoch_size - (self.epoch_size - position.offset) % batch_size * drop_last
         # Many at a time: between two iterations, the same work would find the processor's caches cold.
-        for start in range(position.offset, self.epoch_size, step):
+        for start in range(position.offset, end, step):
             draws = []
-            for items in between(start, min(start + step, self.epoch_size)).split(batch_size):
-                position = position.after(batch_size, ends_epoch=position.offset + batch_size >= self.epoch_size)
+            for items in between(start, min(start + step, end)).split(batch_size):
+                position = position.after(batch_size, ends_epoch=position.offset + batch_size >= end)
                 draws.append(Draw(items, items.shape[0], position))
             yield from draws
 

@@ -60,20 +60,21 @@ class StreamOrder:
         if self.shards is not None and not (isinstance(self.shards, int) and self.shards > 0):
             raise MisconfigurationException(f"{type(stream).__name__}.shards must be a whole number, 1 or more.")
 
-    def epoch_from(self, position: Position, batch_size: int) -> Iterator[Draw]:
+    def epoch_from(self, position: Position, batch_size: int, *, drop_last: bool = False) -> Iterator[Draw]:
         cursors = list(position.cursor["cursors"]) if position.cursor else [None] * (self.shards or 0)
         reads = self._reads_from(position, cursors)
-        # One sample is read ahead, for a batch has to know that it ends the epoch.
-        ahead = list(itertools.islice(reads, 1))
-        while ahead:
-            taken = ahead + list(itertools.islice(reads, batch_size - 1))
-            ahead = list(itertools.islice(reads, 1))
+        # The least that makes another batch is read ahead, for a batch has to know that it ends the epoch.
+        least = batch_size if drop_last else 1
+        ahead = list(itertools.islice(reads, least))
+        while len(ahead) == least:
+            taken = ahead + list(itertools.islice(reads, batch_size - least))
+            ahead = list(itertools.islice(reads, least))
             cursor = None
             if self.shards:
                 for _, shard, shard_cursor in taken:
                     cursors[shard] = shard_cursor
                 cursor = {"cursors": list(cursors), "turn": (taken[-1][1] + 1) % self.shards}
-            position = position.after(len(taken), ends_epoch=not ahead, cursor=cursor)
+            position = position.after(len(taken), ends_epoch=len(ahead) < least, cursor=cursor)
             yield Draw([sample for sample, _, _ in taken], len(taken), position)
 
     def _reads_from(self, position: Position, cursors: list[Any]) -> Iterator[_Read]:

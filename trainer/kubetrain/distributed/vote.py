@@ -36,6 +36,8 @@ class Ballot(NamedTuple):
     """A digest of the blocks that this rank has called."""
     used: Sequence[float] = ()
     """For each parameter that the strategy watches, 1 if it has had a gradient here."""
+    samples: int = 0
+    """A digest of the batch, where the ranks could have read different ones."""
 
 
 class Verdict(NamedTuple):
@@ -50,6 +52,7 @@ class Verdict(NamedTuple):
     new_extension: bool
     paths_differ: bool
     used: Sequence[float]
+    samples_differ: bool = False
 
 
 def vote(world: World, ballot: Ballot, means: "Means | None" = None) -> Verdict:
@@ -58,18 +61,18 @@ def vote(world: World, ballot: Ballot, means: "Means | None" = None) -> Verdict:
     not_finite, sums = means.take(ballot.not_finite)
     clock = 0.0 if world.rank else ballot.clock
     numbers = [not_finite, clock, ballot.stop, ballot.signal, ballot.save, ballot.new_extension]
-    paths_differ, used = False, ballot.used
+    paths_differ, samples_differ, used = False, False, ballot.used
     if world.size > 1:
-        path = comparable(ballot.path)
-        sums, totals = means.over_ranks(world, sums, [*numbers, *path, *used])
+        path, samples = comparable(ballot.path), comparable(ballot.samples)
+        sums, totals = means.over_ranks(world, sums, [*numbers, *path, *samples, *used])
         numbers, rest = totals[: len(numbers)], totals[len(numbers) :]
-        paths, used = rest[: len(path)], rest[len(path) :]
-        paths_differ = paths != [world.size * each for each in path]
+        paths_differ = rest[: len(path)] != [world.size * each for each in path]
+        samples_differ = rest[len(path) : 2 * len(path)] != [world.size * each for each in samples]
+        used = rest[2 * len(path) :]
     not_finite, clock, stop, signal, save, new_extension = numbers
     averages = {name: total / weight for name, (total, weight) in sums.items()}
-    return Verdict(
-        averages, not_finite != 0, clock, stop > 0, signal > 0, save > 0, new_extension > 0, paths_differ, used
-    )
+    flags = stop > 0, signal > 0, save > 0, new_extension > 0
+    return Verdict(averages, not_finite != 0, clock, *flags, paths_differ, used, samples_differ)
 
 
 class Means:

@@ -27,12 +27,13 @@ class Length:
     def is_reached(self, position: Position) -> bool:
         return position.epoch >= (self.epochs or math.inf) or position.iteration >= (self.iterations or math.inf)
 
-    def total(self, start: Position, epoch_size: int | None, batch_size: int) -> int | None:
+    def total(self, start: Position, epoch_size: int | None, batch_size: int, *, drop_last: bool) -> int | None:
         """The run's last iteration, counted from `start` because the batch size may have been another before it."""
         if self.epochs is None or epoch_size is None:
             return self.iterations
-        in_this_epoch = math.ceil(max(epoch_size - start.offset, 0) / batch_size)
-        left = in_this_epoch + (self.epochs - start.epoch - 1) * math.ceil(epoch_size / batch_size)
+        rounded = math.floor if drop_last else math.ceil
+        in_this_epoch = rounded(max(epoch_size - start.offset, 0) / batch_size)
+        left = in_this_epoch + (self.epochs - start.epoch - 1) * rounded(epoch_size / batch_size)
         return min(start.iteration + max(left, 0), self.iterations or 2**63)
 
 

@@ -1,6 +1,7 @@
 """Puts together what training needs: the data, the placed model, its optimizers and schedulers, and the plugins."""
 
 import functools
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -10,6 +11,7 @@ from torch.optim import Optimizer
 
 from kubetrain.api.errors import FieldError, MisconfigurationException
 from kubetrain.data.batches import Batches, Layout
+from kubetrain.data.comparison import compare_datasets
 from kubetrain.data.order import Position
 from kubetrain.data.seeds import derive, host_generator_states, seed_everything
 from kubetrain.plugins.plugin import Plugin, is_ours
@@ -64,6 +66,11 @@ class Assembly:
         if (batches := sets.get("train")) is None:
             found = "named sets, which are for evaluation" if sets else None
             raise MisconfigurationException(f"train_data() returned {found}. Return a Dataset.")
+        if settings.drop_last and (batches.order.epoch_size or math.inf) < settings.batch_size:
+            raise FieldError(
+                ("dropLast",),
+                f"an epoch has {batches.order.epoch_size} samples, and so no batch of {settings.batch_size}.",
+            )
         devices, available = batches.layout.devices, len(batches.layout.cut(settings.batch_size).spans)
         if available < devices:
             raise FieldError(
@@ -87,7 +94,8 @@ class Assembly:
                 batches.close()
 
     def total_from(self, start: Position) -> int | None:
-        return self.length.total(start, self.train_batches.order.epoch_size, self.settings.batch_size)
+        size, batch_size = self.train_batches.order.epoch_size, self.settings.batch_size
+        return self.length.total(start, size, batch_size, drop_last=self.settings.drop_last)
 
     def connect(self, start: Position, *, is_restored: bool = False) -> None:
         """Done once. `start` is where training will go on from, which the schedulers' length can depend on."""
@@ -150,6 +158,7 @@ class Assembly:
                 Layout(batch_size, settings.micro_batch_size, topology.data_rank, topology.data_size, lanes),
                 seed=seed,
                 shuffle=shuffle,
+                drop_last=settings.drop_last and stage == "train",
                 user_order=defined(self.task, "order_samples") if stage == "train" else None,
                 collate=defined(self.task, "collate"),
                 workers=settings.loader_workers,
@@ -161,6 +170,8 @@ class Assembly:
                 f"{stage}_data() has another length on each rank: {sizes[0]} on rank 0, {sizes[rank]} on rank {rank}. "
                 "Return the whole dataset on all of them: the trainer shards it."
             )
+        for batches in sets.values():
+            compare_datasets(world, batches)
         return sets
 
     def _adopt(self, model: nn.Module) -> None:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from kubetrain.api.errors import MisconfigurationException
 from kubetrain.api.link import pulse
 from kubetrain.data.batches import Batches
+from kubetrain.data.comparison import compare_batch
 from kubetrain.data.order import Position
 from kubetrain.distributed.vote import Ballot, vote
 from kubetrain.session.session import CutShort, Stop
@@ -53,7 +54,11 @@ def _means_over(parts: Assembly, batches: Batches, stage: str, stop: Stop, start
                             strategy.evaluation_pass(forward)
                 pulse.tick()
                 is_overdue = stop.signalled and time.monotonic() - started > PATIENCE_SECONDS
-                verdict = vote(strategy.world, Ballot(signal=is_overdue, path=strategy.call_digest))
+                verdict = vote(
+                    strategy.world, Ballot(signal=is_overdue, path=strategy.call_digest, samples=batch.digest)
+                )
+                if verdict.samples_differ:
+                    compare_batch(strategy.world, batches, batch)
                 strategy.after_vote(verdict)
                 if verdict.signal:
                     raise CutShort

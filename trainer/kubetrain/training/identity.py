@@ -14,7 +14,8 @@ import torch
 from kubetrain.training.assembly import Assembly
 
 LENGTH_FIELDS = ("epochs", "iterations")
-_SHAPE_THE_SCHEDULE = (*LENGTH_FIELDS, "batchSize", "data length")
+_SHAPE_THE_SCHEDULE = (*LENGTH_FIELDS, "batchSize", "dropLast", "data length")
+_UNLESS_STORED = {"dropLast": "false"}
 _HOW_THE_STEP_RUNS = ("param_names", "foreach", "fused", "capturable")
 _MOST_LEVELS = 6
 _MOST_CHARACTERS = 200
@@ -43,6 +44,8 @@ def identity_of(parts: Assembly, params: Mapping[str, str]) -> dict[str, str]:
         "iterations": settings.iterations,
         "schedulers": [type(each).__name__ for each in parts.schedules.schedulers],
     }
+    if settings.drop_last:
+        identity["dropLast"] = True
     for index, (optimizer, groups) in enumerate(zip(parts.optimizers, parts.first_hyperparameters, strict=True)):
         identity[f"optimizer {index}"] = type(optimizer).__name__
         for number, group in enumerate(groups):
@@ -55,6 +58,7 @@ def identity_of(parts: Assembly, params: Mapping[str, str]) -> dict[str, str]:
 
 def differences(saved: Mapping[str, str], now: Mapping[str, str]) -> dict[str, str]:
     """By name, a phrase for each thing that both know and that differs. A newer task or torch may know more."""
+    saved, now = {**_UNLESS_STORED, **saved}, {**_UNLESS_STORED, **now}
     names = [name for name, value in now.items() if saved.get(name, value) != value]
     if _is_same_task(saved["task"], now["task"]):
         names = [name for name in names if name != "task"]

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from kubetrain.api.errors import NonFiniteError
 from kubetrain.data.batches import Batch
+from kubetrain.data.comparison import compare_batch
 from kubetrain.data.seeds import derive, seed_device
 from kubetrain.distributed.torch_internals import is_only_torch
 from kubetrain.plugins.plugin import hooks_named, is_ours
@@ -85,7 +86,11 @@ class Loop:
             if not plan or iteration % objective.every:
                 continue
             not_finite, norm, used = self._forward_backward(index, objective, batch, plan, weight)
-            verdict = session.commit(self._passes.means, not_finite=not_finite, used=used, path=strategy.call_digest)
+            verdict = session.commit(
+                self._passes.means, not_finite=not_finite, used=used, path=strategy.call_digest, samples=batch.digest
+            )
+            if verdict.samples_differ:
+                compare_batch(strategy.world, self._parts.train_batches, batch)
             if strategy.after_vote(verdict) and norm is not None:
                 # The zeros of unused parameters change the order of the norm's sum, and so its last bit.
                 norm = strategy.gradient_norm(objective.optimizer)

@@ -91,6 +91,7 @@ class Trainer:
         iterations: int | None = None,
         seed: int | None = None,
         shuffle: bool | None = None,
+        drop_last: bool | None = None,
         loader_workers: int | None = None,
         precision: str | None = None,
         amp: str | None = None,

@@ -67,6 +67,7 @@ class TrainingFields:
         "Decides the first weights, the data order and every random draw.", 0, minimum=0, maximum=MAX_EXACT
     )
     shuffle: bool = described("Whether each epoch has a new random order.", True)
+    drop_last: bool = described("Whether training leaves out an epoch's last batch if that is short.", False)
     loader_workers: int = described("Processes that load data, for each rank.", 0, minimum=0, maximum=256)
     precision: str = described(
         "`fp32`, `bf16`, or `fp16` with loss scaling.",

@@ -50,6 +50,7 @@ if TYPE_CHECKING:
     from kubetrain.training.extension import PRIORITY_WRITER as PRIORITY_WRITER
     from kubetrain.training.extension import Extension as Extension
     from kubetrain.training.extension import make_extension as make_extension
+    from kubetrain.training.gathering import gather as gather
     from kubetrain.training.task import Objective as Objective
     from kubetrain.training.task import Task as Task
     from kubetrain.training.trainer import Trainer as Trainer

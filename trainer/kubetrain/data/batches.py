@@ -31,6 +31,10 @@ class Cut:
     own: list[int]
     """The same numbers in one list."""
 
+    @property
+    def lengths(self) -> list[int]:
+        return [span.stop - span.start for span in self.spans]
+
 
 class Layout:
     """Micro-batches are dealt to all devices in turn. A *pass* runs one on each device; a *lane* is a rank's device."""

@@ -214,6 +214,36 @@ def without_fsdps_marks(model: nn.Module) -> Iterator[None]:
             module._is_fsdp_managed_module = True
 
 
+@contextlib.contextmanager
+def before_each_gather(check: Callable[[Tensor, int], None]) -> Iterator[None]:
+    """Calls `check` with this rank's tensor and the group's size, for each gather that expects one shape from all.
+
+    A dispatch mode would see them too, but it changes which kernels run, and so the last bits of a resumed run.
+    """
+
+    def checking(method: Callable[..., Any]) -> Any:
+        def check_and_gather(group: Any, *args: Any, **kwargs: Any) -> Any:
+            if len(args) >= 2 and len({each.shape for each in _tensors_in(args[0])}) == 1:
+                check(_tensors_in(args[1])[0], group.size())
+            return method(group, *args, **kwargs)
+
+        return torch.compiler.disable(check_and_gather)
+
+    names = ("allgather", "_allgather_base", "all_gather_single")
+    methods = {name: vars(dist.ProcessGroup)[name] for name in names if name in vars(dist.ProcessGroup)}
+    for name in methods:
+        setattr(dist.ProcessGroup, name, checking(getattr(dist.ProcessGroup, name)))
+    try:
+        yield
+    finally:
+        for name, method in methods.items():
+            setattr(dist.ProcessGroup, name, method)
+
+
+def _tensors_in(nested: Any) -> list[Tensor]:
+    return [nested] if isinstance(nested, Tensor) else [tensor for each in nested for tensor in _tensors_in(each)]
+
+
 def reduce_unused_too(root: Any, units: Iterable[Any]) -> None:
     """Make FSDP2 reduce a zero for a parameter that this rank did not use, so that all reduce the same tensors."""
     if hasattr(root, "set_reduce_scatter_unused_params"):

@@ -41,6 +41,9 @@ class Assembly:
         """Whether the task has, or is about to get, weights that `initFrom` must not replace."""
         self.can_start_empty = False
         """Whether a restore may skip the first weights: nothing has read them, and no draw came after theirs."""
+        self.loss_gathers: bool | None = None
+        """Whether a loss function has called `gather`. None until one has run."""
+        self.loss_gathers_by_itself = False
         self.is_half_restored = False
         self.is_connected = False
         self._is_prepared = False

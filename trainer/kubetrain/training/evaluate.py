@@ -47,7 +47,7 @@ def _means_over(parts: Assembly, batches: Batches, stage: str, stop: Stop, start
         with evaluating(parts.model):
             for batch in batches.starting_at(Position(), lambda position: position.epoch > 0):
                 place = ("forward", batch.end.iteration)
-                for micro_batches in passes.plan(batch)[0]:
+                for micro_batches in passes.plan(batch).passes:
                     with passes.context(micro_batches):
                         for name, loss in losses.items():
                             forward = partial(passes.forward, loss, name, batch, micro_batches, place, 1.0)

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -16,6 +16,8 @@ from kubetrain.plugins.plugin import hooks_named, is_ours
 from kubetrain.reporting import destination, is_metric
 from kubetrain.training.assembly import Assembly
 from kubetrain.training.buffers import BufferCopy
+from kubetrain.training.gathering import RunningPass, running
+from kubetrain.training.own_gathers import own_gathers_checked
 from kubetrain.training.task import Loss, defined
 
 _AS_IT_IS = contextlib.nullcontext()
@@ -27,20 +29,28 @@ class MicroBatch(NamedTuple):
     """0 marks filler: another rank's micro-batch, run only so that this rank takes part in the collectives."""
 
 
-Plan = tuple[list[list[MicroBatch]], float]
-"""This rank's passes, and the weight of the whole batch."""
+class Plan(NamedTuple):
+    passes: list[list[MicroBatch]]
+    """This rank's."""
+    weight: float
+    """Of the whole batch."""
+    has_idle_ranks: bool = False
+    in_lockstep: bool = False
 
 
 class Passes:
     def __init__(self, parts: Assembly, batches: Batches, stage: str) -> None:
-        self._batches, self._strategy, self._task = batches, parts.strategy, parts.task
+        self._parts, self._batches, self._strategy, self._task = parts, batches, parts.strategy, parts.task
         self._devices, self._is_training = parts.strategy.world.devices, stage == "train"
         self._counts_its_samples = parts.strategy.make_topology().counts_its_samples
         self._weigh = defined(parts.task, "loss_weight")
         self._contexts = hooks_named(f"{stage}_step_context", parts.plugins)
         self._contexts_may_draw = not all(map(is_ours, self._contexts))
         self._transfers = parts.strategy.device.type != "cpu" or len(parts.objectives) > 1
-        self._plans_by_size: dict[int, Plan] = {}
+        self._plans: dict[tuple[int, bool], Plan] = {}
+        self._plan_now = Plan([], 0.0)
+        self._has_peers, self._checks_gathers = parts.strategy.world.size > 1, False
+        self._batches_to_check = max((objective.every for objective in parts.objectives), default=1)
         self.means = Means()
         self.metrics: dict[str, Any] = {}
         """The torchmetrics objects that have been reported."""
@@ -51,13 +61,21 @@ class Passes:
 
     def plan(self, batch: Batch) -> Plan:
         """Unless the batch's weight is 0, each rank gets a pass to train on."""
-        size = batch.draw.size
-        if self._weigh:
-            return self._plan(size, self._weights(batch))
-        if size not in self._plans_by_size:
-            spans = self._batches.layout.cut(size).spans
-            self._plans_by_size[size] = self._plan(size, [span.stop - span.start for span in spans])
-        return self._plans_by_size[size]
+        size, parts, layout = batch.draw.size, self._parts, self._batches.layout
+        # A loss that may call `gather` needs every rank in each pass of an evaluation too.
+        in_lockstep = self._strategy.in_lockstep or not (self._is_training or parts.loss_gathers is False)
+        plan = (
+            self._plan(size, self._weights(batch), in_lockstep) if self._weigh else self._plans.get((size, in_lockstep))
+        )
+        if plan is None:
+            plan = self._plans[size, in_lockstep] = self._plan(size, layout.cut(size).lengths, in_lockstep)
+        if self._has_peers:
+            # The first batches show what each loss does. After those, only one of another kind can go wrong.
+            is_unusual = size != layout.batch_size or (plan.has_idle_ranks and parts.loss_gathers_by_itself)
+            self._checks_gathers = self._batches_to_check > 0 or is_unusual
+            self._batches_to_check -= 1
+        self._plan_now = plan
+        return plan
 
     def context(self, micro_batches: list[MicroBatch]) -> contextlib.AbstractContextManager[Any]:
         """To be entered around the whole of a pass."""
@@ -72,26 +90,35 @@ class Passes:
         total = None
         for number, weight in micro_batches:
             data = batch.micro_batches[number] if weight else self._filler(batch, number)
-            value, reported = self._call(loss, data, number, place)
+            running.now = now = RunningPass(
+                self._parts, self._batches, batch, number, self._is_training, not weight, *self._plan_now[2:]
+            )
+            try:
+                with own_gathers_checked(now) if self._checks_gathers else _AS_IT_IS:
+                    value, reported = self._call(loss, data, number, place)
+            finally:
+                running.now = None
             self._record(name, value, reported, weight)
             if (factor := weight * scale) != 1:
                 value = (value.float() if value.element_size() < 4 else value) * factor
             total = value if total is None else total + value.to(total.device)
+        self._parts.loss_gathers = bool(self._parts.loss_gathers)
         assert total is not None
         return total
 
-    def _plan(self, size: int, weights: list[float]) -> Plan:
+    def _plan(self, size: int, weights: Sequence[float], in_lockstep: bool) -> Plan:
         if not (total := sum(weights)):
-            return [], 0.0
+            return Plan([], 0.0)
         passes = [
             [MicroBatch(number, weights[number]) for number in own if weights[number]]
             for own in self._batches.layout.cut(size).passes
         ]
-        if not self._strategy.in_lockstep:
+        if not in_lockstep:
             passes = [each for each in passes if each] or [[]] * self._is_training
         # Some rank runs this one for real, so it is valid, and it reaches no parameter that the batch would not.
         filler = MicroBatch(next(number for number, weight in enumerate(weights) if weight), 0.0)
-        return [each or [filler] for each in passes], total
+        has_idle_ranks = len(weights) % self._batches.layout.devices > 0 or not all(weights)
+        return Plan([each or [filler] for each in passes], total, has_idle_ranks, in_lockstep)
 
     def _weights(self, batch: Batch) -> list[float]:
         weights = [0.0] * len(self._batches.layout.cut(batch.draw.size).spans)

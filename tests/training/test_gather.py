@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed._functional_collectives import all_gather_tensor_autograd
 from torch.distributed.nn.functional import all_gather
 from torch.nn import functional
 from torch.utils.data import TensorDataset
@@ -48,6 +49,11 @@ class Padding(Pairs):
         dist.all_gather_object(counts := [0] * dist.get_world_size(), len(rows))
         padded = all_gather(functional.pad(rows, (0, 0, 0, max(counts) - len(rows))))
         return torch.cat([each[:count] for each, count in zip(padded, counts, strict=True)])
+
+
+class Functional(Pairs):
+    def gathered(self, rows):
+        return all_gather_tensor_autograd(rows, 0, dist.group.WORLD)
 
 
 def plainly(samples):
@@ -141,6 +147,9 @@ def test_a_loss_that_gathers_by_itself_is_refused_only_where_it_would_go_wrong()
             ):
                 trainer.fit()
             assert trainer.iteration == iteration
+        for samples, flaw in ((14, "leaves a rank"), (19, "gives the ranks")):
+            with pytest.raises(kt.MisconfigurationException, match=f"batch of {samples - 12} from train_data.. {flaw}"):
+                fit(Functional, params={"samples": samples}, batch_size=12)
         fit(Pairs, params={"own": "yes", "samples": 19}, batch_size=12, iterations=1)  # It ends before the short batch.
         dropped = trained(params={"own": "yes", "samples": 19}, drop_last=True, strategy="fsdp")
         return [but_val_loss(each) for each in (dropped, trained(Padding, {"samples": 19}))]

@@ -1,4 +1,4 @@
-"""The precision plugins. Under each of them the task's own weights, and so its checkpoints, stay in fp32."""
+"""The precision plugins. None changes the type in which the task's own weights, and so its checkpoints, are stored."""
 
 import contextlib
 from collections.abc import Iterator

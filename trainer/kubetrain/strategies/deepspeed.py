@@ -17,6 +17,7 @@ from torch.optim import Optimizer
 
 from kubetrain.api.enums import DistributedType
 from kubetrain.distributed.vote import Verdict
+from kubetrain.strategies import shardable
 from kubetrain.strategies.deepspeed_state import EngineState
 from kubetrain.strategies.gradients import Usage, leaves_of, unused
 from kubetrain.strategies.registry import Registry
@@ -46,6 +47,12 @@ class DeepSpeedStrategy(Strategy):
         if self.precision.model_dtype and self.stage == 3:
             raise self.refusal("gathers its weights in fp32, so it cannot use apex. Set amp to native, or write fsdp.")
 
+    def connect(self, model: nn.Module, *args: Any, **kwargs: Any) -> None:
+        if self.stage == 3:
+            shardable.refuse_what_cannot_be_cut(model, self, cuts_rows=False)
+        shardable.make_contiguous(model)
+        super().connect(model)
+
     def bind(self, model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
         super().bind(model, optimizers)
         if len(optimizers) != 1:
@@ -57,6 +64,7 @@ class DeepSpeedStrategy(Strategy):
             )
         self._groups = [list(group["params"]) for group in optimizers[0].param_groups]
         self._trainable = [each for group in self._groups for each in group if each.requires_grad]
+        self._check_trainable(model)
         self._flags = [parameter.requires_grad for parameter in self._parameters]
         self._usage = Usage(len(self._trainable))
         for number, parameter in enumerate(self._trainable):
@@ -127,6 +135,17 @@ class DeepSpeedStrategy(Strategy):
 
     def parameter_groups(self, optimizer: Optimizer) -> list[list[Tensor]]:
         return self._groups
+
+    def _check_trainable(self, model: nn.Module) -> None:
+        if not self._trainable:
+            raise self.refusal("has nothing to train: all the optimizer's parameters are frozen.")
+        shardable.refuse_sparse_gradients(model, self)
+        if any(each.element_size() > 4 for each in self._trainable):  # The engine would make them all fp32.
+            shardable.refuse_mixed_types(model, [self._trainable], self, "the model")
+        for name, each in model.named_parameters() if self.stage == 3 else ():
+            # For half precision the engine keeps fp32 masters, which no checkpoint would hold.
+            if each.requires_grad and each.dtype is not torch.float32:
+                raise self.refusal(f"trains only fp32 weights, and {name} is {each.dtype}. Call .float() on it.")
 
     def _start_engine(self, model: nn.Module, optimizer: Optimizer) -> Any:
         os.environ.setdefault("DS_ACCELERATOR", self.device.type)

@@ -3,6 +3,7 @@
 import math
 import threading
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -129,11 +130,14 @@ def unused(parameters: Sequence[Tensor], verdict: Verdict) -> list[Tensor]:
 
 def leaves_of(loss: Tensor) -> set[Tensor]:
     """The parameters that a backward pass from `loss` would reach."""
-    leaves, seen, pending = set(), set(), [loss.grad_fn]
+    return {node.variable for node in nodes_of(loss) if hasattr(node, "variable")}
+
+
+def nodes_of(loss: Tensor) -> set[Any]:
+    """Of its autograd graph."""
+    seen, pending = set(), [loss.grad_fn]
     while pending:
         if (node := pending.pop()) is not None and node not in seen:
             seen.add(node)
             pending += [following for following, _ in node.next_functions]
-            if hasattr(node, "variable"):
-                leaves.add(node.variable)
-    return leaves
+    return seen

@@ -13,6 +13,7 @@ from kubetrain.distributed.topology import REPLICATE, SHARD, Topology
 from kubetrain.distributed.torch_internals import is_batch_norm, reduce_unused_too
 from kubetrain.distributed.vote import Verdict
 from kubetrain.reporting import is_metric
+from kubetrain.strategies import shardable
 from kubetrain.strategies.blocks import find_blocks, forwards_replaced, recomputing
 from kubetrain.strategies.gradients import Usage, unused
 from kubetrain.strategies.half_gather import halved_layers, kept_in_fp32, widening
@@ -63,9 +64,7 @@ class FullyShardedStrategy(Strategy):
         return torch.device("meta") if self.meta_init else nullcontext()
 
     def connect(self, model: nn.Module, *args: Any, **kwargs: Any) -> None:
-        for name, parameter in model.named_parameters():
-            if parameter.ndim == 0:
-                raise self.refusal(f"cannot shard the scalar parameter {name}. Give it the shape (1,).")
+        shardable.refuse_what_cannot_be_cut(model, self, cuts_rows=True)
         blocks = self._blocks = find_blocks(model, self.blocks)
         if self.activation_checkpointing and not blocks:
             raise self.refusal("found no block for activationCheckpointing. Name their classes in the option `blocks`.")
@@ -90,6 +89,7 @@ class FullyShardedStrategy(Strategy):
             raise self.refusal("has sharded the task, so a plugin cannot replace its parameters. Write ddp.")
         if any(type(optimizer).__name__ == "Adafactor" for optimizer in optimizers):
             raise self.refusal("cannot shard Adafactor's factored state. Use another optimizer, or write ddp.")
+        shardable.refuse_sparse_gradients(model, self)
         super().bind(model, optimizers)
         self._forwards = {layer: widening(layer) for layer in self._halved_layers}
         self._training_forwards = self._forwards | {
@@ -156,6 +156,7 @@ class FullyShardedStrategy(Strategy):
 
         If it has none, a gradient would stay in half precision once the unit is unfrozen. So an empty pass comes first.
         """
+        shardable.refuse_mixed_types(self.model, self._own_parameters, self, "each block, and of the root")
         self._has_begun = True
         frozen = [own for own in self._own_parameters if not any(each.requires_grad for each in own)]
         thawed = [each for own in frozen for each in own if each.dtype is torch.float32]
@@ -186,6 +187,7 @@ class FullyShardedStrategy(Strategy):
         """`half` is the type to gather in, if not the stored one. Gradients are always reduced in fp32."""
         from torch.distributed import fsdp
 
+        shardable.make_contiguous(unit)
         offload = fsdp.CPUOffloadPolicy(self.device.type == "cuda") if self.cpu_offload else fsdp.OffloadPolicy()
         shared: dict[str, Any] = {"mesh": self._mesh, "reshard_after_forward": releases, "offload_policy": offload}
         is_apex = self.precision.model_dtype is not None

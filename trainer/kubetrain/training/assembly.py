@@ -19,6 +19,7 @@ from kubetrain.session.progress import Length
 from kubetrain.strategies.strategy import Strategy
 from kubetrain.training.initial_weights import WeightReads, load_model_file
 from kubetrain.training.modes import OptimizerModes
+from kubetrain.training.refusals import check_modules, check_optimizer, check_trained_weights
 from kubetrain.training.schedules import Schedules, settings_of
 from kubetrain.training.settings import Settings
 from kubetrain.training.task import Loss, Objective, Task, check_objectives, check_task, defined
@@ -26,7 +27,9 @@ from kubetrain.training.task import Loss, Objective, Task, check_objectives, che
 
 class Assembly:
     def __init__(self, task: Task, settings: Settings, strategy: Strategy, plugins: Sequence[Plugin]) -> None:
-        check_task(task, needs_shapes=bool(settings.output or settings.init_from or strategy.distributed_backend))
+        check_task(task)
+        needs_shapes = bool(settings.output or settings.init_from or strategy.distributed_backend)
+        check_modules(task, strategy, needs_shapes=needs_shapes)
         self.task, self.settings, self.strategy = task, settings, strategy
         self.model: nn.Module = task
         """What the loss is called on: the task, unless a plugin has wrapped it."""
@@ -116,6 +119,8 @@ class Assembly:
         with WeightReads() as reads:
             self.objectives = self._make_objectives()
         self.can_start_empty = generators == host_generator_states() and not (reads.any or has_own_plugins)
+        for optimizer in () if optimizers else self.optimizers:
+            check_optimizer(optimizer, self.task, self.strategy)
         optimizers = list(optimizers) or self.optimizers
         self.first_hyperparameters = [settings_of(optimizer) for optimizer in optimizers]
         schedulers = list(schedulers) or self._make_schedulers(optimizers, start)
@@ -134,6 +139,12 @@ class Assembly:
         self.schedules, self.first_trainable_flags = Schedules(optimizers, schedulers), self.trainable_flags()
         self.strategy.bind(self.model, optimizers)
         self.is_connected = True
+
+    def check_can_train(self, start: Position) -> None:
+        check_trained_weights(self.task, self.optimizers, self.strategy.world.rank)
+        may_end_sooner = self.length.epochs and self.train_batches.order.epoch_size is None
+        total = None if may_end_sooner else self.total_from(start)
+        self.schedules.check(total, has_val_loss="val" in self.evaluation_batches("val"))
 
     def check_whole(self) -> None:
         if self.is_half_restored:

@@ -20,6 +20,7 @@ from kubetrain.session.session import Session
 from kubetrain.strategies.strategy import ELEMENTWISE, Gradients, parameters_of
 from kubetrain.training.buffers import BufferCopy
 from kubetrain.training.passes import MicroBatch, Passes
+from kubetrain.training.refusals import explain_failed_pass, explain_failed_step
 from kubetrain.training.task import Objective
 
 if TYPE_CHECKING:
@@ -55,6 +56,7 @@ class Loop:
         """Until the run's end, or a stop."""
         trainer, session, progress, extensions = self._trainer, self._session, self._progress, self._extensions
         is_end = self._parts.length.is_reached
+        self._parts.check_can_train(progress.position)
         self._parts.optimizer_modes.train()
         session.start_clock()
         extensions.catch_up(trainer, session, is_last=is_end(progress.position))
@@ -132,7 +134,11 @@ class Loop:
         forward = partial(self._passes.forward, objective.loss, objective.name, batch)
         passes = [(self._passes.context(each), partial(forward, each, place, scale)) for each in plan]
         wants_norm = self._progress.meter.gradient_norms is not None
-        gradients = strategy.forward_backward(passes, objective.optimizer, loss_scale, wants_norm=wants_norm)
+        try:
+            gradients = strategy.forward_backward(passes, objective.optimizer, loss_scale, wants_norm=wants_norm)
+        except Exception as error:
+            explain_failed_pass(error)
+            raise
         if self._buffers:
             self._buffers.share(strategy)  # Before the vote, so that any rank has the whole of this iteration.
         return gradients
@@ -143,7 +149,11 @@ class Loop:
         self._strategy.clip(objective.optimizer, norm)
         for hook in self._before_step:
             hook(objective.optimizer, index)
-        self._strategy.step(objective.optimizer)
+        try:
+            self._strategy.step(objective.optimizer)
+        except Exception as error:
+            explain_failed_step(error, objective.optimizer)
+            raise
         for hook in self._after_step:
             hook(objective.optimizer, index)
 

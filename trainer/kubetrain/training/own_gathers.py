@@ -1,44 +1,77 @@
 """Refuses a loss that calls torch.distributed's gathers by itself, where filler or uneven ranks would make it wrong."""
 
-import contextlib
 import inspect
 import math
+import re
 import threading
-from collections.abc import Iterator
+from typing import Any
 
 from torch import Tensor
 
 from kubetrain.api.errors import MisconfigurationException
 from kubetrain.distributed import torch_internals
+from kubetrain.strategies.gradients import nodes_of
 from kubetrain.training.gathering import RunningPass
+from kubetrain.training.task import Loss
 
 _KNOW_WHAT_THEY_GATHER = (
     *("deepspeed", "kubetrain.distributed", "kubetrain.training.gathering", "torchmetrics"),
     *("torch.distributed.fsdp", "torch.distributed.tensor", "torch.nn.modules._functions"),
 )
+_FUNCTIONAL = re.compile("all_?gather_?into", re.IGNORECASE)
 _FILLER, _UNEVEN = "leaves a rank with no samples of its own", "gives the ranks tensors of different shapes"
 
 
-@contextlib.contextmanager
-def own_gathers_checked(now: RunningPass) -> Iterator[None]:
-    thread, world, is_first = threading.current_thread(), now.parts.strategy.world, True
+class OwnGathers:
+    """Those of one call of a loss function."""
 
-    def check(tensor: Tensor, ranks: int) -> None:
-        nonlocal is_first
-        if threading.current_thread() is not thread or not _comes_from_the_loss():
+    def __init__(self, now: RunningPass) -> None:
+        self._now, self._thread, self._has_gathered = now, threading.current_thread(), False
+
+    def checking(self, loss: Loss, data: Any) -> Tensor:
+        with torch_internals.before_each_gather(self._before_gather):
+            value = loss(data)
+        # torch's functional collectives pass by the process group's methods, but they show in the graph.
+        if isinstance(value, Tensor) and any(_FUNCTIONAL.search(node.name()) for node in nodes_of(value)):
+            self._refuse_filler()
+            self._refuse_short_batch(counts_filler=True, has_own_length=not self._has_gathered)
+        return value
+
+    def _before_gather(self, tensor: Tensor, ranks: int) -> None:
+        if threading.current_thread() is not self._thread or not _comes_from_the_loss():
             return
-        now.parts.loss_gathers_by_itself = True
+        now, world = self._now, self._now.parts.strategy.world
         # Whole numbers alone, or the bytes of objects, are more likely counts or logging than part of the loss.
-        if now.has_idle_ranks and tensor.is_floating_point():
-            raise _refusal(now, now.batch.draw.size, _FILLER)
+        if tensor.is_floating_point():
+            self._refuse_filler()
         is_on_all = ranks == world.size and (now.in_lockstep or not now.has_idle_ranks)
         if is_on_all and not world.all_have(hash(tuple(tensor.shape))):
             raise _refusal(now, now.batch.draw.size, _UNEVEN)
-        _check_short_batch(now, tensor, is_first=is_first)
-        is_first = False
+        # A loss that pads would have gathered the ranks' sizes first.
+        own = now.batches.layout.cut(now.batch.draw.size).lengths[now.number]
+        has_own_length = not self._has_gathered and own > 1 and tensor.shape[:1] == (own,)
+        self._refuse_short_batch(counts_filler=tensor.is_floating_point(), has_own_length=has_own_length)
+        self._has_gathered = True
 
-    with torch_internals.before_each_gather(check):
-        yield
+    def _refuse_filler(self) -> None:
+        self._now.parts.loss_gathers_by_itself = True
+        if self._now.has_idle_ranks:
+            raise _refusal(self._now, self._now.batch.draw.size, _FILLER)
+
+    def _refuse_short_batch(self, *, counts_filler: bool, has_own_length: bool) -> None:
+        """Now, rather than at the end of an epoch."""
+        now = self._now
+        layout, size, end = now.batches.layout, now.batches.order.epoch_size, now.batch.end
+        if not now.is_training or now.batches.drop_last or size is None:
+            return
+        left = size - end.offset
+        is_reached = end.iteration + math.ceil(left / layout.batch_size) <= (now.parts.total_from(end) or 0)
+        if is_reached and (short := left % layout.batch_size):
+            lengths = layout.cut(short).lengths
+            if counts_filler and len(lengths) % layout.devices:
+                raise _refusal(now, short, _FILLER)
+            if has_own_length and len(set(lengths)) > 1:
+                raise _refusal(now, short, _UNEVEN)
 
 
 def _comes_from_the_loss() -> bool:
@@ -48,22 +81,6 @@ def _comes_from_the_loss() -> bool:
             return False
         frame = frame.f_back
     return True
-
-
-def _check_short_batch(now: RunningPass, tensor: Tensor, *, is_first: bool) -> None:
-    """Now, rather than at the end of an epoch. A loss that pads would have gathered the ranks' sizes first."""
-    layout, size, end = now.batches.layout, now.batches.order.epoch_size, now.batch.end
-    if not now.is_training or now.batches.drop_last or size is None:
-        return
-    left = size - end.offset
-    is_reached = end.iteration + math.ceil(left / layout.batch_size) <= (now.parts.total_from(end) or 0)
-    if not (is_reached and (short := left % layout.batch_size)):
-        return
-    lengths, own = layout.cut(short).lengths, layout.cut(now.batch.draw.size).lengths[now.number]
-    if len(lengths) % layout.devices and tensor.is_floating_point():
-        raise _refusal(now, short, _FILLER)
-    if len(set(lengths)) > 1 and is_first and own > 1 and tensor.shape[:1] == (own,):
-        raise _refusal(now, short, _UNEVEN)
 
 
 def _refusal(now: RunningPass, samples: int, flaw: str) -> MisconfigurationException:

@@ -3,6 +3,7 @@
 import contextlib
 import math
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -17,7 +18,7 @@ from kubetrain.reporting import destination, is_metric
 from kubetrain.training.assembly import Assembly
 from kubetrain.training.buffers import BufferCopy
 from kubetrain.training.gathering import RunningPass, running
-from kubetrain.training.own_gathers import own_gathers_checked
+from kubetrain.training.own_gathers import OwnGathers
 from kubetrain.training.task import Loss, defined
 
 _AS_IT_IS = contextlib.nullcontext()
@@ -93,9 +94,9 @@ class Passes:
             running.now = now = RunningPass(
                 self._parts, self._batches, batch, number, self._is_training, not weight, *self._plan_now[2:]
             )
+            checked = partial(OwnGathers(now).checking, loss) if self._checks_gathers else loss
             try:
-                with own_gathers_checked(now) if self._checks_gathers else _AS_IT_IS:
-                    value, reported = self._call(loss, data, number, place)
+                value, reported = self._call(checked, data, number, place)
             finally:
                 running.now = None
             self._record(name, value, reported, weight)

@@ -6,9 +6,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import ReduceLROnPlateau
+from torch.optim.lr_scheduler import OneCycleLR, ReduceLROnPlateau
 
 from kubetrain.api.errors import MisconfigurationException
+from kubetrain.training.refusals import required_arguments
 
 
 def settings_of(optimizer: Optimizer) -> list[dict[str, Any]]:
@@ -34,16 +35,30 @@ class Schedules:
             # A skipped first iteration, or a resume, steps the scheduler before the optimizer on purpose.
             warnings.filterwarnings("ignore", message=r"Detected call of `lr_scheduler\.step\(\)` before")
 
+    def check(self, iterations: int | None, *, has_val_loss: bool) -> None:
+        if any(each.mode != "min" or not has_val_loss for each in self._on_plateau):
+            raise MisconfigurationException(
+                'ReduceLROnPlateau follows val_loss, so it needs mode="min", and one dataset from val_data().'
+            )
+        for each in self._by_iteration:
+            if needed := required_arguments(each.step):
+                raise MisconfigurationException(
+                    f"make_scheduler() returned a {type(each).__name__}, whose step() needs {', '.join(needed)}. The "
+                    "trainer calls step() with nothing, once per iteration: wrap it in a class that keeps the count."
+                )
+            if isinstance(each, OneCycleLR) and each.total_steps < (iterations or 0):
+                raise MisconfigurationException(
+                    f"make_scheduler() returned a OneCycleLR of {each.total_steps} steps, for a run of {iterations} "
+                    "iterations. Give it total_steps=iterations."
+                )
+
     def after_iteration(self) -> None:
         for scheduler in self._by_iteration:
             scheduler.step()
 
     def after_validation(self, means: Mapping[str, float]) -> None:
+        self.check(None, has_val_loss="val_loss" in means)
         for scheduler in self._on_plateau:
-            if scheduler.mode != "min" or "val_loss" not in means:
-                raise MisconfigurationException(
-                    'ReduceLROnPlateau follows val_loss, so it needs val_data() and mode="min".'
-                )
             scheduler.step(means["val_loss"])
 
     def load(self, states: Sequence[Any]) -> None:

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 from torch.utils.data import Dataset, default_collate
 
@@ -86,7 +85,7 @@ def defined(task: Task, method: str) -> Any:
     return None if getattr(bound, "__func__", None) is getattr(Task, method) else bound
 
 
-def check_task(task: Task, *, needs_shapes: bool) -> None:
+def check_task(task: Task) -> None:
     owner = type(task).__name__
     attributes = dict(task.named_modules(remove_duplicate=False)) | dict(task.named_parameters(remove_duplicate=False))
     for name in (name for name in vars(Task) if not name.startswith("_")):
@@ -94,11 +93,7 @@ def check_task(task: Task, *, needs_shapes: bool) -> None:
             raise MisconfigurationException(
                 f"{owner}.{name} is an attribute, and hides the Task method {name}(). Rename it."
             )
-    for name, parameter in task.named_parameters():
-        if needs_shapes and is_lazy(parameter):
-            raise MisconfigurationException(
-                f"{owner}.{name} is lazy, so it could be neither shared nor resumed. Run one forward pass in __init__."
-            )
+    for parameter in task.parameters():
         if is_distributed(parameter) or hasattr(parameter, "ds_id"):
             raise MisconfigurationException(
                 f"This {owner} has been sharded by another trainer. Use that one, or a new task."
@@ -111,10 +106,6 @@ def check_objectives(objectives: list[Any]) -> None:
             found = type(each.optimizer if isinstance(each, Objective) else each).__name__
             raise MisconfigurationException(
                 f"make_optimizer() must return one optimizer, and objectives() a list of Objective; got {found}."
-            )
-        if isinstance(each.optimizer, torch.optim.LBFGS):
-            raise MisconfigurationException(
-                "LBFGS evaluates the loss several times in a step, and an iteration does so once."
             )
         if not (isinstance(each.every, int) and each.every > 0):
             raise MisconfigurationException(f'The objective "{each.name}" needs a whole `every` of 1 or more.')

@@ -91,6 +91,30 @@ def test_a_bad_file_exits_2_with_the_line_and_the_fix(tmp_path, capsys, text, me
     assert message in capsys.readouterr().err
 
 
+NESTED = "".join(f"    - {{name: V{n + 1}, value: {f'$(V{n})' * 10}}}\n" for n in range(10))
+UNSTARTABLE = {
+    "a name with =": ("  env: [{name: A=B}]\n", "job.yaml:11: spec.env[0].name: cannot use 'A=B'"),
+    "no name": ("  env: [{value: x}]\n", "spec.env[0].name: cannot use None"),
+    "a zero byte": ('  env: [{name: A, value: "\\0"}]\n', "spec.env[0].value: a process cannot be given"),
+    "ten nested variables": (
+        f"  env:\n    - {{name: V0, value: text}}\n{NESTED}",
+        "job.yaml:17: spec.env[5].value: with",
+    ),
+    "a long text aliased 20,000 times": (
+        f"  podTemplate: {{spec: {{a: &a {'x' * 100_000}, b: [{'*a,' * 20_000}]}}}}\n",
+        "with its aliases written out, the file has over 3 MiB of text",
+    ),
+}
+
+
+@pytest.mark.parametrize("case", UNSTARTABLE)
+def test_validate_refuses_what_no_process_could_be_started_with(tmp_path, capsys, case):
+    addition, message = UNSTARTABLE[case]
+    (tmp_path / "job.yaml").write_text(CLEAN + addition)
+    assert main(["validate", str(tmp_path / "job.yaml")]) == 2
+    assert message in capsys.readouterr().err
+
+
 def test_a_missing_file_exits_2(tmp_path, capsys):
     assert main(["run", str(tmp_path / "none.yaml")]) == 2
     assert "none.yaml: No such file" in capsys.readouterr().err

@@ -9,6 +9,7 @@ from kubetrain.api.errors import FieldError, MisconfigurationException, did_you_
 from kubetrain.api.fields import Pattern
 from kubetrain.api.names import API_VERSION, KIND
 from kubetrain.api.spec import Spec
+from kubetrain.cli.variables import check_variables
 from kubetrain.cli.yaml_file import Document, read_objects
 
 _TOP_FIELDS = ("apiVersion", "kind", "metadata", "spec", "status")
@@ -88,6 +89,7 @@ def read_job(file: Path) -> JobFile:
         metadata = decode(dict[str, Any], job.get("metadata") or {}, ("metadata",))
         spec = decode(Spec, job.get("spec"), ("spec",))
         _check_pod_parts(job["spec"])
+        check_variables(spec)
         files = _source_files(spec, documents)
     except FieldError as error:
         raise MisconfigurationException(f"{jobs[0].where(error.path)}: {error}") from None

@@ -13,6 +13,8 @@ from kubetrain.api.errors import FieldPath, MisconfigurationException
 MAX_BYTES = 2**20
 MAX_VALUES = 100_000
 _MAX_DEPTH = 64
+_MAX_CHARACTERS = 3 * 2**20
+"""The API server takes no larger request."""
 _ODD_SPACE = r"[\xa0\u2000-\u200b\u202f\u3000]"
 _RETYPE = "The line has a no-break or invisible space, as text from a web page often has. Type it again"
 _SLIPS = {
@@ -100,7 +102,7 @@ def read_objects(file: Path) -> list[Document]:
 def read_documents(file: Path) -> list[Document]:
     text = _read_text(file)
     try:
-        loader, documents, budget = _Loader(text), [], [MAX_VALUES]
+        loader, documents, budget = _Loader(text), [], [MAX_VALUES, _MAX_CHARACTERS]
         while loader.check_node():
             node: Any = loader.get_node()
             _check(node, budget, 0)
@@ -146,6 +148,10 @@ def _check(node: yaml.Node, budget: list[int], depth: int) -> None:
     budget[0] -= 1
     if budget[0] < 0 or depth > _MAX_DEPTH:
         problem = f"with its aliases written out, the file has over {MAX_VALUES} values or {_MAX_DEPTH} levels"
+        raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark)
+    budget[1] -= len(node.value) if isinstance(node, yaml.ScalarNode) else 0
+    if budget[1] < 0:
+        problem = f"with its aliases written out, the file has over {_MAX_CHARACTERS // 2**20} MiB of text"
         raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark)
     children = node.value if isinstance(node, yaml.SequenceNode) else []
     if isinstance(node, yaml.MappingNode):

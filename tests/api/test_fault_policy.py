@@ -1,11 +1,14 @@
 """The policy that agent, command line and operator share, as tables."""
 
 import itertools
+import traceback
 from dataclasses import replace
 
 import pytest
+from torch.distributed import DistNetworkError
 
-from kubetrain.api.faults import fault_of_exit, latest_ledger, restarts_left, with_fault
+from kubetrain.agent.tracebacks import fault_of
+from kubetrain.api.faults import fault_from, fault_of_exit, latest_ledger, restarts_left, with_fault
 from kubetrain.api.heartbeat import Fault, Ledger, Resumption
 from kubetrain.api.spec.lifecycle import FailurePolicy
 
@@ -69,3 +72,19 @@ def test_the_latest_ledger_is_found_in_any_order(latest, other):
 
 def test_with_no_copy_the_ledger_is_empty():
     assert latest_ledger([None]) == Ledger()
+
+
+@pytest.mark.parametrize(
+    ("error", "reason"),
+    [
+        (RuntimeError("Connection reset by peer"), "WorkerError"),
+        (ConnectionResetError(104, "Connection reset by peer"), "WorkerError"),
+        (RuntimeError("[gloo/transport/tcp/pair.cc:534] Read error: Connection reset by peer"), "PeerLost"),
+        (DistNetworkError("Connection reset by peer"), "PeerLost"),
+    ],
+)
+def test_a_connection_reset_by_peer_is_the_same_fault_in_a_task_and_in_a_script(error, reason):
+    with pytest.raises(type(error)):
+        raise error
+    printed = "".join(traceback.format_exception(error))
+    assert (fault_from(error, 0).reason, fault_of("the script", 0, 1, printed).reason) == (reason, reason)

@@ -15,6 +15,7 @@ from safetensors.torch import load_file
 import kubetrain as kt
 from kubetrain.cli.main import main
 from kubetrain.conformance.ranks import RankFailed, on_ranks
+from kubetrain.session import waiting
 from tests.support.tasks import Line, Noisy, assert_same, at, files_in, fit, log_of, sigterm_at, status_of, weights_of
 
 EVERY_2 = {"trigger": "2 iterations"}
@@ -94,6 +95,8 @@ def test_on_a_full_disk_training_goes_on_with_a_warning_and_the_first_checkpoint
 
     def train():
         sys.stderr = io.StringIO()  # The limit would also apply to the file that pytest captures into.
+
+        waiting.SECONDS_OUTSIDE_A_JOB = 0.1
 
         def fill_the_disk(trainer):
             signal.signal(signal.SIGXFSZ, signal.SIG_IGN)

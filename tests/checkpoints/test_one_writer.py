@@ -7,11 +7,13 @@ import pytest
 
 import kubetrain as kt
 from kubetrain.conformance.ranks import RankFailed, on_ranks
+from kubetrain.session import waiting
 from kubetrain.state import lock
 from kubetrain.state.lock import Holder, LockLost, OutputLock
 from kubetrain.state.storage import open_storage
+from tests.support.outages import on_warning
 from tests.support.processes import until
-from tests.support.tasks import Line, at, fit
+from tests.support.tasks import Line, at, fit, sigterm_at
 
 
 @pytest.fixture(autouse=True)
@@ -58,6 +60,20 @@ def test_a_newer_generation_takes_over_even_from_a_holder_that_still_renews(tmp_
     held.release()
     newer.confirm()
     newer.release()
+
+
+@pytest.mark.serial
+@pytest.mark.parametrize("where", ["in a pod", "on this machine"])
+def test_a_job_that_is_applied_again_waits_for_its_old_pods_to_save_and_resumes(tmp_path, monkeypatch, where):
+    fit(output=tmp_path, extensions=[sigterm_at(4)])
+    old = OutputLock(open_storage(str(tmp_path)), Holder(name="the job team/first", job="old uid", generation=3))
+    old.take()
+    if where == "on this machine":
+        old.announce_end()
+    new = Holder(name="the job team/first", job="new uid", generation=1, is_in_a_pod=where == "in a pod")
+    monkeypatch.setattr("kubetrain.session.output.OutputLock", lambda storage, _: OutputLock(storage, new))
+    with on_warning("still in use by an earlier run", old.release) as waits:
+        assert (len(fit(output=tmp_path).task.seen), len(waits)) == (2, 1)
 
 
 def elsewhere(**changes):
@@ -119,6 +135,7 @@ def test_an_output_that_one_rank_does_not_share_is_found_out_before_training(tmp
     def train():
         (own := tmp_path / os.environ["RANK"]).mkdir()
         os.chdir(own)
+        waiting.STALE_SECONDS = 0.1
         fit(output="runs", extensions=[lambda _: os._exit(1)])
 
     with pytest.raises(RankFailed, match=r"rank 1 does not see what rank 0 wrote.*ReadWriteMany"):

@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import kubetrain as kt
 from kubetrain.cli.main import main
 from kubetrain.conformance.ranks import on_ranks
-from kubetrain.state.storage import DiskStorage
+from kubetrain.state.disk import DiskStorage
 from kubetrain.strategies.strategy import Root
 from tests.support.tasks import Line, Noisy, assert_same, fit, sigterm_at, weights_of
 

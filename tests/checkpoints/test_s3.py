@@ -12,12 +12,15 @@ from pathlib import Path
 
 import pytest
 import s3fs
+from fsspec.asyn import sync_wrapper
 from safetensors.torch import load
 
 import kubetrain as kt
 from kubetrain.api.rendezvous import listen
 from kubetrain.cli.main import main
 from kubetrain.conformance.ranks import on_ranks
+from kubetrain.session import waiting
+from kubetrain.state import multipart
 from kubetrain.state.storage import open_storage
 from tests.support.processes import job_file, kubetrain, until
 from tests.support.tasks import Noisy, assert_same, at, fit, sigterm_at, weights_of
@@ -147,6 +150,56 @@ def test_a_large_file_goes_up_in_parts_and_a_failed_one_does_not_appear(output):
     assert storage.names_in("") == ["large"]
 
 
+@pytest.fixture
+def requests(monkeypatch):
+    """Each call of the S3 API that a write makes, with the size of its body."""
+    calls, call = [], s3fs.S3FileSystem._call_s3
+
+    async def noting(files, method, *arguments, **options):
+        calls.append((method, len(options.get("Body", b""))))
+        return await call(files, method, *arguments, **options)
+
+    monkeypatch.setattr(s3fs.S3FileSystem, "_call_s3", noting)
+    monkeypatch.setattr(s3fs.S3FileSystem, "call_s3", sync_wrapper(noting))
+    return calls
+
+
+def test_a_small_file_is_one_put_and_a_large_ones_parts_are_sized_by_it_and_go_in_parallel(
+    output, requests, monkeypatch
+):
+    storage, data, abreast = open_storage(output), os.urandom(54 * 2**20), threading.Barrier(3, timeout=120)
+    storage.write("small", [b"a", b"b"])
+    assert requests == [("put_object", 2)]
+    call = s3fs.S3FileSystem.call_s3
+
+    def with_the_other_parts(files, method, **options):
+        if method == "upload_part":
+            abreast.wait()
+        return call(files, method, **options)
+
+    monkeypatch.setattr(s3fs.S3FileSystem, "call_s3", with_the_other_parts)
+    monkeypatch.setattr(multipart, "MOST_PARTS", 3)
+    storage.write("large", [data], size=len(data))
+    assert [size for method, size in requests if method == "upload_part"] == [18 * 2**20] * 3
+    assert storage.read("large") == data
+
+
+@pytest.mark.parametrize("is_known", [True, False])
+@pytest.mark.parametrize("size", [157 * 2**30, 5 * 2**40])
+def test_a_file_of_over_156_gib_fits_in_the_parts_that_s3_allows(size, is_known):
+    parts = [multipart.part_bytes(number, size if is_known else None) for number in range(10_000)]
+    assert (sum(parts) >= size, min(parts) >= 5 * 2**20, max(parts) <= 5 * 2**30) == (True, True, True)
+
+
+def test_the_parts_of_an_upload_that_was_killed_are_removed_at_the_next_start(link):
+    files, prefix = s3fs.S3FileSystem(skip_instance_cache=True), uuid.uuid4().hex
+    for name in ("model.safetensors", "another run/model.safetensors"):
+        files.call_s3("create_multipart_upload", Bucket="runs", Key=f"{prefix}/{name}")
+    fit(output=f"s3://runs/{prefix}")
+    left = files.call_s3("list_multipart_uploads", Bucket="runs", Prefix=prefix)["Uploads"]
+    assert [each["Key"] for each in left] == [f"{prefix}/another run/model.safetensors"]
+
+
 def test_a_truncated_object_is_passed_over(output, caplog):
     fit(Noisy, output=output, checkpoint={"trigger": "2 iterations"}, extensions=[sigterm_at(4)])
     storage, folder = open_storage(output), "checkpoints/iteration-000000004"
@@ -165,7 +218,8 @@ def test_training_outlives_an_outage_with_a_warning(output, link, caplog):
     assert len(read(output, "log.jsonl").splitlines()) == 6
 
 
-def test_an_outage_at_the_start_is_not_taken_for_an_empty_output_or_for_a_bad_setting(output, link):
+def test_an_outage_at_the_start_is_not_taken_for_an_empty_output_or_for_a_bad_setting(output, link, monkeypatch):
+    monkeypatch.setattr(waiting, "SECONDS_OUTSIDE_A_JOB", 0.1)
     fit(Noisy, output=output, extensions=[sigterm_at(2)])
     link.is_down = True
     with pytest.raises(OSError, match="s3://runs"):

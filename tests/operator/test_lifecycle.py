@@ -1,10 +1,14 @@
 """The planner, on success, suspension, deadlines and removal."""
 
+import json
+
 import pytest
 
 from kubetrain.api.enums import TrainerState
 from kubetrain.api.heartbeat import Progress
 from kubetrain.api.status import Phase
+from kubetrain_operator.model.job import TrainingJob
+from kubetrain_operator.runtime.events import Events
 from tests.operator.world import COMMAND, TASK, World, end, request_deletion, run
 
 
@@ -113,6 +117,39 @@ def test_a_job_is_suspended_once_its_pods_have_saved_and_gone():
     world.edit(suspend=False)
     assert (world.status.phase, world.status.progress.iteration) == (Phase.PENDING, 7)
     assert holding(world.start()) == ["Running"]
+
+
+@pytest.mark.parametrize("edit", [{"suspend": True}, {"replicas": 3}])
+@pytest.mark.parametrize("saved", [5, 40])
+def test_a_stop_whose_save_outlasts_the_grace_period_says_what_was_lost_in_status_and_in_an_event(edit, saved):
+    world, checkpoint = World(TASK).start(), f"pvc://runs/x/checkpoints/iteration-{saved:09d}"
+    world.heartbeat = world.beat(state=TrainerState.RUNNING, progress=Progress(iteration=40), checkpoint=checkpoint)
+    world.edit(**edit)
+    before, events = TrainingJob.parse(world.body), Events(None)
+    world.step(120)
+    world.exit(0, 137)
+    world.exit(1, 137)
+    world.step()
+    world.reap()
+    lost = (
+        "The job was killed at the end of its grace period, which was 120 s. "
+        "Iterations 6 to 40 are lost, and will be done again. Raise terminationGracePeriodSeconds."
+    )
+    assert world.status.warnings == [lost] * (saved == 5)
+    events.post_changes(before, world.status)
+    events.post_changes(TrainingJob.parse(world.body), world.status)
+    posted = [events._line.get_nowait() for _ in range(events._line.qsize())]
+    assert [each["message"] for each in posted if each["type"] == "Warning"] == world.status.warnings
+
+
+@pytest.mark.parametrize(("output", "is_told"), [("pvc://runs/x", True), ("/tmp/x", False)])
+def test_a_new_pod_is_told_of_the_last_checkpoint_if_that_should_still_be_there(output, is_told):
+    world = World({**TASK, "output": output}).start()
+    world.heartbeat = world.beat(state=TrainerState.RUNNING, checkpoint="last")
+    world.edit(replicas=3)
+    world.reap()
+    assignment = json.loads(world.pods[0]["metadata"]["annotations"]["kubetrain.dev/assignment"])
+    assert (assignment.get("checkpoint") == "last") == is_told
 
 
 def test_a_job_that_is_applied_suspended_gets_nothing():

@@ -15,8 +15,8 @@ def line(iteration):
 def test_a_mended_log_ends_just_before_the_rescued_iteration(tmp_path, written):
     path = tmp_path / "log.jsonl"
     path.write_text("".join(map(line, range(1, written + 1))) + '{"iteration": torn')
-    has_added = _mend(path, 100, [(each, line(each)) for each in range(90 if written else 1, 100)])
-    assert (path.read_text(), has_added) == ("".join(map(line, range(1, 100))), written < 99)
+    last = _mend(path, 100, [(each, line(each)) for each in range(90 if written else 1, 100)])
+    assert (path.read_text(), last) == ("".join(map(line, range(1, 100))), min(written, 99))
 
 
 def test_zeros_that_a_crash_left_after_the_checkpoint_are_cut_off(tmp_path):

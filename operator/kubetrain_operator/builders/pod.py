@@ -22,7 +22,7 @@ from kubetrain_operator.builders.merge import merge
 from kubetrain_operator.builders.names import child_metadata, group_name, host_name, pod_names, service_name
 from kubetrain_operator.builders.runtime import add_code
 from kubetrain_operator.builders.security import restrict
-from kubetrain_operator.builders.storage import add_storage
+from kubetrain_operator.builders.storage import add_storage, outlives_the_pod
 from kubetrain_operator.model.job import TrainingJob
 from kubetrain_operator.model.settings import OperatorSettings
 
@@ -107,6 +107,7 @@ def _tolerate_briefly_a_node_that_is_down(pod: dict[str, Any]) -> None:
 
 def _assignment(job: TrainingJob, replica: int, pod: dict[str, Any]) -> Assignment:
     share = _MESSAGE_BYTES_IN_A_POD // len(pod["containers"] + pod.get("initContainers", []))
+    is_durable = job.spec.output and outlives_the_pod(job.spec.output, pod, pod["containers"][0])
     return Assignment(
         job=job.uid,
         name=job.name,
@@ -115,6 +116,7 @@ def _assignment(job: TrainingJob, replica: int, pod: dict[str, Any]) -> Assignme
         spec=for_agent(job.spec),
         last_word_bytes=min(max(share, 512), TERMINATION_MESSAGE_BYTES),
         commit=job.status.commit,
+        checkpoint=job.status.checkpoint if is_durable and replica == 0 else None,
     )
 
 

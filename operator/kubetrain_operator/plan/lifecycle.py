@@ -2,6 +2,7 @@
 
 from kubetrain.api.enums import TrainerState
 from kubetrain.api.errors import FieldError
+from kubetrain.api.faults import KILLED_WHILE_STOPPING
 from kubetrain.api.heartbeat import MISCONFIGURED
 from kubetrain.api.status import GangState, Phase
 from kubetrain_operator.builders.pod import build_pod
@@ -125,4 +126,5 @@ def start_next_generation(scene: Scene) -> Scene | None:
     if spec.task and not (spec.output and outlives_the_pod(spec.output, pod, pod["containers"][0])):
         cause = f"spec.output ({spec.output[:100]}) is on no durable volume" if spec.output else "it has no spec.output"
         warnings = [f"{NO_DURABLE_OUTPUT}, so a restart begins afresh: {cause}. Write output: pvc://CLAIM/FOLDER."]
-    return opened.with_status(warnings=warnings)
+    losses = [warning for warning in scene.status.warnings if warning.startswith(KILLED_WHILE_STOPPING)]
+    return opened.with_status(warnings=warnings + losses[:1])

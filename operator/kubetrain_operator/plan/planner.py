@@ -14,6 +14,7 @@ from kubetrain_operator.plan.announcing import announcements, reminder_times
 from kubetrain_operator.plan.cleanup import free_pods, give_up_at, is_overdue
 from kubetrain_operator.plan.goodput import account_for_time
 from kubetrain_operator.plan.ledger import note_ledger
+from kubetrain_operator.plan.losses import note_lost_work
 from kubetrain_operator.plan.observe import note_heartbeat, note_pods
 from kubetrain_operator.plan.scene import Scene
 from kubetrain_operator.plan.summary import summarise
@@ -53,7 +54,7 @@ def plan(scene: Scene) -> NextStep:
     if scene.job.deleting:  # The garbage collector takes it from here, but would wait for ever on a dead node.
         forced: list[Action] = [Delete(pod, force=True) for pod in scene.pods if is_overdue(pod, scene.now)]
         return NextStep(scene.status, forced[:MAX_ACTIONS], _next(scene, (give_up_at(p) for p in scene.pods if p.live)))
-    scene = note_ledger(note_heartbeat(note_pods(scene)))
+    scene = note_lost_work(note_ledger(note_heartbeat(note_pods(scene))))
     restarts_before = scene.status.restarts
     if not scene.job.ended:
         scene = next(filter(None, (policy(scene) for policy in _POLICIES)))

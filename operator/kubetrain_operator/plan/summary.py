@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from kubetrain.api.faults import KILLED_WHILE_STOPPING
 from kubetrain.api.status import Columns, Phase, Status, conditions_for
 from kubetrain_operator.model.text import clip, format_duration, format_time
 from kubetrain_operator.plan.lifecycle import NO_DURABLE_OUTPUT
@@ -17,6 +18,7 @@ def summarise(scene: Scene) -> Status:
     running = sum(pod.running for pod in scene.members if pod)
     reported = heartbeat_warnings(scene)
     ours = [warning for warning in status.warnings[:1] if warning.startswith(NO_DURABLE_OUTPUT)]
+    ours += [warning for warning in status.warnings if warning.startswith(KILLED_WHILE_STOPPING)][:1]
     headline = message and clip(message.partition("\n")[0], 1000)
     now = format_time(scene.now, "seconds")
     return replace(

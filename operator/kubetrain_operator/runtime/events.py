@@ -1,4 +1,7 @@
-"""Posts an Event for each transition. They wait in their own line, and are dropped sooner than hold up a job."""
+"""Posts an Event for each transition and each new warning.
+
+They wait in their own line, and are dropped sooner than hold up a job.
+"""
 
 import asyncio
 import contextlib
@@ -15,6 +18,7 @@ from kubetrain_operator.runtime.client import ApiClient, ApiError, Body, path_of
 
 log = logging.getLogger(__name__)
 _ORDINARY = (None, reasons.STARTING, reasons.QUEUED, reasons.RESIZING, reasons.SUSPENDING)
+_WARNED = "Warned"
 _SENTENCES = {Phase.RUNNING: "all pods are running", Phase.SUCCEEDED: "every replica has finished"}
 
 
@@ -31,6 +35,8 @@ class Events:
         unseen = [failure for failure in new if failure.in_place and story_of(failure) != after.message]
         for failure in unseen:
             self._post(job, after.phase, failure.reason, story_of(failure), "Warning")
+        for warning in (warning for warning in after.warnings if warning not in before.warnings):
+            self._post(job, after.phase, _WARNED, warning, "Warning")
         if (before.phase, before.reason) != (after.phase, after.reason) or len(new) > len(unseen):
             reason, kind = after.reason or after.phase.value, "Normal" if after.reason in _ORDINARY else "Warning"
             self._post(job, after.phase, reason, after.message or _SENTENCES.get(after.phase, reason), kind)

@@ -26,6 +26,7 @@ from kubetrain.api.faults import fault_of_exit
 from kubetrain.api.heartbeat import MISCONFIGURED, STALLED, Fault, Heartbeat
 from kubetrain.api.link import METRICS, SIGNALLED, Pulse, Stage
 from kubetrain.api.metrics import Sample
+from kubetrain.api.printing import drop_what_cannot_be_printed
 from kubetrain.api.processes import SECONDS_TO_EXPLAIN, Children, Forked, is_stopped, send_signal, threads_for
 from kubetrain.api.rendezvous import RankInfo
 from kubetrain.api.spec.lifecycle import FailurePolicy, seconds_in
@@ -61,6 +62,7 @@ def warm_up(workers: int) -> multiprocessing.context.ForkServerContext:
 def _call(name: str, *arguments: Any) -> None:
     from kubetrain.agent import worker  # The warm parent has it already. The agent must not.
 
+    drop_what_cannot_be_printed()
     getattr(worker, name)(*arguments)
 
 
@@ -235,7 +237,8 @@ class ForkedWorkers(WorkerGroup):
                         self.faults.append(replace(beat.fault, iteration=worker.pulse.iteration))
                     # A last word says nothing of progress, which still stands.
                     known = beat if beat.progress or beat.state is TrainerState.RUNNING else worker.beat
-                    worker.beat = replace(known, state=beat.state, fault=worker.beat.fault or beat.fault)
+                    fault, warnings = worker.beat.fault or beat.fault, beat.warnings or known.warnings
+                    worker.beat = replace(known, state=beat.state, fault=fault, warnings=warnings)
         except (OSError, EOFError):
             worker.pipe.close()
 

@@ -26,6 +26,8 @@ class Round:
     """Those of this pod, one for each device, as the round's plan assigns them."""
     folder: Path
     """The agent's own, for its whole life."""
+    checkpoint: str | None = None
+    """The last that the job is known to have saved."""
 
 
 class WorkerGroup(ABC):

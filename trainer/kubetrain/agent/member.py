@@ -93,7 +93,8 @@ class Member:
         assignment, host = self._assignment, "127.0.0.1" if membership.replicas == 1 else str(membership.leader)
         plan = decision.plan or RoundPlan.in_order(membership.replicas)  # An older release's replica 0 sends none.
         ranks = plan.ranks_of(assignment.replica, assignment.spec.device_count, host, decision.store_port)
-        round = Round(assignment, membership, self._record.ledger, ranks, self._folder)
+        checkpoint = beat.checkpoint if (beat := self._record.heartbeat).progress else assignment.checkpoint
+        round = Round(assignment, membership, self._record.ledger, ranks, self._folder, checkpoint)
         self._record.begin_round()
         try:
             self.group = self._launcher.start(round, store)

@@ -47,7 +47,7 @@ class PodRecord:
         shown = (
             replace(beat, saving_seconds=self._saved_before + beat.saving_seconds)
             if beat.progress or beat.metrics
-            else last
+            else replace(last, warnings=beat.warnings or last.warnings)
         )
         self.heartbeat = replace(
             shown,

@@ -5,14 +5,10 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from kubetrain.api import heartbeat
-from kubetrain.api.faults import fault_of_exit, is_gpu_out_of_memory, message_of
+from kubetrain.api.faults import fault_of_exit, message_of, reason_of
 
 _RANK_PREFIX = re.compile(r"\[rank([0-9]{1,9})\]: ?")  # torch puts it before each line of a traceback.
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
-_LOST_PEER = re.compile(
-    r"(closed|reset) by peer|gloo/transport/.*(Broken pipe|Read error|Connection closed|Connection refused)"
-    r"|remote process exited|communicator was aborted|connectFullMesh failed|Dist(Network|Store)Error"
-)
 _OF_A_LAUNCHER = re.compile(r"ChildFailedError|CalledProcessError|SignalException|ProcessExitedException")
 _OF_AN_ASIDE = re.compile(r"Exception ignored|Error in atexit|Exception in thread")
 _OF_A_CHAIN = re.compile(r"During handling of the above exception|The above exception was the direct cause")
@@ -35,11 +31,11 @@ def fault_of(name: str, rank: int | None, exit_code: int, output: str) -> heartb
     # A launcher's own traceback and a lost peer's are effects. Of the others, an early one may have been harmless.
     own = [each for each in found if not _OF_A_LAUNCHER.search(each.headline)]
     has_launcher, own = len(own) < len(found), [each for each in own if not each.is_aside] or own
-    causes = [each for each in own if not _is_lost_peer(each.headline)] if has_launcher else own
+    causes = [each for each in own if reason_of(each.headline) != heartbeat.PEER_LOST] if has_launcher else own
     fault = fault_of_exit(name, exit_code, f": {lines[-1]}" if lines else "", rank=rank)
     if cause := next(reversed(causes or own), None):
         rank, message = rank if cause.rank is None else cause.rank, message_of(cause.headline, cause.frames)
-        return replace(fault, reason=_reason(cause.headline), message=message, rank=rank)
+        return replace(fault, reason=reason_of(cause.headline), message=message, rank=rank)
     is_quoted = exit_code > 0 and len(lines) == 1
     return replace(fault, message=message_of(fault.message, [] if is_quoted else lines[-_QUOTED_LINES:]))
 
@@ -82,15 +78,3 @@ def _tracebacks(lines: list[str]) -> list[_Traceback]:
             found.append(_Traceback(rank, text, unfinished.pop(rank), is_aside.get(rank, False)))
         previous[rank] = text
     return found
-
-
-def _is_lost_peer(headline: str) -> bool:
-    """A connection that a download lost is no lost peer."""
-    is_from_torch = re.match(r"RuntimeError|torch\.distributed\.", headline)
-    return bool(is_from_torch and _LOST_PEER.search(headline))
-
-
-def _reason(headline: str) -> str:
-    if is_gpu_out_of_memory(headline):
-        return heartbeat.GPU_OUT_OF_MEMORY
-    return heartbeat.PEER_LOST if _is_lost_peer(headline) else heartbeat.WORKER_ERROR

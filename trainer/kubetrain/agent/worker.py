@@ -10,6 +10,7 @@ import sys
 import threading
 import traceback
 from dataclasses import fields
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +30,8 @@ from kubetrain.api.spec.training import CheckpointPolicy
 from kubetrain.distributed.world import World, hosting_rendezvous
 from kubetrain.session.link import AgentLink
 from kubetrain.session.rescue import save_as_checkpoint
-from kubetrain.state.lock import LockLost, holder_for
+from kubetrain.session.waiting import wait_out
+from kubetrain.state.lock import LockBusy, LockLost, holder_for
 from kubetrain.state.manifest import Damaged
 from kubetrain.state.storage import Storage
 from kubetrain.strategies.registry import StrategyRegistry
@@ -72,9 +74,15 @@ def save(assignment: Assignment, generation: int, folder: Path) -> None:
     """Make a checkpoint of what a survivor left with the agent. SIGTERM stays blocked."""
     spec = assignment.spec
     holder = holder_for(assignment, generation)
+    attempt = partial(
+        save_as_checkpoint, folder, str(spec.output), holder, (spec.checkpoint or CheckpointPolicy()).keep
+    )
     try:
-        if location := save_as_checkpoint(
-            folder, str(spec.output), holder, (spec.checkpoint or CheckpointPolicy()).keep
+        if location := wait_out(
+            f"save the last whole iteration in {spec.output}",
+            attempt,
+            is_lasting=lambda error: isinstance(error, LockBusy),
+            seconds=max(spec.termination_grace_period_seconds, 1),
         ):
             print(f"Saved the last whole iteration as {location}.", file=sys.stderr)
     except (OSError, Damaged, LockLost, MisconfigurationException) as error:
@@ -93,6 +101,8 @@ def _link_for(round: Round, info: RankInfo, pipe: Any) -> AgentLink:
         ledger=round.ledger,
         may_restart=restarts_left(membership.failure_policy, membership.counted_restarts + round.ledger.counted) > 0,
         rescue_folder=round.folder / RESCUE_FOLDER if membership.failure_policy.rescue else None,
+        checkpoint=round.checkpoint,
+        grace_seconds=assignment.spec.termination_grace_period_seconds,
     )
 
 

@@ -48,6 +48,7 @@ class Assignment:
     last_word_bytes: int = TERMINATION_MESSAGE_BYTES
     commit: str | None = None  # Of `source.git`, once it is pinned.
     scratch: str = "/tmp"  # Where the agent makes a folder for what its workers leave with it.
+    checkpoint: str | None = None  # The last that the job had saved in a durable output when the pod was made.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,6 +75,7 @@ def for_agent(spec: Spec) -> Spec:
     """The spec without what only the operator reads, and with the devices worked out."""
     blank = {each.name: default_of(each) for each in fields(PodFields)}
     blank.update(accelerator=spec.device_type.lower(), devices=spec.device_count, replicas=spec.replicas)
+    del blank["termination_grace_period_seconds"]  # A worker warns if a save takes longer.
     return replace(spec, **blank)
 
 

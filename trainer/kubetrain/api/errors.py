@@ -14,6 +14,10 @@ class NonFiniteError(ArithmeticError):
     """Too many iterations in a row were skipped, as their loss or gradients were not finite."""
 
 
+class BadSample(Exception):
+    """It names a sample, as the cause of what loading that has raised."""
+
+
 class FieldError(MisconfigurationException):
     """One field is wrong. Its path lets the command line point at the line."""
 
@@ -31,3 +35,8 @@ def did_you_mean(word: str, known: Iterable[str]) -> str:
     by_lower_case = {name.lower(): name for name in known}
     close = difflib.get_close_matches(word[:200].lower(), by_lower_case, n=1)
     return f' Did you mean "{by_lower_case[close[0]]}"?' if close else ""
+
+
+def cause_of(error: OSError) -> str:
+    """Without the file's name, which differs from try to try and would make each a new warning."""
+    return f"[Errno {error.errno}] {error.strerror}" if error.errno and error.strerror else str(error)

@@ -7,8 +7,10 @@ from collections.abc import Iterable
 
 from kubetrain.api import heartbeat
 from kubetrain.api.assignment import EXIT_FAILED, EXIT_MISCONFIGURED
-from kubetrain.api.errors import MisconfigurationException, NonFiniteError
+from kubetrain.api.errors import BadSample, MisconfigurationException, NonFiniteError
+from kubetrain.api.location import iteration_of
 from kubetrain.api.processes import as_in_a_shell, signal_name
+from kubetrain.api.spec import Spec
 from kubetrain.api.spec.lifecycle import FailurePolicy
 
 _LOST_PEER = re.compile(
@@ -23,12 +25,18 @@ _GPU_OUT_OF_MEMORY = re.compile(
     r"|\bCUDA_ERROR_OUT_OF_MEMORY\b|\bcudaErrorMemoryAllocation\b"
 )
 _HEADLINE_LENGTH = 900
+_BAD_SAMPLE = re.compile(rf"{BadSample.__name__}: (.*)")
+
+KILLED_WHILE_STOPPING = "The job was killed at the end of its grace period"
 
 
 def fault_from(error: BaseException, rank: int | None) -> heartbeat.Fault:
     is_misconfiguration = isinstance(error, MisconfigurationException)
     is_explained = is_misconfiguration or isinstance(error, NonFiniteError)
     headline = str(error) if is_explained else f"{type(error).__name__}: {error}"
+    # A loader worker sends its traceback as text, in the message.
+    if match := _BAD_SAMPLE.search(f"{type(error.__cause__).__name__}: {error.__cause__}\n{error}"):
+        headline = f"loading {match[1]}: {headline}"
     # Of a misconfiguration, only a failure in the user's own code has a traceback worth reading.
     traced = error.__cause__ if is_explained else error
     lines = [] if traced is None else traceback.format_tb(traced.__traceback__)
@@ -103,14 +111,28 @@ def is_gpu_out_of_memory(text: str) -> bool:
     return _GPU_OUT_OF_MEMORY.search(text) is not None
 
 
+def reason_of(headline: str) -> str:
+    """From an exception's type and message, as a traceback ends: that is all that is known of a script's."""
+    kind = headline.partition(":")[0].rpartition(".")[2]
+    if kind == "OutOfMemoryError" or is_gpu_out_of_memory(headline):
+        return heartbeat.GPU_OUT_OF_MEMORY
+    # Only torch's own transports count. A connection that a download has lost is no lost peer.
+    return heartbeat.PEER_LOST if kind in _LOST_PEER_ERRORS or _LOST_PEER.search(headline) else heartbeat.WORKER_ERROR
+
+
+def lost_in_a_stop(spec: Spec, progress: heartbeat.Progress | None, checkpoint: str | None) -> str | None:
+    """A warning for a job that was killed at the end of its grace period, unless it had nothing left to save."""
+    if not spec.task:
+        lost = "What it had not saved is lost."
+    elif spec.output and progress and progress.iteration > (saved := iteration_of(checkpoint)):
+        lost = f"Iterations {saved + 1} to {progress.iteration} are lost, and will be done again."
+    else:
+        return None
+    grace = spec.termination_grace_period_seconds
+    return f"{KILLED_WHILE_STOPPING}, which was {grace} s. {lost} Raise terminationGracePeriodSeconds."
+
+
 def _reason(error: BaseException) -> str:
     if isinstance(error, MisconfigurationException):
         return heartbeat.MISCONFIGURED
-    if isinstance(error, NonFiniteError):
-        return heartbeat.NON_FINITE
-    # By name, as this module does not import torch.
-    if type(error).__name__ == "OutOfMemoryError" or is_gpu_out_of_memory(str(error)):
-        return heartbeat.GPU_OUT_OF_MEMORY
-    if type(error).__name__ in _LOST_PEER_ERRORS or _LOST_PEER.search(str(error)):
-        return heartbeat.PEER_LOST
-    return heartbeat.WORKER_ERROR
+    return heartbeat.NON_FINITE if isinstance(error, NonFiniteError) else reason_of(f"{type(error).__name__}: {error}")

@@ -29,6 +29,12 @@ def claim_of(location: str) -> str | None:
 LOG_FILE = "log.jsonl"
 
 
+def iteration_of(checkpoint: str | None) -> int:
+    """From a checkpoint's location. 0 if there is none."""
+    match = re.search(r"/iteration-([0-9]{9,18})$", checkpoint or "")
+    return int(match[1]) if match else 0
+
+
 def is_in_object_store(location: str) -> bool:
     return re.fullmatch(_OBJECT_STORE, location) is not None
 

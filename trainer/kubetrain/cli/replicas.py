@@ -13,13 +13,14 @@ import sys
 import time
 import uuid
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from kubetrain.api import assignment as api
 from kubetrain.api.codec import encode
 from kubetrain.api.enums import TrainerState
 from kubetrain.api.errors import FieldError
-from kubetrain.api.faults import fault_of_exit, in_a_line, latest_ledger, restarts_left, with_fault
+from kubetrain.api.faults import fault_of_exit, in_a_line, latest_ledger, lost_in_a_stop, restarts_left, with_fault
 from kubetrain.api.heartbeat import MAX_BYTES, PEER_LOST, STALLED, Fault, Heartbeat, Ledger
 from kubetrain.api.location import is_in_object_store, resolve
 from kubetrain.api.processes import SECONDS_TO_EXPLAIN, Children, Executed, is_stopped
@@ -62,8 +63,8 @@ class Replicas:
         else:
             self._start_commands()
 
-    def replace(self, replica: int, ledger: Ledger) -> None:
-        self.processes[replica], self.ledger = self._start_agent(replica), ledger
+    def replace(self, replica: int, ledger: Ledger, checkpoint: str | None) -> None:
+        self.processes[replica], self.ledger = self._start_agent(replica, checkpoint), ledger
         self._announce()
 
     def heartbeat(self, replica: int) -> Heartbeat | None:
@@ -101,9 +102,11 @@ class Replicas:
             visible = variables.get("CUDA_VISIBLE_DEVICES", every).split(",")
             own = visible[replica * spec.device_count : (replica + 1) * spec.device_count]
             variables["CUDA_VISIBLE_DEVICES"] = ",".join(own)
-        return Executed(words, variables, cwd=self._working_folder)
+        # A closed terminal sends SIGHUP to the whole process group. Its other members get SIGTERM from us instead.
+        ignore_hangup = partial(signal.signal, signal.SIGHUP, signal.SIG_IGN)
+        return Executed(words, variables, cwd=self._working_folder, preexec_fn=ignore_hangup)
 
-    def _start_agent(self, replica: int) -> Executed:
+    def _start_agent(self, replica: int, checkpoint: str | None = None) -> Executed:
         job, folder = self._job, self._folder / str(replica)
         assignment = api.Assignment(
             job=self._uid,
@@ -116,6 +119,7 @@ class Replicas:
             last_word=str(folder / "last-word"),
             last_word_bytes=MAX_BYTES,
             scratch=str(folder),
+            checkpoint=checkpoint,
         )
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir(exist_ok=True)
@@ -234,15 +238,18 @@ class Supervision:
             return False
         print(f"kubetrain: replacing replica {replica} after a fault{in_a_line(fault)}", file=sys.stderr)
         self._frozen_for[replica] = 0.0
-        self._replicas.replace(replica, with_fault(ledger, fault))
+        self._replicas.replace(replica, with_fault(ledger, fault), self._latest.checkpoint)
         return True
 
     def _summed_up(self, beats: list[Heartbeat]) -> Heartbeat:
         finished = [beat.state is TrainerState.FINISHED for beat in beats]
         has_finished = any(finished) if self._spec.has_agent else all(finished)  # An agent finishes only if all have.
         faults = [beat.fault for beat in beats if beat.fault and not (self._signals and beat.fault.reason == PEER_LOST)]
+        first, has_outlasted_grace = beats[0], self._signals and time.monotonic() > self._kill_at
+        lost = has_outlasted_grace and not has_finished and lost_in_a_stop(self._spec, first.progress, first.checkpoint)
         return replace(
-            beats[0],
+            first,
+            warnings=[*first.warnings, lost] if lost else first.warnings,
             state=TrainerState.FINISHED if has_finished else TrainerState.INTERRUPTED,
             fault=None if has_finished else min(faults, key=lambda fault: fault.blame_order, default=None),
             ledger=self._latest_ledger(beats),

@@ -12,8 +12,9 @@ from kubetrain.api import assignment as api
 from kubetrain.api.codec import decode
 from kubetrain.api.enums import TrainerState
 from kubetrain.api.errors import FieldError, MisconfigurationException
-from kubetrain.api.faults import in_a_line
+from kubetrain.api.faults import KILLED_WHILE_STOPPING, in_a_line
 from kubetrain.api.heartbeat import MISCONFIGURED, Heartbeat
+from kubetrain.api.printing import drop_what_cannot_be_printed
 from kubetrain.api.spec.training import SavingFields
 from kubetrain.cli.job_file import JobFile, read_job
 from kubetrain.cli.replicas import Replicas, Supervision
@@ -34,7 +35,9 @@ def run(file: Path, output: str | None) -> int:
     if unused := [name for name, value in elsewhere.items() if value]:
         print(f"kubetrain: {', '.join(unused)}: only for pods. This Python and folder are used.", file=sys.stderr)
     signals: list[int] = []
-    for number in (signal.SIGTERM, signal.SIGINT):
+    drop_what_cannot_be_printed()
+    hangups = [] if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN else [signal.SIGHUP]  # As under nohup.
+    for number in (signal.SIGTERM, signal.SIGINT, *hangups):
         signal.signal(number, lambda received, _: signals.append(received))
     with tempfile.TemporaryDirectory(prefix="kubetrain-") as folder:
         replicas = Replicas(job, Path(folder))
@@ -78,5 +81,6 @@ def _announce(job: JobFile, beat: Heartbeat, signals: list[int]) -> int:
     if beat.state is TrainerState.FINISHED:
         print(f"{job.name} finished." + (f" Its output is in {job.spec.output}." if job.spec.output else ""))
         return api.EXIT_FINISHED
-    print(f"{job.name} was interrupted.", file=sys.stderr)
+    losses = [warning for warning in beat.warnings if warning.startswith(KILLED_WHILE_STOPPING)]
+    print(f"{job.name} was interrupted.", *losses, file=sys.stderr)
     return 128 + signals[0] if signals else api.EXIT_INTERRUPTED

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from kubetrain.api.location import LOG_FILE
 from kubetrain.extensions.log import PLACE_KEYS
-from kubetrain.extensions.needs import output_for, require_package
+from kubetrain.extensions.needs import output_for, require_package, warning_of
 from kubetrain.training.extension import PRIORITY_READER, Extension
 from kubetrain.training.trainer import Trainer
 from kubetrain.training.triggers import TriggerLike
@@ -32,9 +32,10 @@ class Plot(Extension):
 
     def __call__(self, trainer: Trainer) -> None:
         output = output_for(self, trainer)
-        if trainer.rank == 0 and (panels := self._panels(_read(output.local_copy(LOG_FILE)))):
-            with output.replacing("curves.png") as draft:
-                _draw(panels, draft)
+        with warning_of("curves.png is not up to date"):
+            if trainer.rank == 0 and (panels := self._panels(_read(output.local_copy(LOG_FILE)))):
+                with output.replacing("curves.png") as draft:
+                    _draw(panels, draft)
 
     def finalize(self, trainer: Trainer) -> None:
         if trainer.output:
@@ -53,7 +54,7 @@ def _read(log: Path) -> Curves:
     curves: Curves = defaultdict(dict)
     if log.exists():
         with log.open() as lines:
-            for row in map(json.loads, lines):
+            for row in (json.loads(line) for line in lines if line.endswith("\n")):  # The last may be under way.
                 for name in [name for name in row if name not in PLACE_KEYS]:
                     curves[name][row["iteration"]] = math.nan if row[name] is None else row[name]
     return curves

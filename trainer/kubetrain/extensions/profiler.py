@@ -1,9 +1,12 @@
 """Runs torch's profiler over a few iterations."""
 
+import shutil
+import tempfile
+
 import torch
 
 from kubetrain.api.errors import MisconfigurationException
-from kubetrain.extensions.needs import output_for
+from kubetrain.extensions.needs import output_for, warning_of
 from kubetrain.training.extension import PRIORITY_READER, Extension
 from kubetrain.training.trainer import Trainer
 
@@ -35,5 +38,9 @@ class Profiler(Extension):
         profile, self._profile = self._profile, None
         if profile:
             profile.stop()
-            with output_for(self, trainer).replacing(f"profile/rank-{trainer.rank}.json") as draft:
-                profile.export_chrome_trace(str(draft))
+            name, output = f"profile/rank-{trainer.rank}.json", output_for(self, trainer)
+            # By way of a local file, as torch does not raise if it cannot write the trace.
+            with warning_of(f"{name} is lost"), tempfile.TemporaryDirectory() as folder:
+                profile.export_chrome_trace(trace := f"{folder}/trace.json")
+                with output.replacing(name) as draft:
+                    shutil.copyfile(trace, draft)

@@ -8,6 +8,7 @@ host prove that the device's collectives before it were whole.
 
 import contextlib
 import json
+import math
 import os
 import signal
 import socket
@@ -54,6 +55,10 @@ class AgentLink:
     may_restart: bool
     rescue_folder: Path | None
     """Where a state can be left for the next round. None if rescue is off."""
+    checkpoint: str | None = None
+    """The last that the job is known to have saved."""
+    grace_seconds: float = math.inf
+    """How long a pod has to stop."""
 
     def __post_init__(self) -> None:
         self.is_broken_off = False

@@ -1,59 +1,85 @@
-"""A run's output while it holds the lock. `trainer.output` is this."""
+"""A run's output while it holds the lock. `trainer.output` is this.
+
+Training does not wait for the status or for a file that grows: a thread writes those, and tries again after a fault.
+A checkpoint is committed only once those files are whole, so a resume finds no hole in them.
+"""
 
 import contextlib
 import errno
+import logging
+import math
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
-from kubetrain.api.errors import FieldError
+from kubetrain.api.enums import TrainerState
+from kubetrain.api.errors import cause_of
 from kubetrain.api.heartbeat import Heartbeat
-from kubetrain.api.location import LOG_FILE, is_in_object_store
+from kubetrain.api.location import LOG_FILE
 from kubetrain.api.status import Status
 from kubetrain.distributed.world import World
 from kubetrain.session.link import AgentLink
+from kubetrain.session.opening import Opening
+from kubetrain.session.waiting import IsLasting, comes_true, wait_out
+from kubetrain.state.appending import GrowingFile
 from kubetrain.state.checkpoints import Checkpoints
-from kubetrain.state.lock import LockLost, OutputLock, token_in
-from kubetrain.state.manifest import Manifest
+from kubetrain.state.lock import LockLost, LockMissing, OutputLock, token_in
+from kubetrain.state.manifest import Damaged, Manifest
+from kubetrain.state.model_file import MODEL_FILE
 from kubetrain.state.status_file import STATUS_FILE, status_after, status_bytes
 from kubetrain.state.storage import open_storage
 
-_STATUS_SECONDS = 1.0
-_VISIBILITY_SECONDS = 5.0
-_LASTING = (PermissionError, FileNotFoundError, NotADirectoryError, FileExistsError)
+T = TypeVar("T")
+
+ABSENCE_SECONDS = 60.0
+"""An output that has been gone for so long was deleted."""
+_WRITE_SECONDS = 1.0
+_OF_A_STORAGE = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EIO, errno.ESTALE, errno.ENOTCONN, errno.EBUSY)
+
+log = logging.getLogger("kubetrain")
 
 
 class Output:
-    def __init__(self, location: str, world: World) -> None:
-        self.storage, self._world = open_storage(location), world
+    def __init__(self, location: str, world: World, on_wait: Callable[[], None], on_loss: Callable[[], None]) -> None:
+        """`on_wait` shows the warnings while training waits. `on_loss` hears of deleted files, in any thread."""
+        self.storage, self._world, self._on_wait, self._on_loss = open_storage(location), world, on_wait, on_loss
         self.location, self.checkpoints = self.storage.location, Checkpoints(self.storage)
-        self._lock = OutputLock(self.storage, AgentLink.current.holder if AgentLink.current else None)
+        self.lock = OutputLock(self.storage, AgentLink.current.holder if AgentLink.current else None)
         self._beat: Heartbeat | None = None
         self._status: Status | None = None
-        self._closed = threading.Event()
+        self._growing: dict[str, GrowingFile] = {}
+        self._taken_over: LockLost | None = None
+        self._closed, self._catching_up = threading.Event(), threading.Lock()
 
     @contextlib.contextmanager
     def held(self) -> Iterator["Output"]:
         """Lock the output, and make sure that every rank sees it and can write to it."""
-        token = self._world.by_first(self._take)
-        writer = threading.Thread(target=self._keep_status, name="status", daemon=True)
+        opening = Opening(self.checkpoints, self.lock, self._world, self._on_wait)
+        token = self._world.by_first(opening.take)
+        writer = threading.Thread(target=self._keep_writing, name="output", daemon=True)
         writer.start()
         try:
-            problems = [problem for problem in self._world.gather(self._probe(token)) if problem]
-            if problems:
-                raise FieldError(("output",), problems[0])
+            opening.join(token)
             yield self
         finally:
-            self._closed.set()
-            writer.join()
-            if self._world.rank == 0:
-                self._write_status()
-                self._lock.release()
+            try:
+                # After a stop or a fault, the next process puts the status right.
+                may_wait = self._beat is not None and self._beat.state is TrainerState.FINISHED
+                with contextlib.suppress(OSError, LockLost):
+                    if self._world.rank == 0:
+                        wait_out("write the last status", self._catch_up, is_lasting=lambda _: not may_wait)
+            finally:
+                self._closed.set()
+                writer.join()
+                if self._world.rank == 0:
+                    self.lock.release()
 
     def confirm(self) -> None:
         """On rank 0: raise unless the output is still ours."""
-        self._lock.confirm()
+        self.lock.confirm()
 
     def replacing(self, name: str) -> contextlib.AbstractContextManager[Path]:
         """A path to write to. The file takes the place of `name` when the block ends, whole or not at all."""
@@ -63,64 +89,126 @@ class Output:
         """A path on this machine for a file or folder. Changes to it are only safe after `publish`."""
         return self.storage.local_copy(name, fetch=fetch)
 
+    def append(self, name: str, data: bytes) -> None:
+        """On rank 0: add to a file, with no wait. It is safe after `publish`, or with the next checkpoint."""
+        if self._taken_over:
+            raise self._taken_over
+        if name not in self._growing:
+            self._growing = self._growing | {name: GrowingFile(self.storage, name, self._note_loss)}
+        self._growing[name].unwritten.append(data)
+
     def publish(self, name: str) -> None:
+        if file := self._growing.get(name):
+            self.confirm()
+            file.flush()
         self.storage.publish(name)
+
+    def wait_out(
+        self, what: str, action: Callable[[], T], *, together: bool = False, is_lasting: IsLasting = lambda _: False
+    ) -> T:
+        """Repeat the action until the output works. `together` is for one that all ranks take."""
+        world = self._world if together else None
+        return wait_out(f"{what} in {self.location}", action, world=world, is_lasting=is_lasting, on_wait=self._on_wait)
+
+    def write_surely(self, name: str, write: Callable[[], object], is_lasting: IsLasting = lambda _: False) -> None:
+        """On rank 0, for a file that the run must not go on without."""
+
+        def attempt() -> None:
+            self.confirm()
+            write()
+
+        self.wait_out(f"write {name}", attempt, is_lasting=is_lasting)
+
+    def export(self, name: str, write: Callable[[Path], object]) -> None:
+        """On rank 0: have the user's code fill a folder. An error that no storage would cause is that code's own."""
+
+        def attempt() -> None:
+            with self.replacing(name) as folder:
+                folder.mkdir()
+                write(folder)
+
+        def is_the_users(error: OSError) -> bool:
+            return error.errno not in _OF_A_STORAGE and not isinstance(error, LockMissing | ConnectionError)
+
+        self.write_surely(name, attempt, is_the_users)
+
+    def read_on_first(self, action: Callable[[], T]) -> T:
+        """All ranks get what rank 0 finds, or the damage."""
+        return self._world.by_first(lambda: self.wait_out("read", partial(self.read_surely, action)), sharing=Damaged)
+
+    def read_surely(self, action: Callable[[], T]) -> T:
+        """That something is missing or damaged counts only while the output is there, and if it stays so."""
+        results: list[T] = []
+
+        def succeeds() -> bool:
+            with contextlib.suppress(Damaged):
+                results.append(action())
+            return bool(results)
+
+        try:
+            is_read = comes_true(succeeds) if self.storage.may_be_stale else succeeds()
+            return results[0] if is_read else action()
+        finally:
+            if token_in(self.storage) is None:
+                raise LockMissing
 
     def commit(self, manifest: Manifest) -> set[str]:
         """On rank 0: make a checkpoint of the files that the ranks have written. Returns all that it consists of."""
+        for name in {LOG_FILE, *self._growing}:
+            self.publish(name)
         self.confirm()
-        self.publish(LOG_FILE)
         return self.checkpoints.commit(manifest)
 
+    def sweep(self) -> None:
+        """On rank 0, while no rank writes: remove what earlier writers left unfinished."""
+        with contextlib.suppress(OSError):
+            self.confirm()
+            self.storage.remove_drafts()
+            # A stale view may lack the manifest of the last good checkpoint. There the next save sees to the rest.
+            if not self.storage.may_be_stale:
+                self.checkpoints.remove_unfinished()
+
     def show_status(self, beat: Heartbeat) -> None:
-        """Written from a thread, so that a slow store does not hold up training."""
         self._beat = beat
 
-    def _take(self) -> str:
-        try:
-            self._lock.take()
-        except OSError as error:
-            if isinstance(error, _LASTING) or error.errno == errno.EROFS:
-                raise FieldError(("output",), self._cannot_write(error)) from None
-            raise
-        return self._lock.holder.token
+    def _keep_writing(self) -> None:
+        said, missing_since = "", math.inf
+        while self._world.rank == 0 and not self._closed.wait(_WRITE_SECONDS):
+            try:
+                if time.monotonic() - missing_since > ABSENCE_SECONDS and token_in(self.storage) is None:
+                    self._start_anew()
+                self._catch_up()
+                said, missing_since = "", math.inf
+            except LockLost as error:
+                self._taken_over = error
+            except OSError as error:
+                is_missing = isinstance(error, LockMissing)
+                missing_since = min(missing_since, time.monotonic()) if is_missing else math.inf
+                if (cause := cause_of(error)) != said:
+                    log.warning(f"{self.location} cannot be written. Training goes on, and the log is kept: {cause}")
+                said = cause
 
-    def _probe(self, token: str) -> str | None:
-        rank = self._world.rank
-        if rank == 0:
-            return None
-        deadline = time.monotonic() + _VISIBILITY_SECONDS  # A network file system may show a new file late.
-        try:
-            while token_in(self.storage) != token:
-                if time.monotonic() > deadline:
-                    return (
-                        f"rank {rank} does not see what rank 0 wrote to {self.storage.location}. "
-                        "All pods must share the output: use a ReadWriteMany claim (pvc://) or a bucket (s3://)."
-                    )
-                time.sleep(0.2)
-            self.storage.write(f".probe-{rank}", [b""])
-            self.storage.remove(f".probe-{rank}")
-        except ConnectionError:
-            raise
-        except OSError as error:
-            return self._cannot_write(error)
-        return None
-
-    def _cannot_write(self, error: OSError) -> str:
-        if is_in_object_store(self.storage.location):
-            advice = "Check that the bucket exists, and the credentials and the endpoint in env or envFrom."
-        else:
-            advice = "Choose a folder that this user may write. For a claim, set fsGroup or runAsUser in podTemplate."
-        return f"rank {self._world.rank} cannot write to {self.storage.location} ({error}). {advice}"
-
-    def _keep_status(self) -> None:
-        while not self._closed.wait(_STATUS_SECONDS):
-            self._write_status()
-
-    def _write_status(self) -> None:
+    def _catch_up(self) -> None:
         may_restart = AgentLink.current is not None and AgentLink.current.may_restart
-        if self._beat and (status := status_after(self._beat, self._status, may_restart=may_restart)) != self._status:
-            with contextlib.suppress(OSError, LockLost):  # The next save reports either.
-                self.confirm()
+        with self._catching_up:
+            self.confirm()  # This pod may have been given up for dead, and replaced.
+            for file in self._growing.values():
+                file.flush()
+            status = self._beat and status_after(self._beat, self._status, may_restart=may_restart)
+            if status and status != self._status:
                 self.storage.write(STATUS_FILE, [status_bytes(status)])
                 self._status = status
+
+    def _start_anew(self) -> None:
+        if self.checkpoints.reaches(0) or self.storage.exists(MODEL_FILE):
+            self.lock.give_up(f"The lock of {self.location} was deleted, or another writer has had the output.")
+        else:
+            self.lock.restore()
+            self._status = None
+            self._note_loss("")
+
+    def _note_loss(self, name: str) -> None:
+        lost = f"{name} in {self.location} was deleted" if name else f"{self.location} was deleted"
+        what = "Its earlier part is" if name else "Its checkpoints and all its other files are"
+        log.warning(f"{lost} in mid-run. {what} lost. Training goes on, and saves now.")
+        self._on_loss()

@@ -61,6 +61,13 @@ class Publisher(logging.Filter):
         if output and self._world.rank == 0:
             output.show_status(replace(beat, ledger=self._link.ledger) if self._link else beat)
 
+    def warnings(self, output: Output | None) -> None:
+        """Show them while the run waits, which may be before it knows how far it is."""
+        if self._has_published:
+            self.status(output)
+        elif self._link:
+            self._link.send_heartbeat(api.Heartbeat(warnings=self._warnings))
+
     def last_word(self, output: Output | None, error: BaseException | None) -> None:
         """A run that was refused before its first status leaves the output's as it was."""
         if self._has_published:

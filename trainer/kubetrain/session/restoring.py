@@ -1,6 +1,7 @@
 """Finds the newest whole state among the survivors' stores and the checkpoints, and reads each rank's part of it.
 
-All ranks know of the same stores, so they choose alike. If any finds damage, all pass over to the next best.
+All ranks know of the same stores, so they choose alike. If any finds damage, all pass over to the next best. A fault
+of the storage is no damage, and is waited out.
 """
 
 import logging
@@ -12,8 +13,8 @@ from torch import Tensor
 from kubetrain.api.errors import FieldError
 from kubetrain.api.heartbeat import CHECKPOINT, RESCUE
 from kubetrain.distributed.world import World
+from kubetrain.session.output import Output
 from kubetrain.session.rescue import Rescue, holding_of
-from kubetrain.state.checkpoints import Checkpoints
 from kubetrain.state.manifest import Damaged, Manifest
 from kubetrain.state.model_file import MODEL_FILE
 from kubetrain.state.plan import Holding, Mark, plan_restore
@@ -33,10 +34,10 @@ TargetsFor = Callable[[Found], Mapping[str, Tensor]]
 
 
 class Restorer:
-    def __init__(self, world: World, checkpoints: Checkpoints | None, rescue: Rescue | None) -> None:
-        self._world, self._checkpoints, self._rescue = world, checkpoints, rescue
+    def __init__(self, world: World, output: Output | None, rescue: Rescue | None) -> None:
+        self._world, self._output, self._rescue = world, output, rescue
         self.damaged: set[int] = set()
-        self._older = self._manifests(checkpoints) if checkpoints else iter(())
+        self._older = self._manifests(output) if output else iter(())
         self.checkpoint = next(self._older, None)
         """The newest that is not known to be damaged."""
 
@@ -72,43 +73,52 @@ class Restorer:
         self, found: Found, manifests: list[Manifest], holdings: list[Holding], tensors: Mapping[str, Tensor]
     ) -> str:
         """Returns the damage that any rank has found, if any."""
-        targets, damage = {key: own_shard(key, each) for key, each in tensors.items()}, ""
+        targets = {key: own_shard(key, each) for key, each in tensors.items()}
         plan = plan_restore(holdings, {key: each.box for key, each in targets.items()})
         assert plan
         sources = {(read.holding, read.file) for reads in plan.reads.values() for read in reads}
-        if self._rescue and found.source == RESCUE:
+        output = None if found.source == RESCUE else self._output
+        if output:
+            store = output.checkpoints.at(found.manifest.iteration)
+        elif self._rescue:
             store = self._rescue.fetch([(manifests[number], file) for number, file in sources])
-        elif self._checkpoints:
-            store = self._checkpoints.at(found.manifest.iteration)
-        try:
+
+        def read() -> None:
             for number in {number for number, _ in sources}:
                 store.read(manifests[number], plan.reads, targets)
-        except Damaged as error:
-            damage = str(error)
+
+        def find_damage() -> str:
+            try:
+                output.read_surely(read) if output else read()
+            except Damaged as error:
+                return str(error)
+            return ""
+
+        damage = output.wait_out("read a checkpoint", find_damage, together=True) if output else find_damage()
         return next(filter(None, self._world.gather(damage)), "")
 
     def _check_that_it_is_new(self) -> None:
-        if self._checkpoints is None:
+        if self._output is None:
             return
-        storage = self._checkpoints.storage
+        storage = self._output.storage
         if self.damaged:
             raise FieldError(
                 ("output",),
                 f"every checkpoint in {storage.location} is damaged; `kubetrain checkpoints --check` says how. "
                 "Restore them, or choose another output.",
             )
-        if self._world.by_first(lambda: storage.exists(MODEL_FILE)):
+        if self._output.read_on_first(lambda: storage.exists(MODEL_FILE)):
             raise FieldError(
                 ("output",),
                 f"{storage.location} holds a {MODEL_FILE}, which a new run would replace, and no checkpoint. "
                 "Choose another output; to start from those weights, name this one in initFrom.",
             )
 
-    def _manifests(self, checkpoints: Checkpoints) -> Iterator[Manifest]:
-        for iteration in self._world.by_first(checkpoints.iterations):
-            store = checkpoints.at(iteration)
+    def _manifests(self, output: Output) -> Iterator[Manifest]:
+        for iteration in output.read_on_first(output.checkpoints.iterations):
+            store = output.checkpoints.at(iteration)
             try:
-                if manifest := self._world.by_first(store.manifest, sharing=Damaged):
+                if manifest := output.read_on_first(store.manifest):
                     yield manifest
                 elif self._world.rank == 0:
                     log.warning(f"Passing over {store.location}: it has no manifest, so its save was cut off.")
@@ -117,5 +127,6 @@ class Restorer:
 
     def _pass_over(self, iteration: int, damage: str) -> None:
         self.damaged.add(iteration)
-        if self._checkpoints and self._world.rank == 0:
-            log.warning(f"Passing over the damaged checkpoint {self._checkpoints.at(iteration).location}: {damage}.")
+        if self._output and self._world.rank == 0:
+            location = self._output.checkpoints.at(iteration).location
+            log.warning(f"Passing over the damaged checkpoint {location}: {damage}.")

@@ -4,6 +4,7 @@ Each rank writes one file, and sends rank 0 what it holds. Rank 0 commits only i
 every tensor, and it still has the output's lock. All ranks then learn the same outcome.
 """
 
+import contextlib
 import heapq
 import logging
 import time
@@ -17,6 +18,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from kubetrain.api.errors import cause_of
 from kubetrain.api.link import pulse
 from kubetrain.distributed.world import World
 from kubetrain.session.link import AgentLink
@@ -32,7 +34,7 @@ from kubetrain.state.status_file import utc_now
 _OF_THE_MODEL = ("weights", "requires_grad", "optimizers")
 """The parts of a state in which ranks may have different names. Of the rest, rank 0's is saved."""
 _LEAST_BALANCED_BYTES = 4096
-_RETRY_PAUSES = (1.0, 4.0)
+_SLOW_SECONDS = 30.0
 _POLL_SECONDS = 0.05
 
 log = logging.getLogger("kubetrain")
@@ -74,7 +76,7 @@ class Saver:
     ) -> None:
         self._output, self._world, self._progress, self._capture, self._keep = output, world, progress, capture, keep
         self._buffer = StagingBuffer(world.device)
-        self._is_committing = False
+        self._is_committing = self._has_warned_of_grace = False
         self.pending: Future[None] | None = None
         self.begun_at = 0
         """The iteration of the last save, whether or not it has succeeded."""
@@ -106,20 +108,13 @@ class Saver:
             except OSError as error:
                 self._progress.meter.failed_saves += 1
                 if self._world.rank == 0:
-                    log.warning(f"A checkpoint could not be saved, and training goes on without it: {error}")
+                    log.warning(f"A checkpoint could not be saved, and training goes on without it: {cause_of(error)}")
 
         self._start(write_or_warn)
 
     def save_and_wait(self) -> None:
         """For the last checkpoint. A failure reaches all ranks alike, so they try again together."""
-        write = self._staged()
-        for pause in _RETRY_PAUSES:
-            try:
-                return write()
-            except OSError as error:
-                log.info(f"The checkpoint could not be saved, and is tried again: {error}")
-                time.sleep(pause)
-        return write()
+        self._output.wait_out("save a checkpoint", self._staged(), together=True)
 
     def wait(self) -> None:
         """Wait for the save in the background, unless it needs ranks that are lost.
@@ -137,17 +132,33 @@ class Saver:
         started, progress, meter = time.monotonic(), self._progress, self._progress.meter
         self.begun_at = iteration = progress.position.iteration
         self.wait()  # There is one buffer, which bounds memory however often the trigger fires.
+        if time.monotonic() - started > _SLOW_SECONDS and self._world.rank == 0:
+            log.warning(
+                f"{self._output.location} is slow: training has waited over {_SLOW_SECONDS:.0f} s for one save to end "
+                "before the next. Save less often (checkpoint.trigger), or choose a faster output."
+            )
         state, shards = own_share(self._capture(), self._world)
         shards, world, taken_at = self._buffer.copy(shards), self._world.in_background, time.time()
         meter.last_pause_seconds = pause = time.monotonic() - started
         progress.paused, meter.pause_seconds = progress.paused + pause, meter.pause_seconds + pause
 
         def write() -> None:
+            begun = time.monotonic()
             self._write(world, iteration, state, shards)
+            self._warn_if_longer_than_grace(time.monotonic() - begun)
             progress.saved_at, progress.checkpoint = iteration, self._output.checkpoints.at(iteration).location
             meter.saves, meter.safe_at, meter.last_save_seconds = meter.saves + 1, taken_at, time.monotonic() - started
 
         return write
+
+    def _warn_if_longer_than_grace(self, seconds: float) -> None:
+        link = AgentLink.current
+        if link and seconds > link.grace_seconds and self._world.rank == 0 and not self._has_warned_of_grace:
+            self._has_warned_of_grace = True
+            log.warning(
+                f"A save took {seconds:.0f} s, and a pod has {link.grace_seconds:.0f} s to stop. So a suspend or an "
+                "eviction may lose the work since the last checkpoint. Raise terminationGracePeriodSeconds."
+            )
 
     def _write(self, world: World, iteration: int, state: dict[str, Any], shards: list[Shard]) -> None:
         # A new name each time: a second save at one iteration must not harm the first until it has been committed.
@@ -157,7 +168,16 @@ class Saver:
         except Exception as error:
             part = error
         parts = world.gather_on_first(part)
-        world.by_first(partial(self._commit, iteration, parts), sharing=Exception)
+        world.by_first(partial(self._commit_or_remove, iteration, parts), sharing=Exception)
+
+    def _commit_or_remove(self, iteration: int, parts: list[Any]) -> None:
+        try:
+            self._commit(iteration, parts)
+        except Exception:
+            with contextlib.suppress(OSError):  # Or else after the next save.
+                self._output.confirm()
+                self._output.checkpoints.remove_unfinished(iteration)
+            raise
 
     def _commit(self, iteration: int, parts: list[Any]) -> None:
         if errors := [part for part in parts if isinstance(part, Exception)]:
@@ -175,7 +195,7 @@ class Saver:
         try:
             self._output.checkpoints.tidy(iteration, files, self._keep, self.damaged)
         except OSError as error:
-            log.warning(f"Old checkpoints could not be deleted: {error}")
+            log.warning(f"Old checkpoints could not be deleted: {cause_of(error)}")
 
     def _start(self, work: Callable[[], None]) -> None:
         pending = self.pending = Future[None]()

@@ -103,6 +103,8 @@ class Session:
         self._saver: Saver | None = None
         self._last_observation: Observation | None = None
         """That of the last whole iteration, while another is under way."""
+        self._as_saved: tuple[int, bool] | None = None
+        """The iteration of the checkpoint that was restored, and whether the run had been stopped there."""
         self._clock_start = self._elapsed = 0.0
         self._stack = contextlib.ExitStack()
 
@@ -131,7 +133,8 @@ class Session:
         return self._world.size == 1 and (self._stop.requested or self._stop.signalled or self.wants_save)
 
     def open_output(self, location: str, keep: int) -> None:
-        self.output = self._stack.enter_context(Output(location, self._world).held())
+        output = Output(location, self._world, lambda: self.publisher.warnings(self.output), self._want_save)
+        self.output = self._stack.enter_context(output.held())
         self._saver = Saver(self.output, self._world, self.progress, self._capture, keep)
 
     def allow_rescue(self, shard: int, shards: int) -> None:
@@ -142,7 +145,7 @@ class Session:
     def restore(self, targets_for: TargetsFor) -> Found | None:
         """Read the newest whole state into the client's tensors, and take up its progress. None if there is none."""
         progress, checkpoints = self.progress, self.output.checkpoints if self.output else None
-        restorer = Restorer(self._world, checkpoints, self.rescue)
+        restorer = Restorer(self._world, self.output, self.rescue)
         found = restorer.restore(targets_for)
         if self._saver and checkpoints:
             self._saver.damaged = restorer.damaged
@@ -153,6 +156,8 @@ class Session:
             progress.load_state_dict(tree.join(state["run"], {}))
             progress.meter.resumed = Resumption(source=found.source, iteration=found.manifest.iteration)
             self._stop.requested = state["rescue"]["is_ending"] if "rescue" in state else self._stop.requested
+            is_as_saved = found.source != RESCUE and not state.get("cut_short")
+            self._as_saved = (found.manifest.iteration, progress.stopped) if is_as_saved else None
             # A save that the fault cut off is made up for.
             self._is_save_due = found.source == RESCUE and state["rescue"]["save_wanted_at"] > progress.saved_at
         return found
@@ -161,6 +166,8 @@ class Session:
         """Call this once the ranks have made all their connections."""
         if self._link:
             self._link.after_rendezvous()
+        if self.output:
+            self._world.by_first(self.output.sweep)
         self._stack.enter_context(self._stop.listening(to_keyboard=self.output is not None))
         self._stack.callback(setattr, destination, "values", destination.values)
         destination.values = self.progress.observation
@@ -212,13 +219,15 @@ class Session:
         self.is_whole, self._last_observation = True, None
 
     def save_and_wait(self) -> None:
-        if self._saver:
+        """Unless the state is still that of the checkpoint, as when only the export is done again."""
+        if self._saver and self._as_saved != (self.progress.position.iteration, self.progress.stopped):
             self._saver.save_and_wait()
 
     def suspend(self) -> None:
         """After a signal: leave the state where a later process will find it."""
         progress = self.progress
-        if self._saver:
+        if self._saver and self.output:
+            self.output.lock.announce_end()
             self._saver.wait()
             if progress.checkpoint is None or progress.saved_at != progress.position.iteration or progress.stopped:
                 self._saver.save_and_wait()
@@ -238,6 +247,9 @@ class Session:
         if self._saver:
             with contextlib.suppress(Exception):
                 self._saver.wait()
+
+    def _want_save(self) -> None:
+        self.wants_save = True
 
     def _capture(self) -> dict[str, Any]:
         return self._client.capture() | {"run": self.progress.state_dict()}

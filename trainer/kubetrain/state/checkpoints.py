@@ -1,10 +1,12 @@
 """The checkpoints of one output: a store for each iteration that was saved."""
 
+import contextlib
 import json
 import re
 from collections.abc import Collection, Mapping
 
-from kubetrain.state.manifest import Manifest
+from kubetrain.api.errors import MisconfigurationException
+from kubetrain.state.manifest import Damaged, Manifest
 from kubetrain.state.storage import Storage
 from kubetrain.state.store import MANIFEST_FILE, Store
 from kubetrain.state.tree import join, split
@@ -32,14 +34,32 @@ class Checkpoints:
 
     def tidy(self, newest: int, its_files: set[str], keep: int, damaged: Collection[int]) -> None:
         """Call this only when `newest` has just been committed, so that a good checkpoint always stays."""
-        for name in set(self.storage.names_in(self.at(newest).folder)) - its_files:
-            self.storage.remove(self._path(newest, name))
-        older = [iteration for iteration in self.iterations() if iteration < newest]
-        good = [each for each in older if each not in damaged and self.storage.exists(self._path(each, MANIFEST_FILE))]
-        for iteration in set(older) - set(good[: keep - 1]):
+        self._keep_only(newest, its_files)
+        others = {each: self._is_complete(each) for each in self.iterations() if each != newest}
+        good = [each for each in others if others[each] and each < newest and each not in damaged]
+        later = [each for each in others if others[each] and each > newest]
+        for iteration in others.keys() - {*good[: keep - 1], *later}:
             # The manifest goes first, so that a half-deleted checkpoint is none at all.
             self.storage.remove(self._path(iteration, MANIFEST_FILE))
             self.storage.remove(self.at(iteration).folder)
+
+    def reaches(self, iteration: int) -> bool:
+        """Whether there is a complete one of that iteration or a later one."""
+        return any(self._is_complete(each) for each in self.iterations() if each >= iteration)
+
+    def remove_unfinished(self, failed: int | None = None) -> None:
+        """Remove what saves have left that failed or were killed. None may be under way.
+
+        A save can also fail in the folder of a complete checkpoint: that of iteration `failed`, by default the newest.
+        """
+        for iteration in self.iterations():
+            store = self.at(iteration)
+            if not self._is_complete(iteration):
+                self.storage.remove(store.folder)
+            elif iteration == (failed := iteration if failed is None else failed):
+                with contextlib.suppress(Damaged, MisconfigurationException):
+                    if files := store.files():
+                        self._keep_only(iteration, {*files, _FINISHED_FILE})
 
     def mark_finished(self, iteration: int, observation: Mapping[str, float]) -> None:
         """Says that the model file was written from this checkpoint, and what the final evaluation found."""
@@ -51,6 +71,13 @@ class Checkpoints:
             return dict(join(json.loads(self.storage.read(self._path(iteration, _FINISHED_FILE))), {}))
         except (FileNotFoundError, ValueError):
             return None
+
+    def _is_complete(self, iteration: int) -> bool:
+        return self.storage.exists(self._path(iteration, MANIFEST_FILE))
+
+    def _keep_only(self, iteration: int, files: set[str]) -> None:
+        for name in set(self.storage.names_in(self.at(iteration).folder)) - files:
+            self.storage.remove(self._path(iteration, name))
 
     def _path(self, iteration: int, file: str) -> str:
         return f"{self.at(iteration).folder}/{file}"

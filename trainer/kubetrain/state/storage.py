@@ -2,9 +2,8 @@
 
 import contextlib
 import os
-import shutil
+import re
 import tempfile
-import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -21,6 +20,8 @@ class Storage(ABC):
 
     copies_folder: ClassVar[Path | None] = None
     """Where local copies go, if someone clears that up after a process that was killed."""
+    may_be_stale = False
+    """Whether what another machine has written may show late. It is known after `anchor`."""
 
     def __init__(self, location: str) -> None:
         self.location = location.rstrip("/") or location
@@ -29,7 +30,8 @@ class Storage(ABC):
     def read(self, name: str, start: int = 0, size: int | None = None) -> bytes: ...
 
     @abstractmethod
-    def write(self, name: str, chunks: Iterable[Bytes], *, must_be_new: bool = False) -> None: ...
+    def write(self, name: str, chunks: Iterable[Bytes], *, must_be_new: bool = False, size: int | None = None) -> None:
+        """`size` is that of all the chunks, if it is known."""
 
     @abstractmethod
     def exists(self, name: str) -> bool: ...
@@ -49,6 +51,20 @@ class Storage(ABC):
     @abstractmethod
     def publish(self, name: str) -> None: ...
 
+    @abstractmethod
+    def check(self) -> None:
+        """Raise unless this process can write here in all the ways that a run does."""
+
+    @abstractmethod
+    def remove_drafts(self) -> None:
+        """Those of writers that were killed. No other write may be under way."""
+
+    def anchor(self) -> None:  # noqa: B027
+        """From now on a write fails if the location is gone, so that nothing takes the place of one that comes back."""
+
+    def recreate(self) -> None:  # noqa: B027
+        """Make an anchored location anew after it was deleted."""
+
     def read_if_there(self, name: str) -> bytes | None:
         try:
             return self.read(name)
@@ -57,10 +73,28 @@ class Storage(ABC):
 
     @contextlib.contextmanager
     def replacing(self, name: str) -> Iterator[Path]:
-        """For libraries that write to a path: the file takes the place of `name` when the block ends."""
-        with tempfile.TemporaryDirectory() as folder:
-            yield (draft := Path(folder, "draft"))
-            self.write(name, chunks_of(draft))
+        """For libraries that write to a path: the file, or a folder's files, take their places when the block ends."""
+        with self._drafting() as folder:
+            try:
+                yield (draft := folder / Path(name).name)
+            except OSError:
+                raise
+            except Exception as error:
+                # Libraries have errors of their own for a disk that fails. safetensors gives the number, and torch not.
+                if match := re.search(r"\(os error ([0-9]+)\)", str(error)):
+                    raise OSError(int(match[1]), os.strerror(int(match[1]))) from error
+                (folder / ".probe").write_bytes(bytes(2**16))
+                raise
+            for file in files_under(draft) if draft.is_dir() else [draft]:
+                self._adopt(file, (name / file.relative_to(draft)).as_posix())
+
+    @contextlib.contextmanager
+    def _drafting(self) -> Iterator[Path]:
+        with tempfile.TemporaryDirectory(dir=self.copies_folder) as folder:
+            yield Path(folder)
+
+    def _adopt(self, draft: Path, name: str) -> None:
+        self.write(name, chunks_of(draft), size=draft.stat().st_size)
 
 
 def chunks_of(path: Path) -> Iterator[bytes]:
@@ -69,79 +103,18 @@ def chunks_of(path: Path) -> Iterator[bytes]:
             yield chunk
 
 
-class DiskStorage(Storage):
-    def __init__(self, location: str, root: Path) -> None:
-        super().__init__(location)
-        self._root = root.expanduser().absolute()
-
-    def read(self, name: str, start: int = 0, size: int | None = None) -> bytes:
-        with (self._root / name).open("rb") as file:
-            file.seek(start)
-            return file.read(size)
-
-    def write(self, name: str, chunks: Iterable[Bytes], *, must_be_new: bool = False) -> None:
-        if must_be_new:
-            # In place, for many network and FUSE file systems have no hard links to do this with a draft.
-            with self.local_copy(name).open("xb") as file:
-                file.writelines(chunks)
-        else:
-            with self.replacing(name) as draft, draft.open("wb") as file:
-                file.writelines(chunks)
-
-    @contextlib.contextmanager
-    def replacing(self, name: str) -> Iterator[Path]:
-        path = self.local_copy(name)
-        draft = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.draft")
-        try:
-            draft.touch()
-            mode = draft.stat().st_mode
-            yield draft
-            draft.chmod(mode)  # A library may have put a private temporary file in its place.
-            _sync(draft)
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
-        with contextlib.suppress(OSError):  # Not every file system can sync a folder.
-            _sync(path.parent)
-
-    def exists(self, name: str) -> bool:
-        return (self._root / name).exists()
-
-    def names_in(self, folder: str) -> list[str]:
-        try:
-            return sorted(path.name for path in (self._root / folder).iterdir())
-        except FileNotFoundError:
-            return []
-
-    def remove(self, name: str) -> None:
-        if (path := self._root / name).is_dir():
-            shutil.rmtree(path)
-        else:
-            path.unlink(missing_ok=True)
-
-    def local_copy(self, name: str, *, fetch: bool = True) -> Path:
-        path = self._root / name
-        if not path.parent.is_dir():
-            path.parent.mkdir(parents=True, exist_ok=True)
-        return path
-
-    def publish(self, name: str) -> None:
-        if (path := self._root / name).is_file():
-            _sync(path)
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+def files_under(path: Path) -> list[Path]:
+    """The path itself, if it is a file."""
+    return [each for each in (path, *path.rglob("*")) if each.is_file()]
 
 
 def open_storage(location: str) -> Storage:
+    # Both import this module. And fsspec stays off the start-up path of jobs that do not need it.
     if not is_in_object_store(location):
+        from kubetrain.state.disk import DiskStorage
+
         return DiskStorage(location, Path(resolve(location)))
-    from kubetrain.state.object_store import ObjectStore  # fsspec stays off the start-up path of other jobs.
+    from kubetrain.state.object_store import ObjectStore
 
     try:
         return ObjectStore(location)

@@ -62,7 +62,7 @@ class Store:
                     pulse.tick()  # A survivor must show life. A save in the background must not hide a hang.
 
         if boxes:
-            self.write(file, records())
+            self.write(file, records(), sum(box.numel * each.values.itemsize + CRC_BYTES for each, box in boxes))
         return tilings, digest.hexdigest()
 
     def commit(self, manifest: Manifest) -> set[str]:
@@ -72,8 +72,15 @@ class Store:
         self.write(MANIFEST_FILE, [json.dumps({"format": FORMAT, "index": index}).encode()])
         return {MANIFEST_FILE, index, *manifest.files}
 
-    def write(self, file: str, chunks: Iterable[Bytes]) -> None:
-        self.storage.write(f"{self.folder}/{file}", chunks, must_be_new=not self.is_durable)
+    def write(self, file: str, chunks: Iterable[Bytes], size: int | None = None) -> None:
+        self.storage.write(f"{self.folder}/{file}", chunks, must_be_new=not self.is_durable, size=size)
+
+    def files(self) -> set[str]:
+        """The names of those that it consists of. Empty if it was never completed."""
+        if (manifest := self.manifest()) is None:
+            return set()
+        index = json.loads(self._bytes(MANIFEST_FILE)).get("index", MANIFEST_FILE)
+        return {MANIFEST_FILE, index, *manifest.files}
 
     def manifest(self) -> Manifest | None:
         """None if the store was never completed."""

@@ -11,7 +11,8 @@ from typing import IO
 
 from tqdm import tqdm
 
-from kubetrain.state.storage import DiskStorage, chunks_of
+from kubetrain.state.disk import DiskStorage
+from kubetrain.state.storage import chunks_of
 
 _CHUNK_BYTES = 2**20
 _WRITERS_OWN = re.compile(r"\.claim\.json|\..*\.draft")  # A running job's lock, and its half-written files.
@@ -39,7 +40,7 @@ class Destination:
 
     def _admits(self, name: str) -> bool:
         path = PurePosixPath(name)
-        if _WRITERS_OWN.fullmatch(path.name):
+        if any(map(_WRITERS_OWN.fullmatch, path.parts)):
             return False
         if path.is_absolute() or ".." in path.parts or not path.parts or re.search(r"[\x00-\x1f\x7f\\]", name):
             self.pass_over(name, "its name is not safe")

@@ -10,6 +10,7 @@ import contextlib
 import json
 import os
 import shutil
+import socket
 import zlib
 from collections.abc import Callable
 from dataclasses import replace
@@ -166,10 +167,12 @@ def save_as_checkpoint(folder: Path, output: str, holder: Holder, keep: int) -> 
     manifest = replace(stores[first], tensors=joined([stores[first].tensors, *listed]))
     del manifest.state["survivor"]
     target, marker = checkpoints.at(manifest.iteration), f".saving-{holder.job}-{holder.generation}"
+    own = f"{socket.gethostname()} {os.getpid()}".encode()
     try:
-        storage.write(f"{target.folder}/{marker}", [b"%d" % os.getpid()], must_be_new=True)
+        storage.write(f"{target.folder}/{marker}", [own], must_be_new=True)
     except FileExistsError:
-        return None
+        if storage.read(f"{target.folder}/{marker}") != own:  # Or it is from a try that the storage made fail.
+            return None
     (lock := OutputLock(storage, holder)).take()
     try:
         for name in {*sources.values()}:

@@ -12,7 +12,7 @@ from kubetrain.plugins.plugin import hooks_named
 from kubetrain.session.output import Output
 from kubetrain.session.session import CutShort, Session
 from kubetrain.state import tree
-from kubetrain.state.model_file import write_model
+from kubetrain.state.model_file import MODEL_FILE, write_model
 from kubetrain.training.capture import state_of
 from kubetrain.training.heap import heap_kept
 from kubetrain.training.loop import Loop
@@ -122,11 +122,8 @@ class Fit:
         task = self._parts.task
         with self._parts.strategy.unsharded(only_first=True):
             if self._world.rank == 0:
-                output.confirm()
-                write_model(output.storage, task.state_dict())
+                output.write_surely(MODEL_FILE, lambda: write_model(output.storage, task.state_dict()))
                 if defined(task, "export"):
-                    folder = output.local_copy(EXPORT_FOLDER, fetch=False)
-                    folder.mkdir(exist_ok=True)
-                    task.export(folder)
-                    output.publish(EXPORT_FOLDER)
-                output.checkpoints.mark_finished(self._progress.position.iteration, self._progress.observation)
+                    output.export(EXPORT_FOLDER, task.export)
+                ending = self._progress.position.iteration, self._progress.observation
+                output.write_surely("the mark of the end", lambda: output.checkpoints.mark_finished(*ending))

@@ -88,9 +88,10 @@ class Resume:
             progress.position = position._replace(epoch=position.epoch + 1, offset=0, cursor=None)
         progress.stopped &= not changes.keys() & LENGTH_FIELDS
         is_over = progress.stopped or parts.length.is_reached(progress.position)
-        ending = world.by_first(lambda: output.checkpoints.ending(position.iteration))
+        ending = output.read_on_first(lambda: output.checkpoints.ending(position.iteration))
         progress.observation.update(ending or {})
-        progress.finished = is_over and ending is not None and world.by_first(lambda: output.storage.exists(MODEL_FILE))
+        has_ended = is_over and ending is not None
+        progress.finished = has_ended and output.read_on_first(lambda: output.storage.exists(MODEL_FILE))
         if progress.finished:
             parts.optimizer_modes.eval()  # As the run that finished it left the task.
         if progress.finished and hooks_named("post_training", parts.plugins):  # These may have changed the weights.

@@ -169,8 +169,7 @@ class Trainer:
             raise MisconfigurationException("write_weights() writes to the output, and there is none. Set output.")
         with pulse.slow(), self._parts.optimizer_modes.evaluating(), self.strategy.unsharded(only_first=True):
             if self.rank == 0:
-                output.confirm()
-                write_model(output.storage, self.task.state_dict(), name)
+                output.write_surely(name, lambda: write_model(output.storage, self.task.state_dict(), name))
 
     def watch_gradient_norms(self) -> Mapping[str, torch.Tensor]:
         """From now on, the result holds each iteration's norms before clipping, by the objective's name."""

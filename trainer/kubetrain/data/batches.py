@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset,
 
 from kubetrain.api.enums import AutoRestartBatchKeys
 from kubetrain.api.errors import MisconfigurationException
+from kubetrain.data.bad_samples import blamed
 from kubetrain.data.loader_workers import LoaderWorkers
 from kubetrain.data.order import Draw, IndexOrder, Position, UserOrder
 from kubetrain.data.outlines import digest_of, outline_of
@@ -93,7 +94,7 @@ class Batches:
         self.worker_count, self._pin_memory = workers, pin_memory
         self._workers: LoaderWorkers | None = None
         self.order = _order_of(name, dataset, seed, shuffle, user_order)
-        self.fetch = Fetch(dataset, collate, layout, seed)
+        self.fetch = Fetch(name, dataset, collate, layout, seed)
         self._is_compared = layout.ranks > 1 and (user_order is not None or isinstance(self.order, StreamOrder))
 
     def starting_at(self, position: Position, is_end: Callable[[Position], bool]) -> Iterator[Batch]:
@@ -147,7 +148,8 @@ def _with_outline(draw: Draw) -> Draw:
 class Fetch:
     """Loads micro-batches, in the training process or in a loader worker."""
 
-    def __init__(self, dataset: Any, collate: Collate | None, layout: Layout, seed: int) -> None:
+    def __init__(self, name: str, dataset: Any, collate: Collate | None, layout: Layout, seed: int) -> None:
+        self._name = name
         self._dataset, self._collate, self._layout, self._seed = dataset, collate or default_collate, layout, seed
         self._gathers = collate is None and can_gather(dataset)
 
@@ -168,8 +170,17 @@ class Fetch:
         if isinstance(self._dataset, IterableDataset):
             return self._collate(list(items))
         indices = list(items) if isinstance(items, list) else items.tolist()
+        try:
+            samples = self._samples(indices)
+        except MisconfigurationException:
+            raise
+        except Exception as error:
+            raise error from blamed(error, self._name, indices, self._samples)
+        return self._collate(samples)
+
+    def _samples(self, indices: list[int]) -> Any:
         get_many = getattr(self._dataset, "__getitems__", None)
-        return self._collate(get_many(indices) if get_many else [self._dataset[index] for index in indices])
+        return get_many(indices) if get_many else [self._dataset[index] for index in indices]
 
 
 def can_gather(dataset: Any) -> bool:

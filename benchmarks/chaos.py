@@ -9,6 +9,7 @@ SIGUSR1 skips the remaining faults.
 
 import argparse
 import collections
+import contextlib
 import functools
 import random
 import signal
@@ -19,24 +20,26 @@ from concurrent.futures import ThreadPoolExecutor
 
 from safetensors.numpy import load_file
 
-from benchmarks.chaos_faults import OF_A_JOB, OF_THE_CLUSTER
+from benchmarks.chaos_faults import OF_A_JOB, OF_THE_CLUSTER, OF_THE_STORAGE, shared_disk
 from benchmarks.cluster_runs import RUNS, diary, new_session
 from tests.cluster.kube import eventually
+from tests.support.tasks import log_of
 
 STRATEGIES = ("ddp", "ddp_fully_sharded")
 # Of a hundred faults. A short run has one of each, from the top.
 SHARES = {
-    "SIGKILL a worker": 36,
+    "SIGKILL a worker": 24,
     "delete a pod": 11,
-    "SIGSTOP a worker": 15,
+    "SIGSTOP a worker": 11,
     "SIGKILL an agent": 12,
     "partition": 6,
     "evict a pod": 8,
     "kill the operator": 4,
     "SIGSTOP an agent": 6,
     "lose a node": 2,
+    **dict.fromkeys(OF_THE_STORAGE, 4),
 }
-TRAINING, SAVE, RECOVERY = "while training", "during a save", "during a recovery"
+TRAINING, SAVE, RECOVERY, OUTAGE = "while training", "during a save", "during a recovery", "during an outage"
 SETTINGS = {
     "failurePolicy": {"maxRestarts": 100_000, "stallTimeout": "4s", "startupTimeout": "60s"},
     "terminationGracePeriodSeconds": 10,
@@ -53,9 +56,11 @@ def schedule(count, dice):
     dice.shuffle(kinds)
     faults = []
     for kind in kinds:
-        moments = [TRAINING, TRAINING, SAVE] if kind in OF_A_JOB else [TRAINING]
+        moments = [TRAINING, TRAINING, SAVE] if kind not in OF_THE_CLUSTER else [TRAINING]
         if faults and faults[-1][0] in OF_A_JOB and kind != "lose a node":
             moments.append(RECOVERY)
+        if faults and faults[-1][0] in OF_THE_STORAGE and kind in OF_A_JOB:
+            moments = [OUTAGE]
         faults.append((kind, dice.choice(moments)))
     return faults
 
@@ -76,7 +81,7 @@ class Target:
                 assert time.monotonic() - since < PATIENCE, f"{self.job.name} is stuck: {status}"
                 time.sleep(1)
 
-    def _await(self, moment, delay):
+    def await_moment(self, moment, delay):
         if moment == SAVE:  # A checkpoint's folder is there before its files and its manifest.
             folder, deadline = RUNS / self.job.name / "output/checkpoints", time.monotonic() + PATIENCE
             before = set(folder.glob("*"))
@@ -87,11 +92,11 @@ class Target:
             time.sleep(delay * PAUSE * SAVE_EVERY)
 
     def strike(self, kind, moment):
-        await_moment = functools.partial(self._await, moment, self.dice.random())
+        await_moment = functools.partial(self.await_moment, moment, self.dice.random())
         self.victims_gone.append(OF_A_JOB[kind](self.job, self.dice, await_moment))
 
 
-def rampage(targets, faults, dice):
+def rampage(targets, disk, faults, dice):
     began = time.monotonic()
     with ThreadPoolExecutor(len(targets)) as pool:
 
@@ -103,15 +108,24 @@ def rampage(targets, faults, dice):
                 print(f"cut short after {number} of {len(faults)} faults")
                 del faults[number:]
                 break
-            if moment == RECOVERY:  # A worker is back in a fraction of a second, and a pod in several.
+            if disk and moment != OUTAGE:
+                disk.until_mended()
+            if moment == OUTAGE:
+                time.sleep(dice.random() * 2)
+            elif moment == RECOVERY:  # A worker is back in a fraction of a second, and a pod in several.
                 time.sleep(dice.random() * (0.1 if faults[number - 1][0] == "SIGKILL a worker" else 5))
             else:
                 on_each(Target.until_training)
             print(f"{time.monotonic() - began:5.0f} s  {number + 1:3}  {kind} {moment}", flush=True)
             if kind in OF_A_JOB:
                 on_each(Target.strike, kind, moment)
+            elif kind in OF_THE_STORAGE:
+                targets[0].await_moment(moment, dice.random())
+                disk.strike(kind, dice)
             else:
                 OF_THE_CLUSTER[kind](dice, lambda: on_each(Target.until_training))
+        if disk:
+            disk.until_mended()
         on_each(Target.until_training)
 
 
@@ -120,15 +134,29 @@ def weights(job):
     return {name: (array.dtype, array.shape, array.tobytes()) for name, array in tensors.items()}
 
 
+def assert_tidy(output, iterations):
+    """Nothing is left of a failed write, and the log has one line for each iteration."""
+    stay = {"checkpoints", "log.jsonl", "model.safetensors", "status.json", ".fence.json", ".claim.json"}
+    left = {path.name for path in output.iterdir()} - stay
+    left |= {path.name for path in (output / "checkpoints").iterdir() if not (path / "manifest.json").exists()}
+    assert not left, f"{output} still has {left}"
+    logged = [row["iteration"] for row in log_of(output)]
+    assert logged == list(range(1, iterations + 1)), f"{output}/log.jsonl is not whole"
+
+
 def run_chaos(count, seed, replicas=3, devices=1):
     """Returns the final status of each strategy's job, and whether its weights are those of the unbroken run."""
     dice, shape = random.Random(seed), {"replicas": replicas, "devices": devices}
     faults = schedule(count, dice)
-    with new_session("chaos") as session:
+    with new_session("chaos") as session, contextlib.ExitStack() as stack:
+        needs_disk = any(kind in OF_THE_STORAGE for kind, _ in faults)
+        disk = stack.enter_context(shared_disk(session.name)) if needs_disk else None
         saving = {"checkpoint": {"trigger": f"{SAVE_EVERY} iterations"}}
-        jobs = [session.start(n, PAUSE, strategy=s, **shape, **saving, **SETTINGS) for n, s in enumerate(STRATEGIES)]
+        jobs = [
+            session.start(n, PAUSE, disk, strategy=s, **shape, **saving, **SETTINGS) for n, s in enumerate(STRATEGIES)
+        ]
         try:
-            rampage([Target(job, dice.random()) for job in jobs], faults, dice)
+            rampage([Target(job, dice.random()) for job in jobs], disk, faults, dice)
             for job in jobs:
                 (RUNS / job.name / "enough").touch()
             statuses = [job.until(phase="Succeeded") for job in jobs]
@@ -136,6 +164,8 @@ def run_chaos(count, seed, replicas=3, devices=1):
             for job in jobs:
                 print(job.status, job.recent_logs(), file=sys.stderr)
             raise
+        for job, status in zip(jobs, statuses, strict=True):
+            assert_tidy(RUNS / job.name / "output", status["progress"]["iteration"])
         unbroken = [
             session.start(f"whole{n}", 0, strategy=strategy, iterations=status["progress"]["iteration"], **shape)
             for n, (strategy, status) in enumerate(zip(STRATEGIES, statuses, strict=True))

@@ -1,12 +1,16 @@
 """The faults of the chaos run. One that strikes a job returns a function that says whether its victim is gone."""
 
 import contextlib
+import errno
 import functools
 import signal
+import threading
 import time
 
+from benchmarks.cluster_runs import RUNS
 from tests.cluster.kube import HACK, OPERATOR_NAMESPACE, Refused, eventually, kubectl, leader, names, run
 from tests.cluster.processes import first_process, processes_of
+from tests.support.disks import faulty_mount, small_disk
 
 
 def _choose(job, dice, victims_in):
@@ -75,6 +79,38 @@ def _kill_operator(dice, until_training):
     kubectl("delete", "pod", *names([pod]), "--namespace", OPERATOR_NAMESPACE, "--wait=false")  # Spares the back-off.
 
 
+class SharedDisk:
+    """The jobs' outputs are on a small disk, behind a FUSE mount. Their diaries are not."""
+
+    def __init__(self, disk, mount):
+        self._disk, self._mount = disk, mount
+        self._mender = threading.Thread()
+
+    def hold_output_of(self, name):
+        (self._mount.path / name).mkdir()
+        (RUNS / name / "output").symlink_to(f"../{self._mount.path.name}/{name}")
+
+    def strike(self, kind, dice):
+        """It mends by itself, after more or less than `stallTimeout`. Meanwhile the next fault can strike."""
+        OF_THE_STORAGE[kind](self._disk, self._mount)
+        self._mender = threading.Timer(dice.uniform(2, 15), lambda: (self._mount.mend(), self._disk.mend()))
+        self._mender.start()
+
+    def until_mended(self):
+        if self._mender.is_alive():
+            self._mender.join()
+
+
+@contextlib.contextmanager
+def shared_disk(name):
+    backing, path = RUNS / f"{name}-disk", RUNS / f"{name}-mount"
+    with small_disk(backing, "256m") as disk, faulty_mount(backing, path) as mount:
+        for node in ("node1", "node2"):  # A node has only the mounts that there were when it started.
+            run(HACK, "stop", node)
+            run(HACK, "start", node)
+        yield SharedDisk(disk, mount)
+
+
 OF_A_JOB = {
     "SIGKILL a worker": functools.partial(_send, signal.SIGKILL, _workers),
     "SIGSTOP a worker": functools.partial(_send, signal.SIGSTOP, _workers),
@@ -84,3 +120,9 @@ OF_A_JOB = {
     "evict a pod": functools.partial(_take_away, lambda job, pod: job.evict(pod)),
 }
 OF_THE_CLUSTER = {"partition": _partition, "kill the operator": _kill_operator, "lose a node": _lose_node}
+OF_THE_STORAGE = {
+    "fill the disk": lambda disk, mount: disk.fill(),
+    "make it read-only": lambda disk, mount: disk.freeze(),
+    "ESTALE": lambda disk, mount: mount.fail(errno.ESTALE),
+    "EIO": lambda disk, mount: mount.fail(errno.EIO),
+}

@@ -41,8 +41,10 @@ class Session:
     def labels(self):
         return {"benchmark": self.name}
 
-    def start(self, suffix, pause, **fields):
+    def start(self, suffix, pause, disk=None, **fields):
         name = self.make_folder(suffix)
+        if disk:
+            disk.hold_output_of(name)
         spec = {
             "task": "ours:Regression",
             "params": {"pause": pause},

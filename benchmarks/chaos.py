@@ -77,7 +77,7 @@ class Target:
             time.sleep(0.1)
             if time.monotonic() - since > 10:
                 status = self.job.status
-                assert status["phase"] != "Failed", f"{self.job.name} has failed: {status}"
+                assert status.get("phase") != "Failed", f"{self.job.name} has failed: {status}"
                 assert time.monotonic() - since < PATIENCE, f"{self.job.name} is stuck: {status}"
                 time.sleep(1)
 

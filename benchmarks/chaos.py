@@ -164,8 +164,6 @@ def run_chaos(count, seed, replicas=3, devices=1):
             for job in jobs:
                 print(job.status, job.recent_logs(), file=sys.stderr)
             raise
-        for job, status in zip(jobs, statuses, strict=True):
-            assert_tidy(RUNS / job.name / "output", status["progress"]["iteration"])
         unbroken = [
             session.start(f"whole{n}", 0, strategy=strategy, iterations=status["progress"]["iteration"], **shape)
             for n, (strategy, status) in enumerate(zip(STRATEGIES, statuses, strict=True))
@@ -174,6 +172,9 @@ def run_chaos(count, seed, replicas=3, devices=1):
             ended = eventually(lambda job=job: job.status, lambda status: "completionTime" in status, seconds=900)
             assert (ended["phase"], ended["restarts"]) == ("Succeeded", 0), f"the reference was not unbroken: {ended}"
         same = [weights(job) == weights(whole) for job, whole in zip(jobs, unbroken, strict=True)]
+        print("the same weights:", same)
+        for job, status in zip(jobs, statuses, strict=True):
+            assert_tidy(RUNS / job.name / "output", status["progress"]["iteration"])
     print("moments:", dict(collections.Counter(moment for _, moment in faults)))
     return dict(zip(STRATEGIES, zip(statuses, same, strict=True), strict=True))
 

@@ -8,6 +8,7 @@ import safetensors.torch
 
 from kubetrain.conformance.ranks import RankFailed, on_ranks
 from kubetrain.state import lock
+from kubetrain.state.storage import open_storage
 from tests.support.outages import after, assert_unharmed, leftovers, on_warning
 from tests.support.processes import until
 from tests.support.tasks import Line, Noisy, files_in, fit, sigterm_at
@@ -73,6 +74,22 @@ def test_nothing_stays_of_an_export_that_was_killed(tmp_path, killed_in):
     assert list(tmp_path.rglob(".tmp-of-a-library"))
     fit(Dying, output=tmp_path)
     assert_unharmed(tmp_path)
+
+
+def test_a_draft_that_an_outage_kept_from_being_removed_goes_with_the_next_write(disk):
+    storage = open_storage(str(disk.path))
+
+    def write_half():
+        with storage.replacing("model") as draft:
+            draft.write_text("half")
+            disk.freeze()
+
+    with pytest.raises(OSError, match="Read-only"):
+        write_half()
+    assert leftovers(disk.path)
+    disk.mend()
+    storage.write("other", [b""])
+    assert storage.names_in("") == ["other"]
 
 
 def test_an_empty_lock_is_not_waited_for_as_a_holder_is(tmp_path, monkeypatch):

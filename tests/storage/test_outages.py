@@ -252,3 +252,4 @@ def test_a_lock_that_is_gone_is_not_taken_again_over_checkpoints_that_may_be_ano
     with pytest.raises(LockLost, match=r"lock of .* was deleted"):
         fit(output=tmp_path, extensions=[after(3, (tmp_path / ".claim.json").unlink)])
     assert [path.parent.name for path in tmp_path.rglob("manifest.json")] == ["iteration-000000002"]
+    assert leftovers(tmp_path) == []

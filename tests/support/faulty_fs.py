@@ -50,4 +50,6 @@ class Faulty(Operations):
             return os.pwrite(file.fileno(), data, offset)
 
 
-FUSE(Faulty(), MOUNT, foreground=True, allow_other=True, big_writes=True, attr_timeout=0, entry_timeout=0)
+# Without hard_remove, FUSE itself would leave hidden files behind in an outage.
+OPTIONS = dict.fromkeys(("foreground", "allow_other", "big_writes", "hard_remove"), True)
+FUSE(Faulty(), MOUNT, attr_timeout=0, entry_timeout=0, **OPTIONS)

@@ -41,5 +41,5 @@ def publish_at_the_end(output: Any, name: str, *, has_finished: bool) -> None:
     if has_finished:
         output.wait_out(f"write {name}", lambda: output.publish(name))
     else:
-        with warning_of(f"{name} lacks its end"):
+        with warning_of(f"the end of {name} was not written"):
             output.publish(name)

@@ -115,7 +115,11 @@ class Output:
 
         def attempt() -> None:
             self.confirm()
-            write()
+            try:
+                write()
+            except OSError:
+                self.confirm()  # If the output has vanished meanwhile, that is the cause.
+                raise
 
         self.wait_out(f"write {name}", attempt, is_lasting=is_lasting)
 

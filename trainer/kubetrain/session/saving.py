@@ -161,6 +161,8 @@ class Saver:
             )
 
     def _write(self, world: World, iteration: int, state: dict[str, Any], shards: list[Shard]) -> None:
+        # While rank 0 cannot reach the output, it could neither commit the others' files nor remove them.
+        world.by_first(self._output.confirm, sharing=Exception)
         # A new name each time: a second save at one iteration must not harm the first until it has been committed.
         store, file = self._output.checkpoints.at(iteration), f"rank-{world.rank}-{uuid.uuid4().hex[:8]}.bin"
         try:

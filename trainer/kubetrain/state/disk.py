@@ -22,6 +22,7 @@ class DiskStorage(Storage):
         super().__init__(location)
         self._root = root.expanduser().absolute()
         self._device: int | None = None
+        self._strays: set[Path] = set()
 
     def read(self, name: str, start: int = 0, size: int | None = None) -> bytes:
         with (self._root / name).open("rb") as file:
@@ -30,30 +31,49 @@ class DiskStorage(Storage):
 
     def write(self, name: str, chunks: Iterable[Bytes], *, must_be_new: bool = False, size: int | None = None) -> None:
         path = self.local_copy(name)
-        # In place if it must be new, for many network and FUSE file systems have no hard links to do this with a draft.
-        draft = path if must_be_new else _draft_of(path)
-        file = draft.open("xb")
-        try:
-            with file:
+        if must_be_new:
+            # In place, for many network and FUSE file systems have no hard links to do this with a draft.
+            file = path.open("xb")
+            try:
+                with file:
+                    file.writelines(chunks)
+            except BaseException:
+                with contextlib.suppress(OSError):
+                    path.unlink()
+                raise
+            return
+        with self._draft_of(path) as draft:
+            with draft.open("wb") as file:
                 file.writelines(chunks)
-            if not must_be_new:
-                _put_in_place(draft, path)
-        except BaseException:
-            with contextlib.suppress(OSError):
-                draft.unlink()
-            raise
+            _put_in_place(draft, path)
 
     @contextlib.contextmanager
     def _drafting(self) -> Iterator[Path]:
         # A folder, so that it also holds the temporary files of whatever writes. At the top, where a sweep finds it.
-        (folder := _draft_of(self.local_copy("replacing"))).mkdir()
-        try:
+        with self._draft_of(self.local_copy("replacing")) as folder:
+            folder.mkdir()
             yield folder
+
+    @contextlib.contextmanager
+    def _draft_of(self, path: Path) -> Iterator[Path]:
+        """The fault that spoils a draft may also keep it from being removed. Then the next write sees to that."""
+        self._remove_strays()
+        draft = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.draft")
+        try:
+            yield draft
         finally:
-            shutil.rmtree(folder, ignore_errors=True)
+            self._strays.add(draft)
+            self._remove_strays()
+
+    def _remove_strays(self) -> None:
+        for draft in self._strays.copy():
+            with contextlib.suppress(OSError):
+                _remove(draft)
+                self._root.stat()  # Or it is only out of sight.
+                self._strays.discard(draft)
 
     def _adopt(self, draft: Path, name: str) -> None:
-        (plain := _draft_of(draft)).touch()
+        (plain := draft.with_name(f".{uuid.uuid4().hex}")).touch()
         with contextlib.suppress(OSError):  # Azure Files and gcsfuse refuse, and give all files one mode anyway.
             draft.chmod(plain.stat().st_mode)  # A library may have made it as a private temporary file.
         try:
@@ -75,10 +95,8 @@ class DiskStorage(Storage):
             return []
 
     def remove(self, name: str) -> None:
-        if (path := self._root / name).is_dir():
-            shutil.rmtree(path)
-        else:
-            path.unlink(missing_ok=True)
+        self._remove_strays()
+        _remove(self._root / name)
 
     def local_copy(self, name: str, *, fetch: bool = True) -> Path:
         path = self._root / name
@@ -93,18 +111,14 @@ class DiskStorage(Storage):
             _sync(file)
 
     def check(self) -> None:
-        first, second = (_draft_of(self.local_copy("probe")) for _ in range(2))
-        try:
+        probe = self.local_copy("probe")
+        with self._draft_of(probe) as first, self._draft_of(probe) as second:
             first.write_bytes(b"1")
             second.touch()
             with self._refusing_without("append to"), first.open("a+b") as file:
                 file.write(b"2")
             with self._refusing_without("rename"):
                 first.replace(second)
-        finally:
-            for path in (first, second):
-                with contextlib.suppress(OSError):
-                    path.unlink()
 
     def remove_drafts(self) -> None:
         for name in filter(_DRAFT.fullmatch, self.names_in("")):
@@ -138,8 +152,11 @@ class DiskStorage(Storage):
             ) from None
 
 
-def _draft_of(path: Path) -> Path:
-    return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.draft")
+def _remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
 
 
 def _put_in_place(draft: Path, path: Path) -> None:

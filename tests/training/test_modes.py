@@ -39,6 +39,13 @@ def test_a_wholly_frozen_model_stays_as_it_is_through_training_and_evaluation():
     assert modes_of(task.teachers, nn.Dropout) == [False, False, True, False, True, True]
 
 
+def test_a_frozen_model_stays_in_evaluation_mode_though_the_whole_task_was_in_it():
+    task = Noisy()
+    task.teacher = pretrained()
+    fit(task.eval())
+    assert (modes_of(task.net, nn.Dropout), modes_of(task.teacher, nn.Dropout)) == ([True], [False] * 2)
+
+
 def test_evaluating_gives_an_extension_evaluation_mode_and_leaves_training_as_it_was():
     def look(trainer):
         with trainer.evaluating():

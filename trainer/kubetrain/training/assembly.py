@@ -179,7 +179,7 @@ class Assembly:
                 pin_memory=world.device.type == "cuda",
             )
         sizes = world.gather({each.name: each.order.epoch_size for each in sets.values()})
-        for rank in (rank for rank, each in enumerate(sizes) if each != sizes[0]):
+        if rank := next((rank for rank, each in enumerate(sizes) if each != sizes[0]), 0):
             raise MisconfigurationException(
                 f"{stage}_data() has another length on each rank: {sizes[0]} on rank 0, {sizes[rank]} on rank {rank}. "
                 "Return the whole dataset on all of them: the trainer shards it."

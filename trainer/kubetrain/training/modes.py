@@ -16,7 +16,7 @@ from kubetrain.strategies.strategy import has_modes, parameters_of
 
 def start_training(model: nn.Module) -> None:
     """Pretrained models arrive in evaluation mode, so that alone does not show intent. With frozen weights, it does."""
-    kept = _meant_to_stay(model, is_in_pretrained=False) if model.training else ()
+    kept = _meant_to_stay(model, is_in_pretrained=False)
     with _modes_kept([each for module in kept for each in module.modules()]):
         model.train()
 

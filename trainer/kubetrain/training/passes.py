@@ -65,10 +65,11 @@ class Passes:
         size, parts, layout = batch.draw.size, self._parts, self._batches.layout
         # A loss that may call `gather` needs every rank in each pass of an evaluation too.
         in_lockstep = self._strategy.in_lockstep or not (self._is_training or parts.loss_gathers is False)
-        plan = (
-            self._plan(size, self._weights(batch), in_lockstep) if self._weigh else self._plans.get((size, in_lockstep))
-        )
-        if plan is None:
+        if self._weigh:
+            plan = self._plan(size, self._weights(batch), in_lockstep)
+        elif (size, in_lockstep) in self._plans:
+            plan = self._plans[size, in_lockstep]
+        else:
             plan = self._plans[size, in_lockstep] = self._plan(size, layout.cut(size).lengths, in_lockstep)
         if self._has_peers:
             # The first batches show what each loss does. After those, only one of another kind can go wrong.
@@ -88,11 +89,18 @@ class Passes:
         self, loss: Loss, name: str, batch: Batch, micro_batches: list[MicroBatch], place: tuple[Any, ...], scale: float
     ) -> Tensor:
         """The sum of each micro-batch's loss, times its weight, times `scale`."""
-        total = None
+        total, plan = None, self._plan_now
         for number, weight in micro_batches:
             data = batch.micro_batches[number] if weight else self._filler(batch, number)
             running.now = now = RunningPass(
-                self._parts, self._batches, batch, number, self._is_training, not weight, *self._plan_now[2:]
+                self._parts,
+                self._batches,
+                batch,
+                number,
+                self._is_training,
+                not weight,
+                plan.has_idle_ranks,
+                plan.in_lockstep,
             )
             checked = partial(OwnGathers(now).checking, loss) if self._checks_gathers else loss
             try:

@@ -238,7 +238,9 @@ def test_numpy_state_in_an_extension_comes_back_before_initialize_and_nothing_is
 
 def test_state_that_cannot_be_saved_is_refused_before_training(tmp_path):
     task = Line()
-    with pytest.raises(kt.MisconfigurationException, match="cannot hold the object at Holding/extension/thing"):
+    with pytest.raises(
+        kt.MisconfigurationException, match="cannot hold the object at extensions/Holding/extension/thing"
+    ):
         fit(task, output=tmp_path, extensions=[Holding({"thing": object()})])
     assert task.seen == []
 

@@ -7,8 +7,9 @@ from kubetrain.cli.table import print_table
 from kubetrain.state import tree
 from kubetrain.state.checkpoints import Checkpoints
 from kubetrain.state.manifest import Damaged
-from kubetrain.state.model_file import folder_and_name, write_model
+from kubetrain.state.model_file import folder_and_name, write_split_model
 from kubetrain.state.storage import open_storage
+from kubetrain.state.tensor_forms import cannot_cut_anew
 
 
 def _chosen(output: str, iteration: int | None) -> tuple[Checkpoints, list[int]]:
@@ -46,10 +47,12 @@ def export_checkpoint(output: str, iteration: int | None, file: str) -> int:
     for each in iterations:
         try:
             if manifest := checkpoints.at(each).manifest():
-                keys = {name: key for name, node in manifest.state["weights"].items() if (key := tree.key_of(node))}
-                tensors = checkpoints.at(each).read_whole(manifest, keys.values())
+                model = [manifest.state["weights"], manifest.state.get("versions")]
+                if in_shards := next((node["$shards"] for node in tree.nodes_in(model) if "$shards" in node), None):
+                    raise cannot_cut_anew(in_shards["value"], in_shards["count"])
+                tensors = checkpoints.at(each).read_whole(manifest, {one.key for one in tree.references(model)})
                 folder, file_name = folder_and_name(file)
-                write_model(open_storage(folder), {name: tensors[key] for name, key in keys.items()}, file_name)
+                write_split_model(open_storage(folder), manifest.state, tensors, file_name)
                 print(f"Wrote the weights of iteration {each} to {file}.")
                 return 0
         except Damaged as damage:

@@ -7,7 +7,8 @@ with the same result on all others. Nothing private is looked up at import. For 
 
 import contextlib
 import json
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -266,3 +267,46 @@ def _fill_in_before_reducing(group: Any) -> None:
         reduce(*unused)
 
     group.post_backward = fill_in_and_reduce
+
+
+def versions_in(state: Any) -> dict[str, Any]:
+    """What the modules have noted beside a `state_dict()` for their loaders, by prefix."""
+    return {prefix: dict(notes) for prefix, notes in getattr(state, "_metadata", {}).items()}
+
+
+def with_versions(state: Mapping[str, Any], versions: Mapping[str, Any]) -> dict[str, Any]:
+    """For `load_state_dict`, which would otherwise take it for the state of each module's first version."""
+    versioned: Any = OrderedDict(state)
+    versioned._metadata = OrderedDict((prefix, dict(notes)) for prefix, notes in versions.items())
+    return versioned  # type: ignore[no-any-return]
+
+
+def loaders_of(module: nn.Module) -> list[Any]:
+    """The functions that get to see its stored tensors before they are copied."""
+    hooks = module._load_state_dict_pre_hooks.values()
+    return [module._load_from_state_dict, *(getattr(each, "hook", each) for each in hooks)]
+
+
+def coo_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
+    """The indices and the values. The public way needs it coalesced, which changes the order of later sums."""
+    return tensor._indices(), tensor._values()
+
+
+def make_subclass(kind: Any, values: Tensor, requires_grad: bool) -> Tensor:
+    return Tensor._make_subclass(kind, values, requires_grad)  # type: ignore[no-any-return]
+
+
+def make_wrapper(
+    kind: Any, device: torch.device, shape: list[int], strides: list[int], offset: int, dtype: Any, requires_grad: bool
+) -> Tensor:
+    return Tensor._make_wrapper_subclass(  # type: ignore[no-any-return]
+        kind, shape, strides, offset, dtype=dtype, device=device, requires_grad=requires_grad
+    )
+
+
+def make_quantized(integers: Tensor, *scaling: Any) -> Tensor:
+    """`scaling` is the scale and the zero point, and the axis if they go by channel."""
+    make: Any = (
+        torch._make_per_channel_quantized_tensor if len(scaling) == 3 else torch._make_per_tensor_quantized_tensor
+    )
+    return make(integers, *scaling)  # type: ignore[no-any-return]

@@ -1,9 +1,11 @@
 """An exponential moving average of the weights."""
 
 import contextlib
+import copy
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, distribute_tensor
 
@@ -15,7 +17,8 @@ from kubetrain.training.trainer import Trainer
 class WeightAverage(Extension):
     """Each evaluation is repeated with the average, as `val_averaged_NAME`. It ends up in averaged.safetensors.
 
-    The average starts from the weights at the first call, and is sharded as they are. Buffers are not averaged.
+    The average starts from the weights at the first call, and is sharded as they are. Buffers are not averaged,
+    and neither are frozen weights that are sparse or quantized.
     """
 
     priority = PRIORITY_WRITER - 1  # After the evaluation.
@@ -30,7 +33,8 @@ class WeightAverage(Extension):
     def initialize(self, trainer: Trainer) -> None:
         if self._average:
             for name, weight in self._parameters(trainer).items():
-                self._average[name] = _placed_like(self._average[name], weight)
+                if name in self._average:
+                    self._average[name] = _placed_like(self._average[name], weight).to(_wide_type(weight))
 
     def __call__(self, trainer: Trainer) -> None:
         # An evaluation that a stop cut short brings this iteration round again.
@@ -38,9 +42,10 @@ class WeightAverage(Extension):
             self._updated_at = trainer.iteration
             for name, weight in self._parameters(trainer).items():
                 if name in self._average:
-                    _local(self._average[name]).lerp_(_local(weight), 1 - self._decay)
+                    average = _local(self._average[name])
+                    average.lerp_(_local(weight).to(average.dtype), 1 - self._decay)
                 else:
-                    self._average[name] = weight.clone()
+                    self._average[name] = weight.to(_wide_type(weight), copy=True)
         if self._evaluates and trainer.progress.validated_at == trainer.iteration:
             # An optimizer's eval() must come first, or it would change the average.
             with trainer.evaluating(), self.applied(trainer):
@@ -56,15 +61,19 @@ class WeightAverage(Extension):
     def applied(self, trainer: Trainer) -> Iterator[None]:
         """Within this the task has the averaged weights. Every rank must enter it."""
         task, strategy = trainer.task, trainer.strategy
-        own = {
-            name: each.detach().clone() if isinstance(each, Tensor) else each
-            for name, each in strategy.weights(task).items()
-        }
+        own = strategy.weights(task)
+        own.update(
+            {
+                name: each.detach().clone() if isinstance(each, Tensor) else copy.deepcopy(each)
+                for name, each in own.items()
+            }
+        )
         first_names = {parameter: name for name, parameter in task.named_parameters()}
         ties = {name: first_names[parameter] for name, parameter in task.named_parameters(remove_duplicate=False)}
-        strategy.load_weights(
-            task, own | {name: self._average[first] for name, first in ties.items() if first in self._average}
-        )
+        averaged = copy.copy(own)  # With the modules' versions, which a new dict would lack.
+        averaged.update({name: copy.deepcopy(each) for name, each in own.items() if not isinstance(each, Tensor)})
+        averaged.update({name: self._average[ties[name]] for name in own if ties.get(name) in self._average})
+        strategy.load_weights(task, averaged)
         try:
             yield
         finally:
@@ -78,10 +87,19 @@ class WeightAverage(Extension):
 
     @staticmethod
     def _parameters(trainer: Trainer) -> dict[str, Tensor]:
-        weights = trainer.strategy.weights(trainer.task)
-        return {
-            name: weights[name].detach() for name, each in trainer.task.named_parameters() if each.is_floating_point()
-        }
+        weights, found = trainer.strategy.weights(trainer.task), {}
+        for name, each in trainer.task.named_parameters():
+            if name in weights and (each.is_floating_point() or each.is_complex()):
+                if each.requires_grad or (each.layout is torch.strided and type(_local(each).data) is Tensor):
+                    found[name] = weights[name].detach()
+            elif each.requires_grad:
+                raise MisconfigurationException(f"WeightAverage cannot average {name}, which state_dict() leaves out.")
+        return found
+
+
+def _wide_type(weight: Tensor) -> torch.dtype:
+    """In half precision, a thousandth of a step would be rounded away."""
+    return torch.float32 if weight.dtype.itemsize < 4 else weight.dtype
 
 
 def _local(tensor: Tensor) -> Tensor:

@@ -7,11 +7,9 @@ go on from one state, even where the survivors' differed. The stores go once the
 """
 
 import contextlib
-import json
 import os
 import shutil
 import socket
-import zlib
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -22,15 +20,16 @@ import torch
 from kubetrain.api.link import pulse
 from kubetrain.distributed.world import World
 from kubetrain.session.saving import is_replicated
-from kubetrain.state import tree
 from kubetrain.state.checkpoints import Checkpoints
+from kubetrain.state.copies import digest_of
 from kubetrain.state.lock import Holder, OutputLock
 from kubetrain.state.manifest import Damaged, Manifest, joined
 from kubetrain.state.plan import Holding, Mark, plan_restore
 from kubetrain.state.shards import Shard, is_cut_in_boxes, is_distributed, own_shard
+from kubetrain.state.splitting import split
 from kubetrain.state.status_file import utc_now
 from kubetrain.state.storage import chunks_of, open_storage
-from kubetrain.state.store import BOX_BYTES, Store, bytes_of
+from kubetrain.state.store import BOX_BYTES, Store
 
 _FETCHED = "fetched"
 
@@ -109,7 +108,7 @@ class Rescue:
 
     def _write(self, store: Store, mark: Mark, cursor: dict[str, Any], whole_state: dict[str, Any]) -> None:
         whole_state["rescue"] |= cursor
-        state, tensors = tree.split(whole_state)
+        state, tensors = split(whole_state)
         if any(is_distributed(each) and not is_cut_in_boxes(each) for each in tensors.values()):
             raise RuntimeError("a tensor is not cut in boxes, and could be saved only with the other ranks.")
         # Apart, so that what differs from rank to rank does not keep a pod from using its own copy of the model.
@@ -225,9 +224,7 @@ def _digest(state: dict[str, Any], cursor: dict[str, Any]) -> int:
     The clock is in it too: two tries at one iteration need not give the same bits, and must not be mixed.
     """
     name = state.get("cut_short")
-    notes, tensors = tree.split([state["run"]["counts"], cursor, name, name and state["extensions"].get(name)])
-    plain = (each.detach() for each in tensors.values() if not is_distributed(each) and each.numel())
-    return zlib.crc32(json.dumps([notes, [zlib.crc32(bytes_of(each)) for each in plain]]).encode())
+    return digest_of([state["run"]["counts"], cursor, name, name and state["extensions"].get(name)])
 
 
 def _newest(checkpoints: Checkpoints) -> Manifest | None:

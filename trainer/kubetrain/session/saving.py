@@ -28,6 +28,7 @@ from kubetrain.state import tree
 from kubetrain.state.manifest import Manifest, joined
 from kubetrain.state.plan import Holding, Mark, plan_restore
 from kubetrain.state.shards import Shard, is_cut_in_boxes, is_distributed, is_first_replica, own_shard
+from kubetrain.state.splitting import split
 from kubetrain.state.staging import StagingBuffer
 from kubetrain.state.status_file import utc_now
 
@@ -51,7 +52,7 @@ def own_share(whole_state: dict[str, Any], world: World) -> tuple[dict[str, Any]
     A shard is written by its first replica, a large replicated tensor by the least loaded rank, and any other by the
     first rank that has it.
     """
-    state, tensors = tree.split(whole_state)
+    state, tensors = split(whole_state)
     keys = sorted(key for key in tensors if key.partition("/")[0] in _OF_THE_MODEL)
     common = earlier = set(keys)
     if not (are_alike := world.all_have(zlib.crc32(ascii(keys).encode()))):

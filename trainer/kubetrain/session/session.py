@@ -28,7 +28,9 @@ from kubetrain.session.publishing import Publisher
 from kubetrain.session.rescue import Rescue
 from kubetrain.session.restoring import Found, Restorer, TargetsFor
 from kubetrain.session.saving import Saver
+from kubetrain.session.self_check import self_check
 from kubetrain.state import tree
+from kubetrain.state.splitting import split
 
 log = logging.getLogger("kubetrain")
 
@@ -99,7 +101,7 @@ class Session:
         self.wants_save = False
         """On this rank. The next vote makes it due on all."""
         self.is_whole = False
-        self._is_save_due = False
+        self._is_save_due = self._is_checked = False
         self._saver: Saver | None = None
         self._last_observation: Observation | None = None
         """That of the last whole iteration, while another is under way."""
@@ -172,6 +174,11 @@ class Session:
         self._stack.callback(setattr, destination, "values", destination.values)
         destination.values = self.progress.observation
 
+    def check_early(self, capture: Callable[[], Any]) -> None:
+        """Before the first iteration: refuse what no checkpoint could hold, while nothing is at stake."""
+        if self.output:
+            split(capture())
+
     def start_clock(self) -> None:
         """From here on the state is worth handing on."""
         self.is_whole, self._elapsed = True, self.progress.counts.elapsed
@@ -188,8 +195,10 @@ class Session:
             self._last_observation = progress.observation
             destination.values = progress.observation = Observation()
             yield batch
-            if is_first and self.rescue:
-                self.rescue.keep_only(None)  # Now that the run has moved on, they would pass for a rescue and be none.
+            if is_first:
+                if self.rescue:
+                    self.rescue.keep_only(None)  # Now that the run has moved on, they would only pass for a rescue.
+                self._check_once()
             if self._saver and (is_first or self._is_save_due or self._saver.pending):
                 is_due, self._is_save_due = self._is_save_due, False
                 self._saver.after_iteration(is_due=is_due, is_first=is_first)
@@ -221,6 +230,7 @@ class Session:
     def save_and_wait(self) -> None:
         """Unless the state is still that of the checkpoint, as when only the export is done again."""
         if self._saver and self._as_saved != (self.progress.position.iteration, self.progress.stopped):
+            self._check_once()
             self._saver.save_and_wait()
 
     def suspend(self) -> None:
@@ -230,6 +240,7 @@ class Session:
             self.output.lock.announce_end()
             self._saver.wait()
             if progress.checkpoint is None or progress.saved_at != progress.position.iteration or progress.stopped:
+                self._check_once()
                 self._saver.save_and_wait()
         elif not self._stop.was_signalled:  # Another pod is going, and this one stays.
             self._hand_on()
@@ -250,6 +261,14 @@ class Session:
 
     def _want_save(self) -> None:
         self.wants_save = True
+
+    def _check_once(self) -> None:
+        """Only after its first step does an optimizer have its state."""
+        if not self._is_checked and (self.output or self.rescue):
+            self._is_checked = True
+            with pulse.slow():
+                if not self_check(self._capture, self._world, is_saved=bool(self.output), is_rescued=bool(self.rescue)):
+                    self.rescue = None
 
     def _capture(self) -> dict[str, Any]:
         return self._client.capture() | {"run": self.progress.state_dict()}

@@ -7,9 +7,10 @@ from collections.abc import Collection, Mapping
 
 from kubetrain.api.errors import MisconfigurationException
 from kubetrain.state.manifest import Damaged, Manifest
+from kubetrain.state.splitting import split
 from kubetrain.state.storage import Storage
 from kubetrain.state.store import MANIFEST_FILE, Store
-from kubetrain.state.tree import join, split
+from kubetrain.state.tree import join
 
 _FOLDER = "checkpoints"
 _FINISHED_FILE = "FINISHED"

@@ -1,7 +1,7 @@
 """Boxes of tensors. They are all that a store knows of a strategy, so any strategy can load what another has saved."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -105,14 +105,26 @@ def own_shard(key: str, tensor: Any) -> Shard:
     return Shard(key, shape, box, values)
 
 
-def cut_like(tensor: Tensor, like: Any) -> Tensor:
-    """A whole tensor, distributed as `like` is as far as its shape allows. A scalar stays plain."""
-    if is_distributed(tensor) or not (is_distributed(like) and tensor.ndim):
-        return tensor
-    from torch.distributed.tensor import Replicate, distribute_tensor
+def cuts_of(tensor: Any) -> list[int | None]:
+    """For each axis of a DTensor's mesh, the dimension that it cuts, if any."""
+    return [getattr(each, "dim", None) for each in tensor.placements]
 
-    cut = [each.dim for each in like.placements if hasattr(each, "dim")]
-    fits = all(tensor.shape[dimension : dimension + 1] == like.shape[dimension : dimension + 1] for dimension in cut)
-    placements = like.placements if fits else [Replicate()] * like.device_mesh.ndim
+
+def placements_from(cuts: Sequence[int | None]) -> list[Any]:
+    from torch.distributed.tensor import Replicate, Shard
+
+    return [Replicate() if each is None else Shard(each) for each in cuts]
+
+
+def cut_like(tensor: Tensor, like: Any, cuts: Sequence[int | None] | None = None) -> Tensor:
+    """A whole tensor on the mesh of `like`: by these cuts, or else as `like` is, as far as its shape allows."""
+    if is_distributed(tensor) or not (is_distributed(like) and (tensor.ndim or cuts)):
+        return tensor
+    from torch.distributed.tensor import distribute_tensor
+
+    own = [each for each in cuts_of(like) if each is not None]
+    fits = all(tensor.shape[dimension : dimension + 1] == like.shape[dimension : dimension + 1] for dimension in own)
+    cuts = cuts or (cuts_of(like) if fits else [None] * like.device_mesh.ndim)
+    placements = like.placements if cuts == cuts_of(like) and fits else placements_from(cuts)
     # A copy, because a view would keep the whole tensor alive.
     return distribute_tensor(tensor, like.device_mesh, placements, src_data_rank=None).to(like.device, copy=True)

@@ -1,121 +1,90 @@
-"""Splits a state into JSON and tensors, and joins them again, with no pickle anywhere."""
+"""The JSON half of a state: what it refers to, and how it is joined with its tensors. `splitting` makes it."""
 
-import base64
-import math
-from collections import Counter, deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy
-import torch
 from torch import Tensor
 
 from kubetrain.api.errors import MisconfigurationException
-from kubetrain.state.shards import is_distributed
+from kubetrain.state.forms import READERS, array_from
+from kubetrain.state.strides import view_from, with_strides
+from kubetrain.state.tensor_forms import TENSOR_READERS, cuts_for_shards, shards_from
 
 SHARDED, ON_DEVICE = "sharded", "device"
-_COLLECTIONS: dict[str, Any] = {"$tuple": tuple, "$set": set, "$frozenset": frozenset}
+_READERS = READERS | TENSOR_READERS | {"$view": view_from}
 
 
-def split(state: Any) -> tuple[Any, dict[str, Tensor]]:
-    """The state's JSON, and its tensors by the keys that the JSON refers to. A shared tensor is kept once."""
-    tensors: dict[str, Tensor] = {}
-    keys: dict[int, str] = {}
+class Reference(NamedTuple):
+    """To one of the tensors, with how it lay in memory."""
 
-    def refer(tensor: Tensor, path: str) -> str:
-        if id(tensor) not in keys:
-            while path in tensors:
-                path += "'"
-            keys[id(tensor)], tensors[path] = path, tensor
-        return keys[id(tensor)]
-
-    def walk(value: Any, path: str) -> Any:
-        if isinstance(value, numpy.ndarray | numpy.generic):
-            return _numpy_to_json(value, path, refer)
-        if value is None or isinstance(value, bool | int | str):
-            return value
-        if isinstance(value, float):
-            return value if math.isfinite(value) else {"$float": repr(value)}
-        if isinstance(value, Tensor):
-            if value.is_sparse:
-                return {"$sparse": refer(value.to_dense(), path)}
-            place = SHARDED if is_distributed(value) else None if value.is_cpu else ON_DEVICE
-            return {"$tensor": refer(value, path)} | ({"place": place} if place else {})
-        if isinstance(value, bytes):
-            return {"$bytes": base64.b64encode(value).decode()}
-        if isinstance(value, Mapping):
-            items = {key: walk(item, f"{path}/{key}".removeprefix("/")) for key, item in value.items()}
-            if not isinstance(value, Counter) and all(isinstance(key, str) and key[:1] != "$" for key in items):
-                return items
-            pairs = [[walk(key, path), item] for key, item in items.items()]
-            return {"$counter" if isinstance(value, Counter) else "$dict": pairs}
-        if isinstance(value, list | tuple | set | frozenset | deque):
-            listed = [walk(item, f"{path}/{index}") for index, item in enumerate(value)]
-            if isinstance(value, deque):
-                return {"$deque": [listed, value.maxlen]}
-            return next(({tag: listed} for tag, kind in _COLLECTIONS.items() if isinstance(value, kind)), listed)
-        raise _cannot_save(type(value).__name__, path)
-
-    return walk(state, ""), tensors
+    key: str
+    place: str | None = None
+    """None on the host."""
+    strides: list[int] | None = None
+    cuts: list[int | None] | None = None
 
 
-def _cannot_save(what: str, path: str) -> MisconfigurationException:
-    return MisconfigurationException(
-        f"A checkpoint cannot hold the {what} at {path}. "
-        "A state_dict() may hold tensors, arrays, numbers and text, in lists, tuples, sets and dicts."
-    )
+def join(tree: Any, tensors: Mapping[str, Tensor], *, mesh: Any = None, as_given: Collection[str] = ()) -> Any:
+    """Each tensor gets the strides that it had, but for those `as_given`. `mesh` is that of the DTensors, if any."""
+    made: dict[str | int, Any] = {}
 
+    def tensor_for(node: dict[str, Any], is_part_of_shard: bool) -> Tensor:
+        if (key := node["$tensor"]) not in made:
+            tensor: Any = tensors[key]
+            if is_part_of_shard:
+                tensor = tensor.to_local()[0]
+            made[key] = with_strides(tensor, node["strides"]) if "strides" in node and key not in as_given else tensor
+        return made[key]  # type: ignore[no-any-return]
 
-def _numpy_to_json(value: Any, path: str, refer: Callable[[Tensor, str], str]) -> Any:
-    if value.dtype.kind in "OV":
-        raise _cannot_save(f"NumPy array of {value.dtype}", path)
-    raw = torch.from_numpy(numpy.frombuffer(value.tobytes(), numpy.uint8).copy())
-    shape = list(value.shape) if isinstance(value, numpy.ndarray) else None
-    return {"$numpy": [refer(raw, path), value.dtype.str, shape]}
+    def walk(node: Any, is_part_of_shard: bool = False) -> Any:
+        if isinstance(node, list):
+            return [walk(item, is_part_of_shard) for item in node]
+        if not isinstance(node, dict):
+            return node
+        if not (tag := next(iter(node), "")).startswith("$"):
+            return {key: walk(item, is_part_of_shard) for key, item in node.items()}
+        content = node[tag]
+        if tag == "$tensor":
+            return tensor_for(node, is_part_of_shard)
+        if tag == "$shared":
+            if content[0] not in made:
+                made[content[0]] = walk(content[1], is_part_of_shard)
+            return made[content[0]]
+        if tag == "$shards":
+            cuts = cuts_for_shards(content, mesh)
+            return shards_from(walk(content, True), mesh, cuts)
+        if tag == "$numpy":
+            return array_from(tensors[content[0]], *content[1:])
+        if tag == "$sparse":  # Format 1 stored it dense.
+            return tensors[content].to_sparse(1)
+        if tag not in _READERS:
+            raise MisconfigurationException(
+                f"The stored state has a {tag}, which is new to this kubetrain. Upgrade it."
+            )
+        return _READERS[tag](walk(content, is_part_of_shard))
 
-
-def join(tree: Any, tensors: Mapping[str, Tensor]) -> Any:
-    if isinstance(tree, list):
-        return [join(item, tensors) for item in tree]
-    if not isinstance(tree, dict):
-        return tree
-    tag = next(iter(tree), "")
-    if not tag.startswith("$"):
-        return {key: join(item, tensors) for key, item in tree.items()}
-    content = join(tree[tag], tensors)
-    if tag in _COLLECTIONS:
-        return _COLLECTIONS[tag](content)
-    readers: dict[str, Callable[[], Any]] = {
-        "$tensor": lambda: tensors[content],
-        "$sparse": lambda: tensors[content].to_sparse(1),
-        "$float": lambda: float(content),
-        "$bytes": lambda: base64.b64decode(content),
-        "$dict": lambda: dict(content),
-        "$counter": lambda: Counter(dict(content)),
-        "$deque": lambda: deque(*content),
-        "$numpy": lambda: _numpy_from(tensors[content[0]], *content[1:]),
-    }
-    return readers[tag]()
-
-
-def _numpy_from(raw: Tensor, dtype: str, shape: list[int] | None) -> Any:
-    array = raw.numpy().view(dtype)
-    return array[0] if shape is None else array.reshape(shape)
+    return walk(tree)
 
 
 def key_of(node: Any) -> str | None:
-    """The key of the tensor that a piece of the JSON stands for, if it stands for one."""
+    """The key of the dense tensor that a piece of the JSON stands for, if it stands for one."""
     return node.get("$tensor") if isinstance(node, dict) else None
 
 
-def references(tree: Any) -> Iterator[tuple[str, str | None]]:
-    """The keys of the tensors in this JSON, each with where it was if not plainly on the host."""
-    if isinstance(tree, dict) and (key := tree.get("$tensor") or tree.get("$sparse") or tree.get("$numpy", [""])[0]):
-        yield key, tree.get("place")
-    elif isinstance(tree, dict | list):
+def nodes_in(tree: Any) -> Iterator[dict[str, Any]]:
+    """The objects of this JSON, each before those within it."""
+    if isinstance(tree, dict):
+        yield tree
+    if isinstance(tree, dict | list) and not key_of(tree):
         for item in tree.values() if isinstance(tree, dict) else tree:
-            yield from references(item)
+            yield from nodes_in(item)
+
+
+def references(tree: Any) -> Iterator[Reference]:
+    for node in nodes_in(tree):
+        if key := node.get("$tensor") or node.get("$sparse") or node.get("$numpy", [""])[0]:
+            yield Reference(key, node.get("place"), node.get("strides"), node.get("cuts"))
 
 
 def merged(trees: Sequence[Any]) -> Any:

@@ -31,7 +31,8 @@ class EngineState:
     def weights(self, task: nn.Module) -> dict[str, Any]:
         wholes = {each: nn.Parameter(self._read(each), requires_grad=False) for each in task.parameters()}
         state = task.state_dict(keep_vars=True)
-        return {name: wholes[value] if isinstance(value, nn.Parameter) else value for name, value in state.items()}
+        state.update({name: wholes[value] for name, value in state.items() if isinstance(value, nn.Parameter)})
+        return state
 
     def optimizer_state(self) -> dict[str, Any]:
         self._link()

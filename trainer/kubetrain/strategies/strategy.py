@@ -19,6 +19,10 @@ from kubetrain.distributed.vote import Verdict
 from kubetrain.distributed.world import World
 from kubetrain.plugins.plugin import Plugin, Replacement
 from kubetrain.plugins.precision import Precision
+from kubetrain.state.copies import from_first_rank
+from kubetrain.state.shards import is_distributed
+from kubetrain.state.splitting import Weights
+from kubetrain.state.tensor_forms import copy_into, is_dense
 from kubetrain.strategies.gradients import clip, gradients_of, norm_of, unscale_and_check
 
 if TYPE_CHECKING:
@@ -167,13 +171,25 @@ class Strategy(Plugin):
 
     def share(self, tensors: Sequence[Tensor]) -> None:
         """Give every rank the values that rank 0 has."""
-        if self.world.size > 1 and tensors:
-            torch_internals.broadcast([each.data for each in tensors], 0, dist.group.WORLD, _BUCKET_BYTES)
+        if self.world.size > 1 and (dense := self._share_unless_dense(tensors)):
+            torch_internals.broadcast([each.data for each in dense], 0, dist.group.WORLD, _BUCKET_BYTES)
+
+    def _share_unless_dense(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """Returns the dense ones. The others go through the host, since their parts may have any size."""
+        dense = []
+        for tensor in tensors:
+            if is_distributed(tensor) or is_dense(tensor):
+                dense.append(tensor)
+            elif not tensor.is_meta:
+                first = from_first_rank(Weights(value=tensor), self.world)["value"]
+                if self.world.rank:
+                    copy_into(tensor, first)
+        return dense
 
     def share_confirmed(self, tensors: Sequence[Tensor]) -> None:
         """Like `share`, for state that a survivor may hand on. No value is adopted until it is known to be whole."""
-        by_type = sorted(tensors, key=lambda each: str(each.dtype))
-        for bucket in buckets_of(by_type, _BUCKET_BYTES) if self.world.size > 1 else ():
+        dense = self._share_unless_dense(tensors) if self.world.size > 1 else []
+        for bucket in buckets_of(sorted(dense, key=lambda each: str(each.dtype)), _BUCKET_BYTES):
             received = [each.detach().clone() for each in bucket]
             self.share(received)
             self.world.confirm_device_collectives()
@@ -243,6 +259,10 @@ class Strategy(Plugin):
     def unsharded(self, *, only_first: bool = False) -> AbstractContextManager[Any]:
         """Within this the task has whole weights; with `only_first`, rank 0 alone need have them, read-only."""
         return nullcontext()
+
+    @property
+    def gives_state_as_held(self) -> bool:
+        return type(self).optimizer_state is Strategy.optimizer_state
 
     def weights(self, task: nn.Module) -> dict[str, Any]:
         """For a checkpoint: the task's state, in whole tensors or DTensors."""

@@ -20,6 +20,7 @@ from kubetrain.strategies.strategy import Strategy
 from kubetrain.training.initial_weights import WeightReads, load_model_file
 from kubetrain.training.modes import OptimizerModes
 from kubetrain.training.refusals import check_modules, check_optimizer, check_trained_weights
+from kubetrain.training.parameter_order import Groups, names_in, settle_order
 from kubetrain.training.schedules import Schedules, settings_of
 from kubetrain.training.settings import Settings
 from kubetrain.training.task import Loss, Objective, Task, check_objectives, check_task, defined
@@ -40,6 +41,7 @@ class Assembly:
         self.optimizer_modes = OptimizerModes(task)
         self.first_trainable_flags: dict[str, bool] = {}
         self.first_hyperparameters: list[list[dict[str, Any]]] = []
+        self.first_groups: list[Groups] = []
         self.has_weights = False
         """Whether the task has, or is about to get, weights that `initFrom` must not replace."""
         self.can_start_empty = False
@@ -103,7 +105,7 @@ class Assembly:
         size, batch_size = self.train_batches.order.epoch_size, self.settings.batch_size
         return self.length.total(start, size, batch_size, drop_last=self.settings.drop_last)
 
-    def connect(self, start: Position, *, is_restored: bool = False) -> None:
+    def connect(self, start: Position, *, is_restored: bool = False, saved_order: Sequence[Groups] = ()) -> None:
         """Done once. `start` is where training will go on from, which the schedulers' length can depend on."""
         if self.is_connected:
             return
@@ -121,6 +123,7 @@ class Assembly:
         self.can_start_empty = generators == host_generator_states() and not (reads.any or has_own_plugins)
         for optimizer in () if optimizers else self.optimizers:
             check_optimizer(optimizer, self.task, self.strategy)
+        settle_order(self.task, self.optimizers, self.strategy.world, saved_order)
         optimizers = list(optimizers) or self.optimizers
         self.first_hyperparameters = [settings_of(optimizer) for optimizer in optimizers]
         schedulers = list(schedulers) or self._make_schedulers(optimizers, start)
@@ -138,6 +141,7 @@ class Assembly:
         self.optimizer_modes.train()
         self.schedules, self.first_trainable_flags = Schedules(optimizers, schedulers), self.trainable_flags()
         self.strategy.bind(self.model, optimizers)
+        self.first_groups = [names_in(self.task, self.strategy.parameter_groups(each)) for each in optimizers]
         self.is_connected = True
 
     def check_can_train(self, start: Position) -> None:

@@ -1,7 +1,8 @@
 """Undoes what a forward pass did to a model's state, such as BatchNorm's statistics or a metric's counts.
 
 A small buffer is copied before each pass, and sent from rank 0 after it. A large one is most often a constant, such as
-a mask or a table. So it is only watched, and is treated like a small one once it has changed on any rank.
+a mask or a table. So it is only watched, and is treated like a small one once it has changed on any rank. So is one
+that is not dense. A module's extra state is copied too, and sent whenever the ranks' differ.
 """
 
 from typing import Any
@@ -12,25 +13,47 @@ from torch import Tensor, nn
 from kubetrain.data.transfer import is_plain_tensor
 from kubetrain.distributed import torch_internals
 from kubetrain.reporting import is_metric
+from kubetrain.state.classes import Unsavable
+from kubetrain.state.copies import copy_of, digest_of, from_first_rank
+from kubetrain.state.splitting import Weights, split
+from kubetrain.state.tensor_forms import copy_into, is_dense
 from kubetrain.strategies.strategy import Strategy, saved_buffer_places
 
 _LEAST_WATCHED_BYTES = 2**16
+_NO_EXTRA_STATE = nn.Module.get_extra_state
 
 _Place = tuple[nn.Module, str]
 """A buffer is known by its place, because a module may put a new tensor under the same name."""
 
 
 def _is_worth_watching(buffer: Tensor) -> bool:
+    if not is_dense(buffer):
+        return _can_be_saved(buffer)
     return is_plain_tensor(buffer) and buffer.device.type != "xla" and buffer.nbytes >= _LEAST_WATCHED_BYTES
+
+
+def _can_be_saved(value: Any) -> bool:
+    try:
+        split(value)
+    except Unsavable:
+        return False
+    return True
 
 
 def _is_unchanged(buffer: Any, copy: Tensor) -> bool:
     """A tensor's own count of its writes would not do: it misses BatchNorm's, and all that go through `.data`."""
+    if not is_dense(copy):
+        (notes, parts), (copied_notes, copied_parts) = split(Weights(it=buffer)), split(Weights(it=copy))
+        return notes == copied_notes and all(map(torch.equal, parts.values(), copied_parts.values()))
     if not is_plain_tensor(buffer) or (buffer.dtype, buffer.device) != (copy.dtype, copy.device):
         return False
     has_same_layout = (buffer.shape, buffer.stride()) == (copy.shape, copy.stride())
     is_same_view = has_same_layout and buffer.storage_offset() == copy.storage_offset()
     return (is_same_view and torch_internals.is_still_shared(buffer, copy)) or torch.equal(buffer, copy)
+
+
+def _has_extra_state_to_restore(module: nn.Module) -> bool:
+    return type(module).set_extra_state is not nn.Module.set_extra_state and _can_be_saved(module.get_extra_state())
 
 
 class BufferCopy:
@@ -43,6 +66,10 @@ class BufferCopy:
         self.places = self._buffers + [
             (each, name) for each in model.modules() if is_metric(each) for name in vars(each).get("_defaults", ())
         ]
+        overriding = (pair for pair in model.named_modules() if type(pair[1]).get_extra_state is not _NO_EXTRA_STATE)
+        self._with_extra_state = {name: each for name, each in overriding if _has_extra_state_to_restore(each)}
+        self.is_needed = bool(self.places or self._with_extra_state)
+        self._extra_states: dict[str, Any] = {}
         self._copies: dict[_Place, Any] = {}
         self._constants: dict[_Place, Tensor] | None = None
         """The large buffers that have not changed since the first `take`, each with a copy."""
@@ -52,23 +79,31 @@ class BufferCopy:
     def take(self) -> None:
         if self._constants is None:
             self._unshared = [place for place in self._buffers if _is_worth_watching(getattr(*place))]
-            self._constants = {place: self._copy_of_large(getattr(*place)) for place in self._unshared}
+            large = {place: getattr(*place) for place in self._unshared}
+            self._constants = {
+                place: self._copy_of_large(each) if is_dense(each) else copy_of(Weights(it=each))["it"]
+                for place, each in large.items()
+            }
         self._notice_changes()
         values = {place: getattr(*place) for place in self.places if place not in self._constants}
         self._copies = {
             place: each.detach().clone() if isinstance(each, Tensor) else list(each) for place, each in values.items()
         }
+        if self._with_extra_state:
+            self._extra_states = copy_of(self._extra_states_now())
 
     def share(self, strategy: Strategy) -> None:
         """Rank 0's buffers are the ones that get saved, so they are the ones to train with.
 
         Call this between `take` and the vote. If the broadcast is aborted, the vote fails and `put_back` follows.
         """
-        if strategy.world.size == 1 or not self._buffers:
+        if (world := strategy.world).size == 1:
             return
+        if self._with_extra_state and not world.all_have(digest_of(own := self._extra_states_now())):
+            self._set_extra_states(from_first_rank(own, world))
         if self._unshared:
             self._notice_changes()
-            changes = strategy.world.sum([place in self._copies for place in self._unshared])
+            changes = world.sum([place in self._copies for place in self._unshared])
             self._unshared = [place for place, count in zip(self._unshared, changes, strict=True) if not count]
         unshared = set(self._unshared)
         strategy.share([getattr(*place) for place in self._buffers if place not in unshared])
@@ -78,10 +113,19 @@ class BufferCopy:
         with torch.no_grad():
             for (module, name), copy in self._copies.items():
                 now = getattr(module, name)
-                if isinstance(now, Tensor) and now.shape == copy.shape:
-                    now.copy_(copy)
+                if isinstance(now, Tensor) and (now.shape, now.layout) == (copy.shape, copy.layout):
+                    copy_into(now, copy)
                 else:
                     setattr(module, name, copy)
+        self._set_extra_states(copy_of(self._extra_states))
+
+    def _extra_states_now(self) -> dict[str, Any]:
+        return {name: each.get_extra_state() for name, each in self._with_extra_state.items()}
+
+    def _set_extra_states(self, states: dict[str, Any]) -> None:
+        for name, module in self._with_extra_state.items():
+            if name in states:
+                module.set_extra_state(states[name])
 
     def _notice_changes(self) -> None:
         constants = self._constants or {}

@@ -11,7 +11,6 @@ from kubetrain.data.seeds import derive, seed_device
 from kubetrain.plugins.plugin import hooks_named
 from kubetrain.session.output import Output
 from kubetrain.session.session import CutShort, Session
-from kubetrain.state import tree
 from kubetrain.state.model_file import MODEL_FILE, write_model
 from kubetrain.training.capture import state_of
 from kubetrain.training.heap import heap_kept
@@ -84,8 +83,8 @@ class Fit:
 
     def _train(self) -> None:
         session, progress = self._session, self._progress
-        if session.output:
-            tree.split(self._extensions.state_dict())  # Refuses what no checkpoint could hold, before it is at stake.
+        # A strategy that gives the state in a way of its own may have none to give before its first step.
+        session.check_early(self.capture if self._parts.strategy.gives_state_as_held else self._extensions.state_dict)
         start_training(self._parts.model)
         for hook in hooks_named("pre_training", self._parts.plugins):
             hook()

@@ -49,7 +49,7 @@ class Loop:
         kinds = {type(optimizer).__name__ for optimizer in parts.optimizers}
         is_local = kinds.issubset(ELEMENTWISE) and not (self._before_step or self._after_step)
         self._confirms_steps = session.rescue and not parts.strategy.replicates_state and not is_local
-        self._buffers = copy if (copy := BufferCopy(parts.task)).places else None
+        self._buffers = copy if (copy := BufferCopy(parts.task)).is_needed else None
         self._has_touched_buffers = False
 
     def run(self) -> None:

@@ -16,9 +16,10 @@ from kubetrain.session.restoring import Found
 from kubetrain.session.session import Session
 from kubetrain.state import tree
 from kubetrain.state.model_file import MODEL_FILE
-from kubetrain.training.capture import Loader
 from kubetrain.training.identity import LENGTH_FIELDS, differences, identity_of
 from kubetrain.training.initial_weights import check_weights, load_model_file
+from kubetrain.training.loading import Loader
+from kubetrain.training.optimizer_state import first_groups_in
 
 if TYPE_CHECKING:
     from kubetrain.training.trainer import Trainer
@@ -30,6 +31,7 @@ class Resume:
     def __init__(self, trainer: "Trainer", session: Session) -> None:
         self._trainer, self._session, self._parts = trainer, session, trainer._parts
         self._changes: dict[str, str] = {}
+        self._source = "the survivors' state"
 
     def __call__(self) -> dict[str, str]:
         """Connect the model, and load it if there is a state. Returns the run's identity."""
@@ -38,7 +40,7 @@ class Resume:
             self._parts.connect(session.progress.position)
             self._parts.check_whole()
         else:
-            self._loader.load(trainer._extensions, trainer.iteration, changed=self._changes)
+            self._loader.load(trainer._extensions, trainer.iteration, self._source)
             self._parts.is_half_restored = False
             if found.source == RESCUE:
                 if trainer.rank == 0:
@@ -54,19 +56,21 @@ class Resume:
         parts.has_weights = True
         # The schedulers are built for the position, before anything is loaded.
         position = Position(**tree.join(state["run"][POSITION], {}))
-        parts.connect(position, is_restored=state.get("can_start_empty", False))
+        order = [first_groups_in(each) for each in state["optimizers"]]
+        parts.connect(position, is_restored=state.get("can_start_empty", False), saved_order=order)
         own = parts.task.state_dict(keep_vars=True).keys()
         lacking = parts.strategy.world.gather(state["weights"].keys() - own)
         of_others = state["weights"].keys() - own - set.intersection(*lacking)
         if found.source != RESCUE and (output := self._session.output):
             self._changes = self._accepted_changes(state, output)
             keys = {name: tree.key_of(node) for name, node in state["weights"].items() if name not in of_others}
-            shapes = {name: manifest.tensors[key].shape for name, key in keys.items() if key}
-            check_weights(parts.task, shapes, ("output",), output.checkpoints.at(manifest.iteration).location)
+            shapes = {name: manifest.tensors[key].shape if key else None for name, key in keys.items()}
+            self._source = output.checkpoints.at(manifest.iteration).location
+            check_weights(parts.task, shapes, ("output",), self._source)
         # A task that came as an instance is the user's, and a restore that fails must leave it as it was.
-        self._loader: Loader = Loader(parts, manifest, of_others, in_place=bool(self._trainer._params))
+        self._loader: Loader = Loader(parts, manifest, of_others, self._changes, in_place=bool(self._trainer._params))
         parts.is_half_restored = bool(self._trainer._params)
-        return self._loader.tensors
+        return self._loader.targets.tensors
 
     def _accepted_changes(self, state: dict[str, Any], output: Output) -> dict[str, str]:
         changes = differences(state["identity"], identity_of(self._parts, self._trainer._params))

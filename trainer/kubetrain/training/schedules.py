@@ -1,8 +1,9 @@
 """The schedulers of a run, and the settings that they give the optimizers."""
 
+import contextlib
 import copy
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from torch.optim import Optimizer
@@ -75,8 +76,31 @@ class Schedules:
             if in_full or optimizer in followers:
                 for group, first in zip(optimizer.param_groups, groups, strict=False):
                     group.update(copy.deepcopy(first))
-        for scheduler, first_state in zip(self.schedulers, self.first_states, strict=True):
-            if in_full or scheduler in self._by_iteration:
-                scheduler.load_state_dict(copy.deepcopy(first_state))
-        for _ in range(iteration if self._by_iteration else 0):
-            self.after_iteration()
+        with self._without_added_groups():
+            for scheduler, first_state in zip(self.schedulers, self.first_states, strict=True):
+                if in_full or scheduler in self._by_iteration:
+                    scheduler.load_state_dict(copy.deepcopy(first_state))
+            for _ in range(iteration if self._by_iteration else 0):
+                self.after_iteration()
+
+    @contextlib.contextmanager
+    def _without_added_groups(self) -> Iterator[None]:
+        """A group that was added midway has not had the whole schedule, so it keeps the rate that it has reached."""
+        added = {each: each.param_groups[len(groups) :] for each, groups in self._first_settings.items()}
+        # Whoever added it may also have lengthened a scheduler's lists, such as `base_lrs`.
+        tails = [
+            (scheduler, name, values[-len(groups) :])
+            for scheduler in self.schedulers
+            if (groups := added.get(getattr(scheduler, "optimizer", None)))  # type: ignore[arg-type]
+            for name, values in vars(scheduler).items()
+            if type(values) is list and len(values) == len(scheduler.optimizer.param_groups)
+        ]
+        for optimizer, groups in self._first_settings.items():
+            del optimizer.param_groups[len(groups) :]
+        for scheduler, name, tail in tails:
+            setattr(scheduler, name, getattr(scheduler, name)[: -len(tail)])
+        yield
+        for scheduler, name, tail in tails:
+            setattr(scheduler, name, getattr(scheduler, name) + tail)
+        for optimizer, groups in added.items():
+            optimizer.param_groups.extend(groups)

@@ -19,8 +19,8 @@ from kubetrain.session.progress import Length
 from kubetrain.strategies.strategy import Strategy
 from kubetrain.training.initial_weights import WeightReads, load_model_file
 from kubetrain.training.modes import OptimizerModes
-from kubetrain.training.refusals import check_modules, check_optimizer, check_trained_weights
 from kubetrain.training.parameter_order import Groups, names_in, settle_order
+from kubetrain.training.refusals import check_modules, check_optimizer, check_trained_weights
 from kubetrain.training.schedules import Schedules, settings_of
 from kubetrain.training.settings import Settings
 from kubetrain.training.task import Loss, Objective, Task, check_objectives, check_task, defined

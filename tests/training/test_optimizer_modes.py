@@ -97,6 +97,28 @@ def test_a_stopped_a_finished_and_a_lengthened_run_all_go_on_exactly(kind, tmp_p
         assert_same(found, [by_hand(kind, epochs).state_dict()] * 2)
 
 
+@pytest.mark.parametrize("change", [{"epochs": 3}, {"resume": "allowChanges", "params": {"lr": 0.01}}])
+def test_a_new_length_or_rate_does_not_reset_the_counts_that_the_optimizer_keeps_in_its_groups(change, tmp_path):
+    class WarmedUp(Free):
+        def __init__(self, lr: float = 0.05):
+            super().__init__()
+            self.lr = lr
+
+        def make_optimizer(self):
+            return schedulefree.AdamWScheduleFree(self.parameters(), self.lr)
+
+        def make_scheduler(self, optimizer, iterations):
+            return torch.optim.lr_scheduler.LinearLR(optimizer, total_iters=2)
+
+    def lower_the_rate(trainer):
+        if trainer.iteration == 4 and "params" in change:
+            trainer.optimizers[0].param_groups[0]["lr"] = 0.01
+
+    fit(WarmedUp, output=tmp_path, extensions=[sigterm_at(4)])
+    unbroken = fit(WarmedUp, epochs=change.get("epochs", 2), extensions=[lower_the_rate])
+    assert_same(weights_of(fit(WarmedUp, output=tmp_path, **change)), weights_of(unbroken), 1e-7)
+
+
 def test_an_error_after_the_last_switch_leaves_a_trainer_that_can_finish():
     class FailingOnce(kt.Plugin):
         def connect(self, *_):

@@ -56,7 +56,7 @@ class Loader:
         if not has_new_settings:
             parts.schedules.load(state["schedulers"])
         if changed:
-            parts.schedules.begin_anew(iteration, in_full=has_new_settings)
+            parts.schedules.begin_anew(iteration, changed, in_full=has_new_settings)
         if (loss_scale := parts.strategy.precision.loss_scale) and state["loss_scale"]:
             vars(loss_scale).update(state["loss_scale"])
         for name, plugin in stateful_plugins(parts).items():

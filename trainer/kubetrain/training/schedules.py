@@ -2,8 +2,9 @@
 
 import contextlib
 import copy
+import inspect
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from torch.optim import Optimizer
@@ -12,12 +13,23 @@ from torch.optim.lr_scheduler import OneCycleLR, ReduceLROnPlateau
 from kubetrain.api.errors import MisconfigurationException
 from kubetrain.training.refusals import required_arguments
 
+_SCHEDULED = {"lr", "initial_lr", "momentum", "betas"}
+
 
 def settings_of(optimizer: Optimizer) -> list[dict[str, Any]]:
     return [
         copy.deepcopy({key: value for key, value in group.items() if key != "params"})
         for group in optimizer.param_groups
     ]
+
+
+def _running_values(optimizer: Optimizer) -> set[str]:
+    """What it keeps in its groups though no constructor takes it, such as a schedule-free optimizer's step count."""
+    constructors = [vars(kind)["__init__"] for kind in type(optimizer).__mro__ if "__init__" in vars(kind)]
+    arguments = {
+        name for each in filter(inspect.isfunction, constructors) for name in inspect.signature(each).parameters
+    }
+    return set(getattr(optimizer, "defaults", ())) - arguments - _SCHEDULED
 
 
 class Schedules:
@@ -66,16 +78,19 @@ class Schedules:
         for scheduler, state in zip(self.schedulers, states, strict=True):
             scheduler.load_state_dict(state)
 
-    def begin_anew(self, iteration: int, *, in_full: bool) -> None:
+    def begin_anew(self, iteration: int, changed: Collection[str], *, in_full: bool) -> None:
         """Take the schedule as the task gives it now, and play it forward.
 
         Unless `in_full`, what does not follow from the iteration stays: a rate that a plateau or an extension has set.
+        So do an optimizer's own running values, unless `changed`, in the words of a run's identity, names them.
         """
+        renewed = {name.rpartition(": ")[2] for name in changed if name.startswith("optimizer")}
         followers = [getattr(each, "optimizer", None) for each in self._by_iteration]
         for optimizer, groups in self._first_settings.items():
             if in_full or optimizer in followers:
+                kept = _running_values(optimizer) - renewed
                 for group, first in zip(optimizer.param_groups, groups, strict=False):
-                    group.update(copy.deepcopy(first))
+                    group.update({key: copy.deepcopy(value) for key, value in first.items() if key not in kept})
         with self._without_added_groups():
             for scheduler, first_state in zip(self.schedulers, self.first_states, strict=True):
                 if in_full or scheduler in self._by_iteration:

@@ -4,6 +4,7 @@ import pytest
 import safetensors.torch
 import torch
 from torch import nn
+from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
 
 import kubetrain as kt
 from kubetrain.cli.main import main
@@ -124,7 +125,20 @@ def test_all_ranks_train_on_with_rank_0s_extra_state_and_sparse_buffers_so_a_res
         fit(task, output=tmp_path / task.__name__, extensions=[sigterm_at(2)])
         return state_of(fit(task, output=tmp_path / task.__name__)), state_of(fit(task))
 
-    for (resumed, unbroken), (of_other, _) in zip(*on_ranks(lambda: [train(Scaled), train(Graph)], 2), strict=True):
+    class Anchored(Scaled):
+        def compute_loss(self, batch):
+            self.scale.setdefault(
+                "anchor", distribute_tensor(torch.arange(4.0), init_device_mesh("cpu", (2,)), [Shard(0)])
+            )
+            return super().compute_loss(batch)
+
+    def on_each():
+        found = [train(Scaled), train(Graph)]
+        trainer = fit(Anchored, epochs=None, iterations=1)
+        assert trainer.task.scale["anchor"].to_local().tolist() == [2 * trainer.rank, 2 * trainer.rank + 1]
+        return found
+
+    for (resumed, unbroken), (of_other, _) in zip(*on_ranks(on_each, 2), strict=True):
         assert resumed == unbroken == of_other
 
 
@@ -168,3 +182,16 @@ def test_the_average_of_weights_in_half_precision_moves(tmp_path):
 
     fit(Halved, epochs=10, output=tmp_path, extensions=[kt.WeightAverage(0.999), double])
     assert safetensors.torch.load_file(tmp_path / "averaged.safetensors")["count"].item() == 1.03125
+
+
+@pytest.mark.slow
+def test_the_average_leaves_a_quantized_weight_as_it_is():
+    from torchao.quantization import to_nf4
+
+    class Quantized(Line):
+        def __init__(self):
+            super().__init__(lr=0.01, evaluates=True)
+            self.net = nn.Sequential(nn.Linear(4, 128), nn.Linear(128, 128, bias=False), nn.Linear(128, 1))
+            self.net[1].weight = nn.Parameter(to_nf4(self.net[1].weight.detach(), 32, 256), requires_grad=False)
+
+    assert_same(fit(Quantized, extensions=[kt.WeightAverage()]).task.net[2].weight, fit(Quantized).task.net[2].weight)

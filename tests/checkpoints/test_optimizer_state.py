@@ -1,6 +1,7 @@
 """An optimizer resumes exactly, however it keeps its state and in whichever order it has its parameters."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -10,6 +11,8 @@ from torch.optim import lr_scheduler
 
 import kubetrain as kt
 from kubetrain.conformance.ranks import on_ranks
+from kubetrain.state.checkpoints import Checkpoints
+from kubetrain.state.storage import open_storage
 from tests.support.rescues import rescued
 from tests.support.tasks import Line, assert_same, fit, sigterm_at, weights_of
 
@@ -120,6 +123,15 @@ def adamw_8bit(net):
     return AdamW8bit(net.parameters(), 0.01)
 
 
+def in_int8(*, can_be_cut):
+    from torchao.prototype.quantized_training import int8_weight_only_quantized_training
+    from torchao.quantization import Int8WeightOnlyConfig, quantize_
+
+    net = nn.Sequential(nn.Linear(4, 64), nn.Linear(64, 64, bias=False).requires_grad_(False), nn.Linear(64, 1))
+    quantize_(net[1], int8_weight_only_quantized_training() if can_be_cut else Int8WeightOnlyConfig())
+    return net
+
+
 def schedule_free(net):
     from schedulefree import AdamWScheduleFree
 
@@ -163,7 +175,7 @@ def test_the_optimizers_of_others(tmp_path, name):
 
 
 @pytest.mark.slow
-def test_8_bit_moments_resume_in_their_shards_and_are_refused_in_others(tmp_path):
+def test_8_bit_moments_resume_in_their_shards_and_what_cannot_be_cut_or_gathered_is_refused(tmp_path):
     task = with_optimizer(adamw_8bit, wide)
 
     def train():
@@ -173,6 +185,14 @@ def test_8_bit_moments_resume_in_their_shards_and_are_refused_in_others(tmp_path
         assert type(moment.to_local()).__name__ == "OptimState8bit"
         with pytest.raises(kt.MisconfigurationException, match=r"OptimState8bit in 2 shard.s., which cannot be cut"):
             fit(task, strategy="ddp", output=tmp_path)
+        own_layout = with_optimizer(OF_OTHERS["lookahead"])
+        fit(own_layout, strategy="ddp", output=tmp_path / "own", extensions=[sigterm_at(2)])
+        with pytest.raises(kt.MisconfigurationException, match="in a layout of its own, so it cannot be sharded"):
+            fit(own_layout, strategy="fsdp", output=tmp_path / "own")
+        for can_be_cut, refusal in (True, "net.1.weight is a .* cannot be gathered"), (False, "shard net.1.weight"):
+            quantized = with_optimizer(adamw_8bit, partial(in_int8, can_be_cut=can_be_cut))
+            with pytest.raises(kt.MisconfigurationException, match=refusal):
+                fit(quantized, strategy="fsdp", output=tmp_path / "int8")
         return weights_of(fit(task, strategy="fsdp", output=tmp_path)), weights_of(fit(task, strategy="fsdp"))
 
     assert_same(*on_ranks(train, 2)[0])
@@ -203,7 +223,9 @@ class WithCopies(torch.optim.SGD):
 CLIPPED = {"gradient_clip": {"value": 0.01}}
 
 
-def test_parameters_in_another_order_at_a_resume_get_the_saved_order(tmp_path, monkeypatch):
+@pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.Rprop])
+def test_parameters_in_another_order_at_a_resume_get_the_saved_order(tmp_path, monkeypatch, kind):
+    monkeypatch.setattr(Reversible, "kind", kind)
     unbroken = fit(Reversible, **CLIPPED)
     fit(Reversible, output=tmp_path, extensions=[sigterm_at(2)], **CLIPPED)
     monkeypatch.setattr(Reversible, "is_reversed", True)
@@ -275,6 +297,28 @@ def test_training_longer_keeps_an_added_groups_rate(tmp_path):
 
     rates(tmp_path, 2)
     assert rates(tmp_path, 3) == pytest.approx(rates(None, 3))
+
+
+def test_a_run_that_has_dropped_a_group_resumes_but_takes_no_new_settings(tmp_path):
+    def task(lr):
+        return with_optimizer(lambda net: torch.optim.Adam([{"params": net[each].parameters()} for each in (0, 2)], lr))
+
+    def drop_first_group(trainer):
+        if trainer.iteration == 1:
+            for each in trainer.optimizers[0].param_groups.pop(0)["params"]:
+                del trainer.optimizers[0].state[each]
+
+    assert_resumes(task(0.1), tmp_path, extensions=[drop_first_group])
+    with pytest.raises(kt.MisconfigurationException, match="groups were removed or moved"):
+        fit(task(0.2), output=tmp_path / "out", epochs=3, resume="allowChanges")
+
+
+@pytest.mark.filterwarnings("ignore:optimizer contains a parameter group with duplicate")
+def test_a_parameter_that_is_listed_twice_keeps_its_state_by_name(tmp_path):
+    task = with_optimizer(lambda net: torch.optim.Adam([*net.parameters(), net[0].bias]))
+    assert_resumes(task, tmp_path)
+    checkpoints = Checkpoints(open_storage(str(tmp_path / "out")))
+    assert "net.0.bias" in checkpoints.at(6).manifest().state["optimizers"][0]["state"]
 
 
 def test_an_optimizer_that_has_lost_parameters_since_is_refused(tmp_path):

@@ -50,6 +50,39 @@ def test_an_optimizers_state_is_refused_after_the_step_that_makes_it(tmp_path):
     assert iterations_until_refused(task, "Generator at optimizers/0/state/net.weight/generator", output=tmp_path) == 1
 
 
+def test_an_optimizer_whose_first_step_comes_late_is_checked_then(tmp_path):
+    class Late(keeping(lambda _: {"generator": torch.Generator()})):
+        def objectives(self):
+            return [kt.Objective("late", self.compute_loss, self.make_optimizer(), every=3)]
+
+    assert iterations_until_refused(Late, "Generator at optimizers/0", output=tmp_path) == 3
+
+
+def test_a_plugin_may_make_its_state_just_before_training(tmp_path):
+    class Counting(kt.Plugin):
+        def connect(self, *_):
+            pass
+
+        def pre_training(self):
+            self.count = 0
+
+        def state_dict(self):
+            return {"count": self.count}
+
+    assert fit(plugins=[Counting()], output=tmp_path).iteration == 6
+
+
+def test_with_no_output_extra_state_may_become_anything():
+    class Holding(Line):
+        def get_extra_state(self):
+            return object() if self.seen else None
+
+        def set_extra_state(self, state):
+            pass
+
+    assert fit(Holding).iteration == 6
+
+
 def test_a_fault_in_the_format_itself_is_found(tmp_path, monkeypatch):
     monkeypatch.setattr(splitting, "unusual_strides", lambda _: None)
     task = keeping(lambda _: {"turned": torch.ones(2, 3).T})

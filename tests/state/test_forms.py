@@ -104,10 +104,15 @@ def test_only_a_dataclass_is_built_from_attributes_alone():
         tree.join({"$object": {"class": "random:Random", "value": None, "attributes": {}}}, {})
 
 
-def test_a_class_of_the_script_is_found_in_its_module():
-    notes, _ = split(Tally(3))
-    notes["$object"]["class"] = "__main__:Tally"
+def test_a_class_of_a_script_is_found_in_its_module_and_no_other_of_its_name_is_taken(monkeypatch):
+    with monkeypatch.context() as as_script:
+        as_script.setattr(Tally, "__module__", "__main__")
+        as_script.setattr(sys.modules["__main__"], "__file__", "/code/odd_values.py", raising=False)
+        notes, _ = split(Tally(3))
     assert tree.join(notes, {}) == Tally(3)
+    notes["$object"]["class"] = "another:Tally"
+    with pytest.raises(kt.MisconfigurationException, match="no such class"):
+        tree.join(notes, {})
 
 
 @pytest.mark.parametrize(

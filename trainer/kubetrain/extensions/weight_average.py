@@ -61,15 +61,14 @@ class WeightAverage(Extension):
     def applied(self, trainer: Trainer) -> Iterator[None]:
         """Within this the task has the averaged weights. Every rank must enter it."""
         task, strategy = trainer.task, trainer.strategy
-        own = strategy.weights(task)
-        own.update(
-            {
-                name: each.detach().clone() if isinstance(each, Tensor) else copy.deepcopy(each)
-                for name, each in own.items()
-            }
-        )
         first_names = {parameter: name for name, parameter in task.named_parameters()}
         ties = {name: first_names[parameter] for name, parameter in task.named_parameters(remove_duplicate=False)}
+        own = strategy.weights(task)
+        for name, each in own.items():
+            if not isinstance(each, Tensor):
+                own[name] = copy.deepcopy(each)
+            elif _is_plain(each) or ties.get(name) in self._average:  # A quantized tensor's clone need not be exact.
+                own[name] = each.detach().clone()
         averaged = copy.copy(own)  # With the modules' versions, which a new dict would lack.
         averaged.update({name: copy.deepcopy(each) for name, each in own.items() if not isinstance(each, Tensor)})
         averaged.update({name: self._average[ties[name]] for name in own if ties.get(name) in self._average})
@@ -90,11 +89,15 @@ class WeightAverage(Extension):
         weights, found = trainer.strategy.weights(trainer.task), {}
         for name, each in trainer.task.named_parameters():
             if name in weights and (each.is_floating_point() or each.is_complex()):
-                if each.requires_grad or (each.layout is torch.strided and type(_local(each).data) is Tensor):
+                if each.requires_grad or (each.layout is torch.strided and _is_plain(each)):
                     found[name] = weights[name].detach()
             elif each.requires_grad:
                 raise MisconfigurationException(f"WeightAverage cannot average {name}, which state_dict() leaves out.")
         return found
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    return type(_local(tensor)).__torch_dispatch__ is Tensor.__torch_dispatch__
 
 
 def _wide_type(weight: Tensor) -> torch.dtype:

@@ -41,7 +41,7 @@ def self_check(capture: Callable[[], dict[str, Any]], world: World, *, is_saved:
         optimizers = notes["optimizers"]
         tensors = {each.key: tensors[each.key] for each in tree.references(optimizers)}
         has_same_keys = world.all_have(zlib.crc32(ascii(sorted(tensors)).encode()))
-        faults = [_with_uneven_shards(optimizers, world), _unlike_first_rank(tensors, world)]
+        faults = [_with_uneven_shards([notes["weights"], optimizers], world), _unlike_first_rank(tensors, world)]
         faults += [] if has_same_keys else [_lost_in_merging(optimizers, world)]
         fault = _first_on_any_rank(next(filter(None, faults), ""), world)
     if fault and is_saved:
@@ -57,9 +57,8 @@ def _first_on_any_rank(fault: str, world: World) -> str:
 
 
 def _lost_in_round_trip(state: dict[str, Any], notes: Any, tensors: dict[str, Any], *, warns: bool) -> str:
-    mesh = next((each.device_mesh for each in tensors.values() if is_distributed(each)), None)
     stored = {key: _read_back(each) for key, each in tensors.items()}
-    for path, what, has_same_items in differences(state, tree.join(json.loads(json.dumps(notes)), stored, mesh=mesh)):
+    for path, what, has_same_items in differences(state, tree.join(json.loads(json.dumps(notes)), stored)):
         if not has_same_items:
             return f"At {path}, {what}."
         if warns:

@@ -101,7 +101,9 @@ class Session:
         self.wants_save = False
         """On this rank. The next vote makes it due on all."""
         self.is_whole = False
-        self._is_save_due = self._is_checked = False
+        self.is_check_due = True
+        """Set on all ranks after an optimizer's first step, since only then does it have its state."""
+        self._is_save_due = False
         self._saver: Saver | None = None
         self._last_observation: Observation | None = None
         """That of the last whole iteration, while another is under way."""
@@ -195,10 +197,10 @@ class Session:
             self._last_observation = progress.observation
             destination.values = progress.observation = Observation()
             yield batch
-            if is_first:
-                if self.rescue:
-                    self.rescue.keep_only(None)  # Now that the run has moved on, they would only pass for a rescue.
-                self._check_once()
+            if is_first and self.rescue:
+                self.rescue.keep_only(None)  # Now that the run has moved on, they would pass for a rescue and be none.
+            if self.is_check_due:
+                self._check_if_due()
             if self._saver and (is_first or self._is_save_due or self._saver.pending):
                 is_due, self._is_save_due = self._is_save_due, False
                 self._saver.after_iteration(is_due=is_due, is_first=is_first)
@@ -230,7 +232,7 @@ class Session:
     def save_and_wait(self) -> None:
         """Unless the state is still that of the checkpoint, as when only the export is done again."""
         if self._saver and self._as_saved != (self.progress.position.iteration, self.progress.stopped):
-            self._check_once()
+            self._check_if_due()
             self._saver.save_and_wait()
 
     def suspend(self) -> None:
@@ -240,7 +242,7 @@ class Session:
             self.output.lock.announce_end()
             self._saver.wait()
             if progress.checkpoint is None or progress.saved_at != progress.position.iteration or progress.stopped:
-                self._check_once()
+                self._check_if_due()
                 self._saver.save_and_wait()
         elif not self._stop.was_signalled:  # Another pod is going, and this one stays.
             self._hand_on()
@@ -262,10 +264,9 @@ class Session:
     def _want_save(self) -> None:
         self.wants_save = True
 
-    def _check_once(self) -> None:
-        """Only after its first step does an optimizer have its state."""
-        if not self._is_checked and (self.output or self.rescue):
-            self._is_checked = True
+    def _check_if_due(self) -> None:
+        is_due, self.is_check_due = self.is_check_due, False
+        if is_due and (self.output or self.rescue):
             with pulse.slow():
                 if not self_check(self._capture, self._world, is_saved=bool(self.output), is_rescued=bool(self.rescue)):
                     self.rescue = None

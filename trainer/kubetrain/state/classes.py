@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor
@@ -27,7 +28,9 @@ class UnknownClass(MisconfigurationException):
 
 
 def name_of(kind: type) -> str:
-    return f"{kind.__module__}:{kind.__qualname__}"
+    """A script's class goes by the script's name, under which a job file would import it."""
+    file = getattr(sys.modules.get(kind.__module__), "__file__", None) if kind.__module__ in _SCRIPTS else None
+    return f"{Path(file).stem if file else kind.__module__}:{kind.__qualname__}"
 
 
 def class_named(name: str, base: type) -> Any:
@@ -38,10 +41,9 @@ def class_named(name: str, base: type) -> Any:
         found = vars(found).get(part) if hasattr(found, "__dict__") else None
     if isinstance(found, type) and issubclass(found, base):
         return found
-    # A script's class is in `__main__` when the script is run, and in its module when a job file names it.
     alike = [each for each in _derived_from(base) if each.__qualname__ == qualified]
     matches = [each for each in alike if each.__module__ == module]
-    matches = matches or [each for each in alike if _SCRIPTS & {module, each.__module__}]
+    matches = matches or [each for each in alike if each.__module__.rpartition(".")[2] in (module, *_SCRIPTS)]
     if not matches:
         raise UnknownClass(name)
     return matches[-1]  # The newest, since a notebook's cell may have run twice.

@@ -93,7 +93,9 @@ def _traits(tensor: Tensor, is_copied: bool) -> dict[str, Any]:
 
 def _parts(tensor: Tensor) -> list[Any]:
     if tensor.is_quantized:
-        return [tensor.int_repr(), tensor.dequantize().contiguous()]
+        if tensor.qscheme() == torch.per_tensor_affine:
+            return [tensor.int_repr(), tensor.q_scale(), tensor.q_zero_point()]
+        return [tensor.int_repr(), tensor.q_per_channel_scales(), tensor.q_per_channel_zero_points()]
     if tensor.is_sparse:
         return [*(each.detach() for each in coo_parts(tensor)), tensor.is_coalesced()]
     if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):

@@ -32,6 +32,7 @@ _BASES: list[Any] = [
     float,
     int,
 ]
+_OWN_GPU = "cuda:own"
 _FACTORIES = {each.__name__: each for each in (list, dict, set, int, float, str, deque, Counter, OrderedDict)}
 
 
@@ -59,7 +60,8 @@ def forms_of(value: Any) -> Iterator[Form]:
     elif kind is range:
         yield "$range", [value.start, value.stop, value.step]
     elif kind is torch.device:
-        yield "$device", str(value)
+        is_own = value.type == "cuda" and torch.cuda.is_initialized() and value.index == torch.cuda.current_device()
+        yield "$device", _OWN_GPU if is_own else str(value)
     elif kind in _CONSTANTS:
         yield "$torch", str(value).removeprefix("torch.")
     elif isinstance(value, Enum):
@@ -111,6 +113,12 @@ def _filled(kind: Any, plain: Any) -> Any:
     return value
 
 
+def _device_named(name: str) -> torch.device:
+    if name == _OWN_GPU:
+        return torch.device("cuda", torch.cuda.current_device() if torch.cuda.is_initialized() else 0)
+    return torch.device(name)
+
+
 def _constant_named(name: str) -> Any:
     if not isinstance(constant := vars(torch).get(name), _CONSTANTS):
         raise UnknownClass(f"torch.{name}")
@@ -128,7 +136,7 @@ READERS: dict[str, Callable[[Any], Any]] = {tag: kind for kind, tag in _COLLECTI
     "$bytes": base64.b64decode,
     "$bytearray": lambda text: bytearray(base64.b64decode(text)),
     "$range": lambda content: range(*content),
-    "$device": torch.device,
+    "$device": _device_named,
     "$torch": _constant_named,
     "$enum": lambda content: class_named(content["class"], Enum)(content["value"]),
     "$object": _object_from,

@@ -25,8 +25,8 @@ class Reference(NamedTuple):
     cuts: list[int | None] | None = None
 
 
-def join(tree: Any, tensors: Mapping[str, Tensor], *, mesh: Any = None, as_given: Collection[str] = ()) -> Any:
-    """Each tensor gets the strides that it had, but for those `as_given`. `mesh` is that of the DTensors, if any."""
+def join(tree: Any, tensors: Mapping[str, Tensor], *, as_given: Collection[str] = ()) -> Any:
+    """Each tensor gets the strides that it had, but for those `as_given`."""
     made: dict[str | int, Any] = {}
 
     def tensor_for(node: dict[str, Any], is_part_of_shard: bool) -> Tensor:
@@ -52,6 +52,7 @@ def join(tree: Any, tensors: Mapping[str, Tensor], *, mesh: Any = None, as_given
                 made[content[0]] = walk(content[1], is_part_of_shard)
             return made[content[0]]
         if tag == "$shards":
+            mesh = getattr(tensors[next(references(content)).key], "device_mesh", None)
             cuts = cuts_for_shards(content, mesh)
             return shards_from(walk(content, True), mesh, cuts)
         if tag == "$numpy":

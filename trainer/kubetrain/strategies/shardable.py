@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor, nn
 
+from kubetrain.state.tensor_forms import is_wrapper
 from kubetrain.strategies.strategy import Strategy
 
 
@@ -20,6 +21,12 @@ def refuse_what_cannot_be_cut(model: nn.Module, strategy: Strategy, *, cuts_rows
             raise strategy.refusal(f"cannot shard the scalar parameter {name}. Give it the shape (1,).")
         if parameter.layout is not torch.strided:
             raise strategy.refusal(f"cannot shard the sparse parameter {name}. Make it dense, or a buffer.")
+        if cuts_rows and is_wrapper(parameter):
+            try:
+                parameter.detach().chunk(strategy.world.size)
+            except (NotImplementedError, AssertionError) as error:
+                kind = type(parameter).__name__
+                raise strategy.refusal(f"cannot shard {name}, as a {kind} cannot be cut so. Write ddp.") from error
         if parameter.requires_grad and parameter.numel() == 0:
             raise strategy.refusal(f"cannot shard the empty parameter {name}. Freeze it, or make it a buffer.")
     for name, module in model.named_modules():

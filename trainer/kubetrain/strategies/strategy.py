@@ -19,10 +19,7 @@ from kubetrain.distributed.vote import Verdict
 from kubetrain.distributed.world import World
 from kubetrain.plugins.plugin import Plugin, Replacement
 from kubetrain.plugins.precision import Precision
-from kubetrain.state.copies import from_first_rank
-from kubetrain.state.shards import is_distributed
-from kubetrain.state.splitting import Weights
-from kubetrain.state.tensor_forms import copy_into, is_dense
+from kubetrain.state.copies import share_unless_dense
 from kubetrain.strategies.gradients import clip, gradients_of, norm_of, unscale_and_check
 
 if TYPE_CHECKING:
@@ -171,24 +168,12 @@ class Strategy(Plugin):
 
     def share(self, tensors: Sequence[Tensor]) -> None:
         """Give every rank the values that rank 0 has."""
-        if self.world.size > 1 and (dense := self._share_unless_dense(tensors)):
+        if self.world.size > 1 and (dense := share_unless_dense(tensors, self.world)):
             torch_internals.broadcast([each.data for each in dense], 0, dist.group.WORLD, _BUCKET_BYTES)
-
-    def _share_unless_dense(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        """Returns the dense ones. The others go through the host, since their parts may have any size."""
-        dense = []
-        for tensor in tensors:
-            if is_distributed(tensor) or is_dense(tensor):
-                dense.append(tensor)
-            elif not tensor.is_meta:
-                first = from_first_rank(Weights(value=tensor), self.world)["value"]
-                if self.world.rank:
-                    copy_into(tensor, first)
-        return dense
 
     def share_confirmed(self, tensors: Sequence[Tensor]) -> None:
         """Like `share`, for state that a survivor may hand on. No value is adopted until it is known to be whole."""
-        dense = self._share_unless_dense(tensors) if self.world.size > 1 else []
+        dense = share_unless_dense(tensors, self.world) if self.world.size > 1 else []
         for bucket in buckets_of(sorted(dense, key=lambda each: str(each.dtype)), _BUCKET_BYTES):
             received = [each.detach().clone() for each in bucket]
             self.share(received)

@@ -8,8 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from kubetrain.distributed.torch_internals import HOOK_TABLES, without_fsdps_marks
+from kubetrain.api.errors import MisconfigurationException
+from kubetrain.distributed.torch_internals import HOOK_TABLES, local_shard, without_fsdps_marks
 from kubetrain.plugins.stand_ins import stand_ins
+from kubetrain.state.shards import is_distributed
+from kubetrain.state.tensor_forms import is_dense
 
 _SHARDERS = "torch.distributed.fsdp", "kubetrain.strategies"
 
@@ -47,6 +50,19 @@ def whole_weights_on_first(model: nn.Module, device: torch.device, rank: int) ->
 
     with without_hooks_from(model, *_SHARDERS), without_fsdps_marks(model), stand_ins(model, gather, buffers=True):
         yield
+
+
+def check_can_be_gathered(model: nn.Module) -> None:
+    """The model's file needs whole weights, and a subclass need not know how to join its shards. All ranks call it."""
+    odd = ((name, each) for name, each in model.named_parameters() if is_distributed(each) and not is_dense(each))
+    by_class: dict[str, Any] = {type(local_shard(each)).__name__: (name, each) for name, each in odd}
+    for kind, (name, sharded) in by_class.items():
+        try:
+            _whole(sharded, torch.device(sharded.device_mesh.device_type))
+        except (NotImplementedError, AssertionError) as error:
+            raise MisconfigurationException(
+                f"{name} is a {kind}, whose shards cannot be gathered for the model's file. Write ddp."
+            ) from error
 
 
 def _whole(sharded: Any, device: torch.device) -> Tensor:

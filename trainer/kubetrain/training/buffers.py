@@ -14,13 +14,13 @@ from kubetrain.data.transfer import is_plain_tensor
 from kubetrain.distributed import torch_internals
 from kubetrain.reporting import is_metric
 from kubetrain.state.classes import Unsavable
-from kubetrain.state.copies import copy_of, digest_of, from_first_rank
+from kubetrain.state.copies import copy_of
 from kubetrain.state.splitting import Weights, split
 from kubetrain.state.tensor_forms import copy_into, is_dense
 from kubetrain.strategies.strategy import Strategy, saved_buffer_places
+from kubetrain.training.extra_state import ExtraStates
 
 _LEAST_WATCHED_BYTES = 2**16
-_NO_EXTRA_STATE = nn.Module.get_extra_state
 
 _Place = tuple[nn.Module, str]
 """A buffer is known by its place, because a module may put a new tensor under the same name."""
@@ -40,6 +40,15 @@ def _can_be_saved(value: Any) -> bool:
     return True
 
 
+def _copy(value: Any) -> Any:
+    """A subclass's own `clone` need not be exact: NF4's quantizes anew."""
+    if not isinstance(value, Tensor):
+        return list(value)
+    if type(value) is Tensor or is_dense(value) or not _can_be_saved(value):
+        return value.detach().clone()
+    return copy_of(Weights(it=value))["it"]
+
+
 def _is_unchanged(buffer: Any, copy: Tensor) -> bool:
     """A tensor's own count of its writes would not do: it misses BatchNorm's, and all that go through `.data`."""
     if not is_dense(copy):
@@ -52,10 +61,6 @@ def _is_unchanged(buffer: Any, copy: Tensor) -> bool:
     return (is_same_view and torch_internals.is_still_shared(buffer, copy)) or torch.equal(buffer, copy)
 
 
-def _has_extra_state_to_restore(module: nn.Module) -> bool:
-    return type(module).set_extra_state is not nn.Module.set_extra_state and _can_be_saved(module.get_extra_state())
-
-
 class BufferCopy:
     def __init__(self, model: nn.Module, *, shares_memory: bool = True) -> None:
         """A write to shared memory moves the buffer, and a CUDA graph would go on using its old address. So only the
@@ -66,10 +71,8 @@ class BufferCopy:
         self.places = self._buffers + [
             (each, name) for each in model.modules() if is_metric(each) for name in vars(each).get("_defaults", ())
         ]
-        overriding = (pair for pair in model.named_modules() if type(pair[1]).get_extra_state is not _NO_EXTRA_STATE)
-        self._with_extra_state = {name: each for name, each in overriding if _has_extra_state_to_restore(each)}
-        self.is_needed = bool(self.places or self._with_extra_state)
-        self._extra_states: dict[str, Any] = {}
+        self._extra_states = extra if (extra := ExtraStates(model)).modules else None
+        self.is_needed = bool(self.places or self._extra_states)
         self._copies: dict[_Place, Any] = {}
         self._constants: dict[_Place, Tensor] | None = None
         """The large buffers that have not changed since the first `take`, each with a copy."""
@@ -81,16 +84,13 @@ class BufferCopy:
             self._unshared = [place for place in self._buffers if _is_worth_watching(getattr(*place))]
             large = {place: getattr(*place) for place in self._unshared}
             self._constants = {
-                place: self._copy_of_large(each) if is_dense(each) else copy_of(Weights(it=each))["it"]
-                for place, each in large.items()
+                place: self._copy_of_large(each) if is_dense(each) else _copy(each) for place, each in large.items()
             }
         self._notice_changes()
         values = {place: getattr(*place) for place in self.places if place not in self._constants}
-        self._copies = {
-            place: each.detach().clone() if isinstance(each, Tensor) else list(each) for place, each in values.items()
-        }
-        if self._with_extra_state:
-            self._extra_states = copy_of(self._extra_states_now())
+        self._copies = {place: _copy(each) for place, each in values.items()}
+        if self._extra_states:
+            self._extra_states.take()
 
     def share(self, strategy: Strategy) -> None:
         """Rank 0's buffers are the ones that get saved, so they are the ones to train with.
@@ -99,8 +99,8 @@ class BufferCopy:
         """
         if (world := strategy.world).size == 1:
             return
-        if self._with_extra_state and not world.all_have(digest_of(own := self._extra_states_now())):
-            self._set_extra_states(from_first_rank(own, world))
+        if self._extra_states:
+            self._extra_states.share(world)
         if self._unshared:
             self._notice_changes()
             changes = world.sum([place in self._copies for place in self._unshared])
@@ -117,15 +117,8 @@ class BufferCopy:
                     copy_into(now, copy)
                 else:
                     setattr(module, name, copy)
-        self._set_extra_states(copy_of(self._extra_states))
-
-    def _extra_states_now(self) -> dict[str, Any]:
-        return {name: each.get_extra_state() for name, each in self._with_extra_state.items()}
-
-    def _set_extra_states(self, states: dict[str, Any]) -> None:
-        for name, module in self._with_extra_state.items():
-            if name in states:
-                module.set_extra_state(states[name])
+        if self._extra_states:
+            self._extra_states.put_back()
 
     def _notice_changes(self) -> None:
         constants = self._constants or {}

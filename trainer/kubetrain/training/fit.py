@@ -12,6 +12,7 @@ from kubetrain.plugins.plugin import hooks_named
 from kubetrain.session.output import Output
 from kubetrain.session.session import CutShort, Session
 from kubetrain.state.model_file import MODEL_FILE, write_model
+from kubetrain.strategies.whole_weights import check_can_be_gathered
 from kubetrain.training.capture import state_of
 from kubetrain.training.heap import heap_kept
 from kubetrain.training.loop import Loop
@@ -83,11 +84,13 @@ class Fit:
 
     def _train(self) -> None:
         session, progress = self._session, self._progress
-        # A strategy that gives the state in a way of its own may have none to give before its first step.
-        session.check_early(self.capture if self._parts.strategy.gives_state_as_held else self._extensions.state_dict)
         start_training(self._parts.model)
         for hook in hooks_named("pre_training", self._parts.plugins):
             hook()
+        # A strategy that gives the state in a way of its own may have none to give before its first step.
+        session.check_early(self.capture if self._parts.strategy.gives_state_as_held else self._extensions.state_dict)
+        if session.output:
+            check_can_be_gathered(self._parts.task)
         self._loop = Loop(self._trainer, session)
         try:
             self._loop.run()

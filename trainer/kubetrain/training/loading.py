@@ -10,7 +10,7 @@ from kubetrain.training.assembly import Assembly
 from kubetrain.training.capture import stateful_plugins
 from kubetrain.training.extension_list import ExtensionList
 from kubetrain.training.initial_weights import load_weights
-from kubetrain.training.optimizer_state import load_by_name, other_parameters
+from kubetrain.training.optimizer_state import check_groups_stayed, load_by_name, other_parameters
 from kubetrain.training.targets import Targets
 
 
@@ -35,6 +35,10 @@ class Loader:
             else None
             for index, each in enumerate(manifest.state["optimizers"])
         ]
+        self._has_new_settings = any(name.startswith(("optimizer", "scheduler")) for name in changed)
+        for each in optimizers if self._has_new_settings or (changed and parts.schedules.schedulers) else ():
+            if each:
+                check_groups_stayed(each)
         self._state: dict[str, Any] = manifest.state | {"weights": weights, "optimizers": optimizers}
         self.targets = Targets(parts.task, parts.strategy, self._state, manifest.tensors, in_place=in_place)
 
@@ -42,9 +46,9 @@ class Loader:
         """Once the targets are filled."""
         parts, changed, targets = self._parts, self._changed, self.targets
         tensors, rest = targets.placed(), dict(self._state)
-        weights = tree.join(rest.pop("weights"), tensors, mesh=targets.mesh, as_given=targets.laid_out)
+        weights = tree.join(rest.pop("weights"), tensors, as_given=targets.laid_out)
         # Whatever held one of the task's parameters gets that very parameter again.
-        state = tree.join(rest, tensors | targets.parameters, mesh=targets.mesh, as_given=targets.laid_out)
+        state = tree.join(rest, tensors | targets.parameters, as_given=targets.laid_out)
         versions = versions_in(parts.task.state_dict(keep_vars=True)) | state.get("versions", {})
         load_weights(parts.task, parts.strategy, weights, versions, ("output",), source)
         for name, parameter in parts.task.named_parameters():
@@ -52,11 +56,10 @@ class Loader:
         for optimizer, saved in zip(parts.optimizers, state["optimizers"], strict=True):
             if saved is not None:
                 load_by_name(parts.task, parts.strategy, optimizer, saved, self._of_others)
-        has_new_settings = any(name.startswith(("optimizer", "scheduler")) for name in changed)
-        if not has_new_settings:
+        if not self._has_new_settings:
             parts.schedules.load(state["schedulers"])
         if changed:
-            parts.schedules.begin_anew(iteration, changed, in_full=has_new_settings)
+            parts.schedules.begin_anew(iteration, changed, in_full=self._has_new_settings)
         if (loss_scale := parts.strategy.precision.loss_scale) and state["loss_scale"]:
             vars(loss_scale).update(state["loss_scale"])
         for name, plugin in stateful_plugins(parts).items():

@@ -51,6 +51,7 @@ class Loop:
         self._confirms_steps = session.rescue and not parts.strategy.replicates_state and not is_local
         self._buffers = copy if (copy := BufferCopy(parts.task)).is_needed else None
         self._has_touched_buffers = False
+        self._yet_to_step = set(range(len(parts.objectives)))
 
     def run(self) -> None:
         """Until the run's end, or a stop."""
@@ -154,6 +155,9 @@ class Loop:
         except Exception as error:
             explain_failed_step(error, objective.optimizer)
             raise
+        if index in self._yet_to_step:
+            self._yet_to_step.remove(index)
+            self._session.is_check_due = True
         for hook in self._after_step:
             hook(objective.optimizer, index)
 

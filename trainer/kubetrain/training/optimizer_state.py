@@ -1,8 +1,9 @@
 """An optimizer's state by the names of its parameters, so that any strategy can take it up."""
 
 import contextlib
+import logging
 from collections.abc import Collection, Iterable, Iterator
-from itertools import chain, count
+from itertools import chain
 from typing import Any
 
 from torch import Tensor, nn
@@ -10,7 +11,9 @@ from torch.optim import Optimizer
 
 from kubetrain.api.errors import FieldError, MisconfigurationException
 from kubetrain.strategies.strategy import Strategy, parameters_of
-from kubetrain.training.parameter_order import Groups, have_same_members, names_in, order_refusal
+from kubetrain.training.parameter_order import Groups, have_same_members, may_go_by_position, names_in, order_refusal
+
+log = logging.getLogger("kubetrain")
 
 
 def state_by_name(task: nn.Module, strategy: Strategy, optimizer: Optimizer, first_groups: Groups) -> dict[str, Any]:
@@ -52,8 +55,9 @@ def _state_dict(strategy: Strategy, optimizer: Optimizer) -> Any:
 def _is_laid_out_as_torchs(given: Any, groups: Groups) -> bool:
     if not (isinstance(given, dict) and isinstance(given.get("state"), dict)):
         return False
-    numbers, found = count(), given.get("param_groups")
-    expected = [[next(numbers) for _ in group] for group in groups]
+    # A parameter that is listed twice has its last number in both places.
+    numbers, found = {name: number for number, name in enumerate(chain(*groups))}, given.get("param_groups")
+    expected = [[numbers[name] for name in group] for group in groups]
     listed = [each.get("params") if isinstance(each, dict) else None for each in found] if type(found) is list else []
     return all(type(each) is list and {int}.issuperset(map(type, each)) for each in listed) and listed == expected
 
@@ -78,8 +82,8 @@ def load_by_name(
             raise other_parameters()
         _regroup(task, optimizer, groups, saved["groups"], wanted)
         groups = names_in(task, strategy.parameter_groups(optimizer))
-    if groups != wanted and not of_others and _goes_by_position(saved):
-        raise order_refusal(type(optimizer).__name__, "than in the checkpoint")
+    if groups != wanted and not of_others:
+        _check_other_order(optimizer, saved)
     if "own_layout" in saved:
         state = saved["own_layout"]
     else:
@@ -115,13 +119,28 @@ def _regroup(task: nn.Module, optimizer: Optimizer, own: Groups, saved: list[dic
         optimizer.add_param_group(settings | {"params": [parameters[name] for name in names]})
 
 
-def _goes_by_position(saved: dict[str, Any]) -> bool:
-    """Whether there is more to it than slots by name and single numbers."""
-    settings = (value for group in saved["groups"] for key, value in group.items() if not key.startswith("param"))
-    rest = chain(saved.get("other_state", {}).values(), saved.get("other_keys", {}).values(), settings)
-    return "own_layout" in saved or any(
-        value.numel() > 1 if isinstance(value, Tensor) else isinstance(value, list | dict) for value in rest
+def _check_other_order(optimizer: Optimizer, saved: dict[str, Any]) -> None:
+    tables, kind = (
+        [saved.get("other_state", {}), saved.get("other_keys", {}), *saved["groups"]],
+        type(optimizer).__name__,
     )
+    if "own_layout" in saved or may_go_by_position(tables, optimizer):
+        raise order_refusal(kind, "than in the checkpoint")
+    log.warning(
+        f"The {kind} has its parameters in another order than in the checkpoint. Each gets its own state, but a sum "
+        "over them, such as the gradients' norm, may differ in its last bits. Give them in a fixed order."
+    )
+
+
+def check_groups_stayed(saved: dict[str, Any]) -> None:
+    """Before a schedule is built anew, which gives each group the settings of the one that was first in its place."""
+    first, now = saved.get("first_groups", []), [group["params"] for group in saved["groups"]]
+    if len(now) < len(first) or any(one and not set(one) & set(other) for one, other in zip(first, now, strict=False)):
+        raise FieldError(
+            ("output",),
+            "an optimizer's groups were removed or moved during the run, so its settings and its schedule cannot be "
+            "built anew. Resume with no change, or start a new run with initFrom.",
+        )
 
 
 @contextlib.contextmanager

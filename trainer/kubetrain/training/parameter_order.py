@@ -4,7 +4,7 @@ The order decides the last bits of any sum over them, such as the gradients' nor
 """
 
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain
 from typing import Any
 
@@ -17,7 +17,7 @@ from kubetrain.distributed.world import World
 Groups = list[list[str]]
 """The names of the parameters, group by group."""
 
-_NOT_BY_POSITION = ("state", "param_groups", "defaults", "params", "param_names", "betas")
+_OF_TORCH = ("state", "param_groups", "defaults", "params", "param_names")
 
 
 def names_in(task: nn.Module, groups: Sequence[Sequence[Tensor]]) -> Groups:
@@ -60,8 +60,9 @@ def _groups_of(task: nn.Module, optimizer: Optimizer) -> Groups:
 def _reorder(task: nn.Module, optimizer: Optimizer, wanted: Groups) -> bool:
     """Returns whether it could."""
     own = _groups_of(task, optimizer)
+    tables = vars(optimizer), *optimizer.param_groups
     has_own_names = all(len({"", *names}) > len(names) for names in own)
-    if not (has_own_names and have_same_members(own, wanted)) or may_count_on_positions(optimizer):
+    if not (has_own_names and have_same_members(own, wanted)) or may_go_by_position(tables, optimizer):
         return False
     for group, names, order in zip(optimizer.param_groups, own, wanted, strict=True):
         positions = {name: position for position, name in enumerate(names)}
@@ -70,14 +71,20 @@ def _reorder(task: nn.Module, optimizer: Optimizer, wanted: Groups) -> bool:
     return True
 
 
-def may_count_on_positions(optimizer: Optimizer) -> bool:
-    """Whether it holds anything that could run parallel to its parameters, such as copies, or another optimizer."""
+def may_go_by_position(tables: Iterable[Mapping[Any, Any]], optimizer: Optimizer) -> bool:
+    """Whether they hold anything that could run parallel to its parameters, such as copies, or another optimizer."""
 
     def is_many(value: Any) -> bool:
         if isinstance(value, dict):
             return any(isinstance(key, int) or is_many(item) for key, item in value.items())
         return value.numel() > 1 if isinstance(value, Tensor) else isinstance(value, list | tuple | Optimizer)
 
-    tables = vars(optimizer), *optimizer.param_groups
-    named = (pair for table in tables for pair in table.items())
-    return any(is_many(value) for name, value in named if name not in _NOT_BY_POSITION and not name.endswith("_hooks"))
+    def is_setting(name: Any, value: Any) -> bool:
+        """Such as `betas`."""
+        is_numbers = isinstance(value, list | tuple) and not any(map(is_many, value))
+        return is_numbers and name in getattr(optimizer, "defaults", ())
+
+    named = (pair for table in tables for pair in table.items() if pair[0] not in _OF_TORCH)
+    return any(
+        is_many(value) and not (is_setting(name, value) or str(name).endswith("_hooks")) for name, value in named
+    )

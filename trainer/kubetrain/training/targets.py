@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from kubetrain.api.errors import MisconfigurationException
 from kubetrain.distributed.torch_internals import only_copies_on_loading
 from kubetrain.state import tree
 from kubetrain.state.manifest import Tiling
@@ -81,7 +82,13 @@ class Targets:
                 for each in tree.references(node):  # Loading copies it to the device.
                     yield each.key, _Place(like=own if is_distributed(own) else None)
                     weights |= {own: each} if tree.key_of(node) else {}
+        was_sharded = any(each.place == SHARDED for each in tree.references(state["weights"]))
         for optimizer in filter(None, state["optimizers"]):
+            if self.mesh and not was_sharded and any(tree.references(optimizer.get("own_layout"))):
+                raise MisconfigurationException(
+                    "The stored state of an optimizer is in a layout of its own, so it cannot be sharded. Resume with "
+                    "a strategy that does not shard, or start a new run with initFrom."
+                )
             for name, slots in optimizer["state"].items():
                 if (parameter := self._by_name.get(name)) is not None:
                     weight = weights.get(parameter) if optimizer.get("is_as_held") else None
@@ -94,12 +101,12 @@ class Targets:
     def _of_slot(self, slot: Reference, parameter: Tensor, weight: Reference | None) -> _Place:
         """`weight` is how the parameter lay beside it. Where that is not known, the slot follows the parameter."""
         stored, like = self._stored[slot.key], parameter if is_distributed(parameter) else None
-        if type(self._strategy).load_optimizer_state is not Strategy.load_optimizer_state or slot.key.endswith("/step"):
-            # A strategy with a loader of its own may keep only a part of it on the device. torch places the count.
-            return self._as_it_was(slot) if slot.place == SHARDED else _Place(like=like)
-        has_its_shape = stored.shape == parameter.shape
+        if type(self._strategy).load_optimizer_state is not Strategy.load_optimizer_state:
+            return _Place(like=like)  # A strategy with a loader of its own may keep only a part of it on the device.
+        is_count = slot.key.endswith("/step")  # torch keeps it on the host, unless a kernel reads it.
+        has_its_shape = stored.shape == parameter.shape and not is_count
         was_beside_it = (weight is None or slot.place in (weight.place, SHARDED)) and (stored.shape or has_its_shape)
-        device = parameter.device if was_beside_it else self._as_it_was(slot).device
+        device = parameter.device if was_beside_it and not is_count else self._as_it_was(slot).device
         is_alike = has_its_shape and (weight is None or (slot.strides, slot.cuts) == (weight.strides, weight.cuts))
         had_its_type = has_its_shape and weight and stored.dtype == self._stored[weight.key].dtype
         dtype = parameter.dtype if had_its_type else None

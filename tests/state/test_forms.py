@@ -11,6 +11,7 @@ import torch
 import kubetrain as kt
 from kubetrain.state import tree
 from kubetrain.state.comparison import differences
+from kubetrain.state.model_file import read_model
 from kubetrain.state.splitting import split
 from tests.support.odd_values import (
     CONTAINERS,
@@ -27,6 +28,7 @@ from tests.support.odd_values import (
     through_torch,
     with_note,
 )
+from tests.support.processes import ROOT
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -132,3 +134,16 @@ def test_a_class_of_a_script_is_found_in_its_module_and_no_other_of_its_name_is_
 def test_the_comparison_sees_what_differs(saved, back, said, has_same_items):
     found = next(differences({"it": saved}, {"it": back}))
     assert (found.path[:2], said in found.what, found.has_same_items) == ("it", True, has_same_items)
+
+
+def every_form():
+    leaves = {kind: make(Random(0)) for kind, make in LEAVES.items() if kind != "dense"}
+    return leaves | {kind: make(torch.ones(2, 3).T, "text") for kind, make in CONTAINERS.items()}
+
+
+def test_the_forms_that_format_2_has_stored_are_still_read():
+    """The file is `write_model` of `{"forms": every_form()}`, and is never written anew."""
+    weights, _ = read_model(str(ROOT / "tests/state/format-2-forms.safetensors"), torch.device("cpu"))
+    now = every_form()
+    assert len(weights["forms"]) == 36
+    assert described(weights["forms"]) == described({kind: now[kind] for kind in weights["forms"]})

@@ -172,7 +172,7 @@ def run_chaos(count, seed, replicas=3, devices=1):
             ended = eventually(lambda job=job: job.status, lambda status: "completionTime" in status, seconds=900)
             assert (ended["phase"], ended["restarts"]) == ("Succeeded", 0), f"the reference was not unbroken: {ended}"
         same = [weights(job) == weights(whole) for job, whole in zip(jobs, unbroken, strict=True)]
-        print("the same weights:", same)
+        print("the same weights:", same)  # Before an untidy output can end the run.
         for job, status in zip(jobs, statuses, strict=True):
             assert_tidy(RUNS / job.name / "output", status["progress"]["iteration"])
     print("moments:", dict(collections.Counter(moment for _, moment in faults)))

@@ -18,6 +18,8 @@ from kubetrain.state.splitting import split
 QUANTIZED_OR_MERE_LABEL = re.compile(r"torch\.(q.*|u?int[1-7])")
 DTYPES = sorted({each for each in vars(torch).values() if isinstance(each, torch.dtype)}, key=str)
 DTYPES = [each for each in DTYPES if not QUANTIZED_OR_MERE_LABEL.fullmatch(str(each))]
+if torch.__version__ < "2.10":  # It cannot copy this type, so a checkpoint refuses it.
+    DTYPES.remove(torch.float4_e2m1fn_x2)
 
 
 class Pair(NamedTuple):

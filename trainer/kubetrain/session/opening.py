@@ -7,6 +7,7 @@ share, or one that another run uses. Anything else is waited out.
 import contextlib
 import errno
 import logging
+import time
 from collections.abc import Callable
 from functools import partial
 
@@ -14,7 +15,7 @@ from kubetrain.api.errors import FieldError
 from kubetrain.api.location import is_in_object_store, iteration_of
 from kubetrain.distributed.world import World
 from kubetrain.session.link import AgentLink
-from kubetrain.session.waiting import comes_true, wait_out
+from kubetrain.session.waiting import comes_true, is_in_view, wait_out
 from kubetrain.state.checkpoints import Checkpoints
 from kubetrain.state.lock import LOCK_FILE, LockBusy, OutputLock, token_in
 from kubetrain.state.status_file import STATUS_FILE
@@ -34,6 +35,7 @@ class Opening:
         )
         self._last_checkpoint = link.checkpoint if link else None
         self._is_restart = bool(link and (link.ledger.restarts or link.holder.generation > 1))
+        self._begun_at = time.monotonic()
 
     def take(self) -> str:
         """On rank 0. Returns the lock's token."""
@@ -81,11 +83,18 @@ class Opening:
         try:
             self._lock.take()
         except OSError as error:
-            # No live writer has the lock, and what a dead one left may be what fills the disk.
             if error.errno in _FULL:
-                self._storage.remove_drafts()
-                self._checkpoints.remove_unfinished()
+                self._make_room()
             raise
+
+    def _make_room(self) -> None:
+        """What a dead writer left may be what fills the disk. But a live writer's save looks just the same."""
+        self._storage.inspect_mount()
+        # A stale view may lack the lock, or the manifest of the last good checkpoint.
+        is_view_whole = not self._storage.may_be_stale or is_in_view(self._begun_at)
+        if is_view_whole and self._lock.is_abandoned():
+            self._storage.remove_drafts()
+            self._checkpoints.remove_unfinished()
 
     def _probe(self, token: str) -> bool:
         if self._world.rank:

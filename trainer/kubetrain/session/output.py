@@ -160,6 +160,7 @@ class Output:
         """On rank 0: make a checkpoint of the files that the ranks have written. Returns all that it consists of."""
         for name in {LOG_FILE, *self._growing}:
             self.publish(name)
+        self.checkpoints.check_files(manifest, partial(comes_true, shows_life=False))
         self.confirm()
         return self.checkpoints.commit(manifest)
 

@@ -179,6 +179,7 @@ def save_as_checkpoint(folder: Path, output: str, holder: Holder, keep: int) -> 
         for file, name in sources.items():
             target.write(file, chunks_of(folder / name / file))
         lock.confirm()
+        checkpoints.check_files(manifest)
         checkpoints.tidy(manifest.iteration, checkpoints.commit(manifest), keep, ())
     finally:
         lock.release()

@@ -6,6 +6,7 @@ of the storage is no damage, and is waited out.
 
 import logging
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import NamedTuple
 
 from torch import Tensor
@@ -15,10 +16,12 @@ from kubetrain.api.heartbeat import CHECKPOINT, RESCUE
 from kubetrain.distributed.world import World
 from kubetrain.session.output import Output
 from kubetrain.session.rescue import Rescue, holding_of
+from kubetrain.session.waiting import comes_true
 from kubetrain.state.manifest import Damaged, Manifest
 from kubetrain.state.model_file import MODEL_FILE
 from kubetrain.state.plan import Holding, Mark, plan_restore
 from kubetrain.state.shards import own_shard
+from kubetrain.state.store import Store
 
 log = logging.getLogger("kubetrain")
 
@@ -118,7 +121,7 @@ class Restorer:
         for iteration in output.read_on_first(output.checkpoints.iterations):
             store = output.checkpoints.at(iteration)
             try:
-                if manifest := output.read_on_first(store.manifest):
+                if manifest := output.read_on_first(partial(_manifest_of, store)):
                     yield manifest
                 elif self._world.rank == 0:
                     log.warning(f"Passing over {store.location}: it has no manifest, so its save was cut off.")
@@ -130,3 +133,10 @@ class Restorer:
         if self._output and self._world.rank == 0:
             location = self._output.checkpoints.at(iteration).location
             log.warning(f"Passing over the damaged checkpoint {location}: {damage}.")
+
+
+def _manifest_of(store: Store) -> Manifest | None:
+    """A save is seldom cut off between its index and its manifest, so a stale view is the likelier cause."""
+    if store.storage.may_be_stale and not store.has_manifest() and store.has_index():
+        comes_true(store.has_manifest)
+    return store.manifest()

@@ -4,6 +4,7 @@ A wait shows life to the agent and a warning to the user. It lasts `failurePolic
 error is raised. It ends at once if the round is broken off.
 """
 
+import contextlib
 import logging
 import time
 from collections.abc import Callable
@@ -62,12 +63,17 @@ def wait_out(
         pause = min(2 * pause, _LONGEST_PAUSE)
 
 
-def comes_true(look: Callable[[], bool]) -> bool:
-    """Whether it does within the time for which a view can be stale."""
+def is_in_view(written_at: float) -> bool:
+    """Whether even a stale view shows what was written before that monotonic time."""
+    return time.monotonic() - written_at > STALE_SECONDS
+
+
+def comes_true(look: Callable[[], bool], *, shows_life: bool = True) -> bool:
+    """Whether it does within the time for which a view can be stale. Only the training thread may show life."""
     deadline, pause = time.monotonic() + STALE_SECONDS, _FIRST_PAUSE
     while not look():
         if time.monotonic() > deadline:
             return False
-        with pulse.slow():
+        with pulse.slow() if shows_life else contextlib.nullcontext():
             time.sleep(pause := min(2 * pause, _LONGEST_PAUSE))
     return True

@@ -1,9 +1,11 @@
 """The checkpoints of one output: a store for each iteration that was saved."""
 
 import contextlib
+import errno
 import json
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
+from functools import partial
 
 from kubetrain.api.errors import MisconfigurationException
 from kubetrain.state.manifest import Damaged, Manifest
@@ -33,6 +35,15 @@ class Checkpoints:
         self.storage.remove(self._path(manifest.iteration, _FINISHED_FILE))
         return self.at(manifest.iteration).commit(manifest)
 
+    def check_files(self, manifest: Manifest, comes_true: Callable[[Callable[[], bool]], bool] | None = None) -> None:
+        """Before a commit, for which older checkpoints are deleted. `comes_true` waits for a stale view."""
+        listed = self.storage.names_in(self.at(manifest.iteration).folder)
+        for name in sorted(manifest.files.keys() - listed):
+            # A question by name gets past a cached listing.
+            is_there = partial(self.storage.exists, self._path(manifest.iteration, name))
+            if not (comes_true(is_there) if comes_true and self.storage.may_be_stale else is_there()):
+                raise FileNotFoundError(errno.ENOENT, "A file of the checkpoint has gone missing", name)
+
     def tidy(self, newest: int, its_files: set[str], keep: int, damaged: Collection[int]) -> None:
         """Call this only when `newest` has just been committed, so that a good checkpoint always stays."""
         self._keep_only(newest, its_files)
@@ -52,8 +63,9 @@ class Checkpoints:
         """Remove what saves have left that failed or were killed. None may be under way.
 
         A save can also fail in the folder of a complete checkpoint: that of iteration `failed`, by default the newest.
+        A stale view may lack the manifest of a good checkpoint, so there a failed save leaves the others alone.
         """
-        for iteration in self.iterations():
+        for iteration in [failed] if failed is not None and self.storage.may_be_stale else self.iterations():
             store = self.at(iteration)
             if not self._is_complete(iteration):
                 self.storage.remove(store.folder)
@@ -74,7 +86,7 @@ class Checkpoints:
             return None
 
     def _is_complete(self, iteration: int) -> bool:
-        return self.storage.exists(self._path(iteration, MANIFEST_FILE))
+        return self.at(iteration).has_manifest()
 
     def _keep_only(self, iteration: int, files: set[str]) -> None:
         for name in set(self.storage.names_in(self.at(iteration).folder)) - files:

@@ -126,8 +126,12 @@ class DiskStorage(Storage):
 
     def anchor(self) -> None:
         self._device = self._root.stat().st_dev
+        self.inspect_mount()
+
+    def inspect_mount(self) -> None:
         with contextlib.suppress(OSError):  # Only Linux has the list.
-            device = f"{os.major(self._device)}:{os.minor(self._device)}"
+            number = self._root.stat().st_dev
+            device = f"{os.major(number)}:{os.minor(number)}"
             mounts = [line.split() for line in Path("/proc/self/mountinfo").read_text(errors="replace").splitlines()]
             kinds = [mount[mount.index("-") + 1] for mount in mounts if mount[2] == device]
             self.may_be_stale = any(kind.startswith(_CACHING_FILE_SYSTEMS) for kind in kinds)

@@ -138,6 +138,11 @@ class OutputLock:
         elif other.token != own.token:
             raise LockLost(f"{location} was taken over by {other.name}.")
 
+    def is_abandoned(self) -> bool:
+        """Whether no other run can be writing. Silence proves nothing here: on a full disk a holder cannot renew."""
+        other = _holder_surely_in(self._storage)
+        return other is None or self._succeeds(other)
+
     def announce_end(self) -> None:
         """From the next renewal on, a run that wants the output waits for it, and is not refused."""
         self.holder = replace(self.holder, is_ending=True)
@@ -163,11 +168,15 @@ class OutputLock:
         return fence.generation if fence and fence.job == self.holder.job else 0
 
     def _outranks(self, other: Holder) -> bool:
+        is_of_this_job = self.holder.job and other.job == self.holder.job
+        return self._succeeds(other) or (not is_of_this_job and time.time() - other.renewed > _CLOCK_TOLERANCE_SECONDS)
+
+    def _succeeds(self, other: Holder) -> bool:
         if other.token == self.holder.token:  # From a try that failed later on.
             return True
         if self.holder.job and other.job == self.holder.job:
             return self.holder.generation >= other.generation
-        return other.is_known_dead() or time.time() - other.renewed > _CLOCK_TOLERANCE_SECONDS
+        return other.is_known_dead()
 
     def _write(self, *, must_be_new: bool = False) -> None:
         data = json.dumps(asdict(replace(self.holder, renewed=time.time()))).encode()
@@ -183,17 +192,22 @@ class OutputLock:
 
 
 def token_in(storage: Storage) -> str | None:
-    """It looks more than once, as a renewal can hide the file for a moment."""
-    for _ in range(3):
-        if holder := _holder_in(storage):
-            return holder.token
-        time.sleep(_SECONDS_TO_REPLACE)
-    return None
+    holder = _holder_surely_in(storage)
+    return holder.token if holder else None
 
 
 def has_live_holder(storage: Storage) -> bool:
     holder = _holder_in(storage)
     return holder is not None and not holder.is_known_dead()
+
+
+def _holder_surely_in(storage: Storage) -> Holder | None:
+    """It looks more than once, as a renewal can hide the file for a moment."""
+    for _ in range(3):
+        if holder := _holder_in(storage):
+            return holder
+        time.sleep(_SECONDS_TO_REPLACE)
+    return None
 
 
 def _holder_in(storage: Storage) -> Holder | None:

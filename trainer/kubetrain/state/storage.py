@@ -21,7 +21,7 @@ class Storage(ABC):
     copies_folder: ClassVar[Path | None] = None
     """Where local copies go, if someone clears that up after a process that was killed."""
     may_be_stale = False
-    """Whether what another machine has written may show late. It is known after `anchor`."""
+    """Whether what another machine has written may show late. It is known after `inspect_mount` or `anchor`."""
 
     def __init__(self, location: str) -> None:
         self.location = location.rstrip("/") or location
@@ -58,6 +58,9 @@ class Storage(ABC):
     @abstractmethod
     def remove_drafts(self) -> None:
         """Those of writers that were killed. No other write may be under way."""
+
+    def inspect_mount(self) -> None:  # noqa: B027
+        """Find out `may_be_stale`, if the location exists."""
 
     def anchor(self) -> None:  # noqa: B027
         """From now on a write fails if the location is gone, so that nothing takes the place of one that comes back."""

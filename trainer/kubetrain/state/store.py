@@ -82,6 +82,13 @@ class Store:
         index = json.loads(self._bytes(MANIFEST_FILE)).get("index", MANIFEST_FILE)
         return {MANIFEST_FILE, index, *manifest.files}
 
+    def has_index(self) -> bool:
+        """It is written just before the manifest."""
+        return any(name.startswith("index-") for name in self.storage.names_in(self.folder))
+
+    def has_manifest(self) -> bool:
+        return self.storage.exists(f"{self.folder}/{MANIFEST_FILE}")
+
     def manifest(self) -> Manifest | None:
         """None if the store was never completed."""
         if (data := self.storage.read_if_there(f"{self.folder}/{(file := MANIFEST_FILE)}")) is None:

@@ -92,7 +92,7 @@ def test_an_outage_at_the_start_is_waited_out_and_not_taken_for_a_bad_setting(ou
         (errno.EIO, "*", "*/FINISHED"),
         (errno.EIO, "*", "*/model.safetensors"),
         (errno.ENOSPC, "write", "*.draft/*"),
-        (errno.EIO, "write", "*/note"),
+        (errno.EIO, "fsync", "*/note"),
         (errno.EIO, "write", "*/log.jsonl"),
         (errno.EIO, "write", "*status.json*"),
     ],

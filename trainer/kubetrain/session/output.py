@@ -5,7 +5,6 @@ A checkpoint is committed only once those files are whole, so a resume finds no 
 """
 
 import contextlib
-import errno
 import logging
 import math
 import threading
@@ -26,6 +25,7 @@ from kubetrain.session.opening import Opening
 from kubetrain.session.waiting import IsLasting, comes_true, wait_out
 from kubetrain.state.appending import GrowingFile
 from kubetrain.state.checkpoints import Checkpoints
+from kubetrain.state.export import EXPORT_FOLDER, begin_export, finish_export, undo_export
 from kubetrain.state.lock import LockLost, LockMissing, OutputLock, token_in
 from kubetrain.state.manifest import Damaged, Manifest
 from kubetrain.state.model_file import MODEL_FILE
@@ -37,7 +37,6 @@ T = TypeVar("T")
 ABSENCE_SECONDS = 60.0
 """An output that has been gone for so long was deleted."""
 _WRITE_SECONDS = 1.0
-_OF_A_STORAGE = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EIO, errno.ESTALE, errno.ENOTCONN, errno.EBUSY)
 
 log = logging.getLogger("kubetrain")
 
@@ -110,7 +109,7 @@ class Output:
         world = self._world if together else None
         return wait_out(f"{what} in {self.location}", action, world=world, is_lasting=is_lasting, on_wait=self._on_wait)
 
-    def write_surely(self, name: str, write: Callable[[], object], is_lasting: IsLasting = lambda _: False) -> None:
+    def write_surely(self, name: str, write: Callable[[], object]) -> None:
         """On rank 0, for a file that the run must not go on without."""
 
         def attempt() -> None:
@@ -121,20 +120,28 @@ class Output:
                 self.confirm()  # If the output has vanished meanwhile, that is the cause.
                 raise
 
-        self.wait_out(f"write {name}", attempt, is_lasting=is_lasting)
+        self.wait_out(f"write {name}", attempt)
 
-    def export(self, name: str, write: Callable[[Path], object]) -> None:
-        """On rank 0: have the user's code fill a folder. An error that no storage would cause is that code's own."""
+    def export(self, write: Callable[[Path], object]) -> None:
+        """On rank 0: have the user's code fill the export folder.
 
-        def attempt() -> None:
-            with self.replacing(name) as folder:
-                folder.mkdir()
-                write(folder)
-
-        def is_the_users(error: OSError) -> bool:
-            return error.errno not in _OF_A_STORAGE and not isinstance(error, LockMissing | ConnectionError)
-
-        self.write_surely(name, attempt, is_the_users)
+        That code may change the task, as a merge of adapters does, so it is called only once. If it fails, the next
+        process does it again from the checkpoint.
+        """
+        folders: list[Path] = []
+        self.write_surely(EXPORT_FOLDER, lambda: folders.append(begin_export(self.storage)))
+        try:
+            try:
+                write(folders[0])
+            except Exception:
+                self.write_surely(EXPORT_FOLDER, self.storage.check)  # Or an outage would use up the job's restarts.
+                raise
+            self.write_surely(EXPORT_FOLDER, partial(finish_export, self.storage))
+        except BaseException:
+            with contextlib.suppress(OSError, LockLost):
+                self.confirm()
+                undo_export(self.storage)
+            raise
 
     def read_on_first(self, action: Callable[[], T]) -> T:
         """All ranks get what rank 0 finds, or the damage."""
@@ -169,6 +176,7 @@ class Output:
         with contextlib.suppress(OSError):
             self.confirm()
             self.storage.remove_drafts()
+            undo_export(self.storage)
             # A stale view may lack the manifest of the last good checkpoint. There the next save sees to the rest.
             if not self.storage.may_be_stale:
                 self.checkpoints.remove_unfinished()

@@ -76,7 +76,7 @@ class Storage(ABC):
 
     @contextlib.contextmanager
     def replacing(self, name: str) -> Iterator[Path]:
-        """For libraries that write to a path: the file, or a folder's files, take their places when the block ends."""
+        """For libraries that write to a path: the file takes the place of `name` when the block ends."""
         with self._drafting() as folder:
             try:
                 yield (draft := folder / Path(name).name)
@@ -88,8 +88,9 @@ class Storage(ABC):
                     raise OSError(int(match[1]), os.strerror(int(match[1]))) from error
                 (folder / ".probe").write_bytes(bytes(2**16))
                 raise
-            for file in files_under(draft) if draft.is_dir() else [draft]:
-                self._adopt(file, (name / file.relative_to(draft)).as_posix())
+            if draft.is_dir():
+                raise MisconfigurationException(f"replacing() is for a file, and {name} is a folder. Use local_copy().")
+            self._adopt(draft, name)
 
     @contextlib.contextmanager
     def _drafting(self) -> Iterator[Path]:

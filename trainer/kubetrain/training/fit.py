@@ -1,6 +1,7 @@
 """A run from start to end, as a client of its session: the set-up before the loop, and the results after it."""
 
 import contextlib
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from kubetrain.api.enums import TrainerState
@@ -22,8 +23,6 @@ from kubetrain.training.task import defined
 
 if TYPE_CHECKING:
     from kubetrain.training.trainer import Trainer
-
-EXPORT_FOLDER = "export"
 
 
 class Fit:
@@ -122,10 +121,11 @@ class Fit:
 
     def _write_results(self, output: Output) -> None:
         task = self._parts.task
+        self._session.is_whole = False  # The last checkpoint has it all, and the export may change the weights.
         with self._parts.strategy.unsharded(only_first=True):
             if self._world.rank == 0:
-                output.write_surely(MODEL_FILE, lambda: write_model(output.storage, task.state_dict()))
+                output.write_surely(MODEL_FILE, partial(write_model, output.storage, task.state_dict()))
                 if defined(task, "export"):
-                    output.export(EXPORT_FOLDER, task.export)
+                    output.export(task.export)
                 ending = self._progress.position.iteration, self._progress.observation
                 output.write_surely("the mark of the end", lambda: output.checkpoints.mark_finished(*ending))

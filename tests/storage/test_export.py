@@ -9,13 +9,15 @@ import torch
 from safetensors.torch import load_file
 
 from kubetrain.state.disk import DiskStorage
+from kubetrain.state.export import begin_export
 from tests.support.outages import assert_unharmed, on_warning
-from tests.support.tasks import Noisy, assert_same, fit
+from tests.support.tasks import Noisy, assert_same, fit, sigterm_at
 
 
 class Merging(Noisy):
     def export(self, folder):
         self.net[0].weight.data += 1
+        (folder / "new").mkdir()  # It would fail among the leftovers of an earlier export.
         self.after_merge()
         torch.save(self.net[0].weight.data, folder / "merged.pt")
 
@@ -51,6 +53,23 @@ def test_an_export_that_cannot_be_published_at_first_is_not_called_again(tmp_pat
     monkeypatch.setattr(DiskStorage, "publish", publish_or_fail)
     fit(Merging, output=tmp_path)
     assert errors == []
+    assert_merged_once(tmp_path)
+
+
+def test_what_a_killed_export_has_filled_the_disk_with_does_not_block_the_next_start(disk):
+    fit(Noisy, output=(output := disk.path / "out"), extensions=[sigterm_at(2)])
+    folder = begin_export(DiskStorage(str(output), output), 6)
+    disk.fill()
+    (disk.path / "ballast").rename(folder / "half")
+    fit(Noisy, output=output)
+    assert not folder.exists()
+
+
+def test_a_kill_just_after_the_mark_of_the_end_does_not_cost_the_export(tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("kubetrain.session.results.keep_export", lambda _: None)
+        fit(Merging, output=tmp_path)
+    fit(Merging, output=tmp_path)
     assert_merged_once(tmp_path)
 
 

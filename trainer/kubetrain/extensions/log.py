@@ -67,10 +67,9 @@ class Log(Extension):
             if lines:
                 output.publish(LOG_FILE)
 
-        if self._writes:
-            self._writes = False  # Nothing may be added to a file that could not be mended.
-            output.wait_out(f"mend {LOG_FILE}", mend)
-            self._writes = True
+        self._writes = False  # Nothing may be added to a file that could not be mended.
+        output.wait_out(f"mend {LOG_FILE}", mend if trainer.rank == 0 else lambda: None, together=True)
+        self._writes = trainer.rank == 0
 
     def __call__(self, trainer: Trainer) -> None:
         if self._trainer:

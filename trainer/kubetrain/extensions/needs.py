@@ -39,7 +39,7 @@ def warning_of(consequence: str) -> Iterator[None]:
 def publish_at_the_end(output: Any, name: str, *, has_finished: bool) -> None:
     """Only a finished run waits. Any other has a successor, which it must not hold up."""
     if has_finished:
-        output.wait_out(f"write {name}", lambda: output.publish(name))
+        output.publish_last(name)
     else:
         with warning_of(f"the end of {name} was not written"):
             output.publish(name)

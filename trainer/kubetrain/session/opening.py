@@ -17,6 +17,7 @@ from kubetrain.distributed.world import World
 from kubetrain.session.link import AgentLink
 from kubetrain.session.waiting import comes_true, is_in_view, wait_out
 from kubetrain.state.checkpoints import Checkpoints
+from kubetrain.state.export import remove_unfinished_export
 from kubetrain.state.lock import LOCK_FILE, LockBusy, OutputLock, token_in
 from kubetrain.state.status_file import STATUS_FILE
 
@@ -95,6 +96,7 @@ class Opening:
         if is_view_whole and self._lock.is_abandoned():
             self._storage.remove_drafts()
             self._checkpoints.remove_unfinished()
+            remove_unfinished_export(self._storage)
 
     def _probe(self, token: str) -> bool:
         if self._world.rank:

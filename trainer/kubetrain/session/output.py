@@ -22,10 +22,10 @@ from kubetrain.api.status import Status
 from kubetrain.distributed.world import World
 from kubetrain.session.link import AgentLink
 from kubetrain.session.opening import Opening
-from kubetrain.session.waiting import IsLasting, comes_true, wait_out
+from kubetrain.session.waiting import CutShort, IsLasting, comes_true, wait_out
 from kubetrain.state.appending import GrowingFile
 from kubetrain.state.checkpoints import Checkpoints
-from kubetrain.state.export import EXPORT_FOLDER, begin_export, finish_export, undo_export
+from kubetrain.state.export import remove_unfinished_export
 from kubetrain.state.lock import LockLost, LockMissing, OutputLock, token_in
 from kubetrain.state.manifest import Damaged, Manifest
 from kubetrain.state.model_file import MODEL_FILE
@@ -42,11 +42,20 @@ log = logging.getLogger("kubetrain")
 
 
 class Output:
-    def __init__(self, location: str, world: World, on_wait: Callable[[], None], on_loss: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        location: str,
+        world: World,
+        *,
+        on_wait: Callable[[], None],
+        on_loss: Callable[[], None],
+        is_signalled: Callable[[], bool],
+    ) -> None:
         """`on_wait` shows the warnings while training waits. `on_loss` hears of deleted files, in any thread."""
         self.storage, self._world, self._on_wait, self._on_loss = open_storage(location), world, on_wait, on_loss
         self.location, self.checkpoints = self.storage.location, Checkpoints(self.storage)
         self.lock = OutputLock(self.storage, AgentLink.current.holder if AgentLink.current else None)
+        self._is_signalled, self._waits_for_status = is_signalled, False
         self._beat: Heartbeat | None = None
         self._status: Status | None = None
         self._growing: dict[str, GrowingFile] = {}
@@ -66,10 +75,11 @@ class Output:
         finally:
             try:
                 # After a stop or a fault, the next process puts the status right.
-                may_wait = self._beat is not None and self._beat.state is TrainerState.FINISHED
                 with contextlib.suppress(OSError, LockLost):
                     if self._world.rank == 0:
-                        wait_out("write the last status", self._catch_up, is_lasting=lambda _: not may_wait)
+                        wait_out(
+                            "write the last status", self._catch_up, is_lasting=lambda _: not self._waits_for_status
+                        )
             finally:
                 self._closed.set()
                 writer.join()
@@ -105,43 +115,36 @@ class Output:
     def wait_out(
         self, what: str, action: Callable[[], T], *, together: bool = False, is_lasting: IsLasting = lambda _: False
     ) -> T:
-        """Repeat the action until the output works. `together` is for one that all ranks take."""
-        world = self._world if together else None
-        return wait_out(f"{what} in {self.location}", action, world=world, is_lasting=is_lasting, on_wait=self._on_wait)
+        """Repeat the action until the output works, or a signal comes. `together` is for one that all ranks take."""
+        try:
+            return self._wait_out(what, action, self._world if together else None, is_lasting)
+        except CutShort as cut:
+            if together or self._world.size == 1:
+                raise
+            # The other ranks cannot follow this one out, so to them it is a fault.
+            raise cut.__cause__ or cut from None
 
-    def write_surely(self, name: str, write: Callable[[], object]) -> None:
-        """On rank 0, for a file that the run must not go on without."""
+    def wait_to_save(self, save: Callable[[], None]) -> None:
+        """On all ranks. A signal does not end this wait, as a stop has nothing better to do."""
+        wait_out(f"save a checkpoint in {self.location}", save, world=self._world, on_wait=self._on_wait)
+
+    def publish_last(self, name: str) -> None:
+        """After the run's end, where one rank can be cut short alone."""
+        self._wait_out(f"write {name}", partial(self.publish, name), None)
+
+    def write_surely(self, name: str, write: Callable[[], object], world: World | None) -> None:
+        """Rank 0 writes a file that the run must not go on without. All of `world` call this, and wait for it."""
 
         def attempt() -> None:
-            self.confirm()
-            try:
-                write()
-            except OSError:
-                self.confirm()  # If the output has vanished meanwhile, that is the cause.
-                raise
-
-        self.wait_out(f"write {name}", attempt)
-
-    def export(self, write: Callable[[Path], object]) -> None:
-        """On rank 0: have the user's code fill the export folder.
-
-        That code may change the task, as a merge of adapters does, so it is called only once. If it fails, the next
-        process does it again from the checkpoint.
-        """
-        folders: list[Path] = []
-        self.write_surely(EXPORT_FOLDER, lambda: folders.append(begin_export(self.storage)))
-        try:
-            try:
-                write(folders[0])
-            except Exception:
-                self.write_surely(EXPORT_FOLDER, self.storage.check)  # Or an outage would use up the job's restarts.
-                raise
-            self.write_surely(EXPORT_FOLDER, partial(finish_export, self.storage))
-        except BaseException:
-            with contextlib.suppress(OSError, LockLost):
+            if self._world.rank == 0:
                 self.confirm()
-                undo_export(self.storage)
-            raise
+                try:
+                    write()
+                except OSError:
+                    self.confirm()  # If the output has vanished meanwhile, that is the cause.
+                    raise
+
+        self._wait_out(f"write {name}", attempt, world)
 
     def read_on_first(self, action: Callable[[], T]) -> T:
         """All ranks get what rank 0 finds, or the damage."""
@@ -176,13 +179,25 @@ class Output:
         with contextlib.suppress(OSError):
             self.confirm()
             self.storage.remove_drafts()
-            undo_export(self.storage)
             # A stale view may lack the manifest of the last good checkpoint. There the next save sees to the rest.
             if not self.storage.may_be_stale:
                 self.checkpoints.remove_unfinished()
+                remove_unfinished_export(self.storage)
 
     def show_status(self, beat: Heartbeat) -> None:
-        self._beat = beat
+        self._beat, self._waits_for_status = beat, beat.state is TrainerState.FINISHED and not self._is_signalled()
+
+    def _wait_out(
+        self, what: str, action: Callable[[], T], world: World | None, is_lasting: IsLasting = lambda _: False
+    ) -> T:
+        return wait_out(
+            f"{what} in {self.location}",
+            action,
+            world=world,
+            is_lasting=is_lasting,
+            on_wait=self._on_wait,
+            is_signalled=self._is_signalled,
+        )
 
     def _keep_writing(self) -> None:
         said, missing_since = "", math.inf

@@ -115,7 +115,7 @@ class Saver:
 
     def save_and_wait(self) -> None:
         """For the last checkpoint. A failure reaches all ranks alike, so they try again together."""
-        self._output.wait_out("save a checkpoint", self._staged(), together=True)
+        self._output.wait_to_save(self._staged())
 
     def wait(self) -> None:
         """Wait for the save in the background, unless it needs ranks that are lost.

@@ -35,10 +35,6 @@ from kubetrain.state.splitting import split
 log = logging.getLogger("kubetrain")
 
 
-class CutShort(BaseException):
-    """Leaves a long evaluation on all ranks at once, after a signal. `except Exception` does not catch it."""
-
-
 class Stop:
     """A wish to stop, from `trainer.stop()` or a signal, on its way from one rank to the vote of all."""
 
@@ -137,7 +133,13 @@ class Session:
         return self._world.size == 1 and (self._stop.requested or self._stop.signalled or self.wants_save)
 
     def open_output(self, location: str, keep: int) -> None:
-        output = Output(location, self._world, lambda: self.publisher.warnings(self.output), self._want_save)
+        output = Output(
+            location,
+            self._world,
+            on_wait=lambda: self.publisher.warnings(self.output),
+            on_loss=self._want_save,
+            is_signalled=lambda: self._stop.signalled,
+        )
         self.output = self._stack.enter_context(output.held())
         self._saver = Saver(self.output, self._world, self.progress, self._capture, keep)
 
@@ -241,7 +243,8 @@ class Session:
         if self._saver and self.output:
             self.output.lock.announce_end()
             self._saver.wait()
-            if progress.checkpoint is None or progress.saved_at != progress.position.iteration or progress.stopped:
+            is_new = progress.checkpoint is None or progress.saved_at != progress.position.iteration or progress.stopped
+            if is_new and self.is_whole:
                 self._check_if_due()
                 self._saver.save_and_wait()
         elif not self._stop.was_signalled:  # Another pod is going, and this one stays.

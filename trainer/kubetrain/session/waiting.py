@@ -1,7 +1,8 @@
 """Waits out a fault of the output, where the run cannot go on without it: at its start, at its end, and for weights.
 
 A wait shows life to the agent and a warning to the user. It lasts `failurePolicy.startupTimeout` at most, and then the
-error is raised. It ends at once if the round is broken off.
+error is raised. It ends at once if the round is broken off, and after a signal, so that the grace period is left
+for a save.
 """
 
 import contextlib
@@ -27,6 +28,10 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 2.0
 log = logging.getLogger("kubetrain")
 
 
+class CutShort(BaseException):
+    """Leaves a long evaluation or a wait after a signal, on all ranks at once. `except Exception` does not catch it."""
+
+
 def wait_out(
     what: str,
     action: Callable[[], T],
@@ -34,6 +39,7 @@ def wait_out(
     world: World | None = None,
     is_lasting: IsLasting = lambda _: False,
     on_wait: Callable[[], None] = lambda: None,
+    is_signalled: Callable[[], bool] = lambda: False,
     seconds: float | None = None,
 ) -> T:
     """Repeat the action while it raises an OSError. `what` completes "Waiting to".
@@ -51,8 +57,11 @@ def wait_out(
         except OSError as error:
             deadline = deadline or time.monotonic() + patience
             failure = error, is_lasting(error) or time.monotonic() > deadline or bool(link and link.is_broken_off)
-        if not (failures := [each for each in (world.gather(failure) if world else [failure]) if each]):
+        by_rank = world.gather((failure, is_signalled())) if world else [(failure, is_signalled())]
+        if not (failures := [each for each, _ in by_rank if each]):
             return result  # type: ignore[no-any-return]
+        if any(has_signal for _, has_signal in by_rank):
+            raise CutShort from failures[0][0]
         if final := [error for error, is_final in failures if is_final]:
             raise failure[0] if failure else final[0]
         if (warning := f"Waiting to {what}: {cause_of(failures[0][0])}") != said and not (world and world.rank):

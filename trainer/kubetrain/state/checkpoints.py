@@ -32,7 +32,7 @@ class Checkpoints:
 
     def commit(self, manifest: Manifest) -> set[str]:
         """Returns the files that the checkpoint consists of."""
-        self.storage.remove(self._path(manifest.iteration, _FINISHED_FILE))
+        self.mark_unfinished(manifest.iteration)
         return self.at(manifest.iteration).commit(manifest)
 
     def check_files(self, manifest: Manifest, comes_true: Callable[[Callable[[], bool]], bool] | None = None) -> None:
@@ -77,6 +77,9 @@ class Checkpoints:
     def mark_finished(self, iteration: int, observation: Mapping[str, float]) -> None:
         """Says that the model file was written from this checkpoint, and what the final evaluation found."""
         self.at(iteration).write(_FINISHED_FILE, [json.dumps(split(observation)[0]).encode()])
+
+    def mark_unfinished(self, iteration: int) -> None:
+        self.storage.remove(self._path(iteration, _FINISHED_FILE))
 
     def ending(self, iteration: int) -> dict[str, float] | None:
         """The last observation, if the run ended here. Without the mark, only the ending is done again."""

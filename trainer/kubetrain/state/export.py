@@ -1,39 +1,38 @@
 """The folder that `Task.export` fills. On a disk it is the real one, as an export may use what lies beside it.
 
-While an export is unfinished, a mark lists what the folder held before. So whoever finds the mark can remove what that
-export has added, and nothing else.
+From the start of an export until its checkpoint is marked as finished, a note lists what the folder held before. So
+whoever finds the note can remove what an unfinished export has added, and nothing else.
 """
 
 import contextlib
 import json
 from pathlib import Path
 
+from kubetrain.state.checkpoints import Checkpoints
 from kubetrain.state.storage import Storage
 
 EXPORT_FOLDER = "export"
-_MARK_FILE = ".exporting.json"
+_NOTE_FILE = ".exporting.json"
 
 
-def begin_export(storage: Storage) -> Path:
-    undo_export(storage)
-    storage.write(_MARK_FILE, [json.dumps(storage.names_in(EXPORT_FOLDER)).encode()])
+def begin_export(storage: Storage, iteration: int) -> Path:
+    note = {"iteration": iteration, "earlier": storage.names_in(EXPORT_FOLDER)}
+    storage.write(_NOTE_FILE, [json.dumps(note).encode()])
     (folder := storage.local_copy(EXPORT_FOLDER, fetch=False)).mkdir(exist_ok=True)
     return folder
 
 
-def finish_export(storage: Storage) -> None:
-    storage.publish(EXPORT_FOLDER)
-    storage.remove(_MARK_FILE)
+def keep_export(storage: Storage) -> None:
+    storage.remove(_NOTE_FILE)
 
 
-def undo_export(storage: Storage) -> None:
-    """If there is an unfinished one."""
-    if (mark := storage.read_if_there(_MARK_FILE)) is None:
+def remove_unfinished_export(storage: Storage) -> None:
+    if (data := storage.read_if_there(_NOTE_FILE)) is None:
         return
-    earlier = json.loads(mark)
-    for name in set(storage.names_in(EXPORT_FOLDER)).difference(earlier):
-        storage.remove(f"{EXPORT_FOLDER}/{name}")
-    if not earlier:
-        with contextlib.suppress(OSError):  # It may be a mount, or a link to another volume.
+    note = json.loads(data)
+    if Checkpoints(storage).ending(note["iteration"]) is None:
+        for name in set(storage.names_in(EXPORT_FOLDER)).difference(note["earlier"]):
+            storage.remove(f"{EXPORT_FOLDER}/{name}")
+        with contextlib.suppress(OSError):  # Only if it is empty, and no mount or link.
             storage.local_copy(EXPORT_FOLDER, fetch=False).rmdir()
-    storage.remove(_MARK_FILE)
+    storage.remove(_NOTE_FILE)

@@ -11,11 +11,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from kubetrain.api.enums import TrainerState
 from kubetrain.api.errors import MisconfigurationException
 from kubetrain.data.seeds import derive, seed_device
 from kubetrain.distributed.vote import Verdict
 from kubetrain.plugins.plugin import is_ours
 from kubetrain.session.session import Session
+from kubetrain.session.waiting import CutShort
 from kubetrain.training.extension import Extension
 from kubetrain.training.triggers import Trigger, TriggerLike, firing_of, is_built_in, make_trigger
 
@@ -163,13 +165,18 @@ class ExtensionList:
     def conclude(self, trainer: "Trainer", error: BaseException | None) -> BaseException | None:
         """Run every `on_error` if there is an error, then every `finalize`. Returns the first error."""
         calls = [(hook, (trainer, error, error.__traceback__)) for hook in self._hooks("on_error")] if error else []
+        is_cut_short = False
         for hook, arguments in (*calls, *((hook, (trainer,)) for hook in self._hooks("finalize"))):
             try:
                 hook(*arguments)
+            except CutShort:
+                is_cut_short = True
             except BaseException as another:
                 if error:
                     log.error("An extension failed too, while the run was ending.", exc_info=another)
                 error = error or another
+        if is_cut_short:  # The next process finalizes again.
+            trainer.state, trainer.progress.finished = TrainerState.INTERRUPTED, False
         return error
 
     def state_dict(self) -> dict[str, Any]:

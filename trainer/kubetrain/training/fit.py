@@ -1,7 +1,6 @@
 """A run from start to end, as a client of its session: the set-up before the loop, and the results after it."""
 
 import contextlib
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from kubetrain.api.enums import TrainerState
@@ -11,8 +10,9 @@ from kubetrain.api.spec.training import CheckpointPolicy
 from kubetrain.data.seeds import derive, seed_device
 from kubetrain.plugins.plugin import hooks_named
 from kubetrain.session.output import Output
-from kubetrain.session.session import CutShort, Session
-from kubetrain.state.model_file import MODEL_FILE, write_model
+from kubetrain.session.results import Results
+from kubetrain.session.session import Session
+from kubetrain.session.waiting import CutShort
 from kubetrain.strategies.whole_weights import check_can_be_gathered
 from kubetrain.training.capture import state_of
 from kubetrain.training.heap import heap_kept
@@ -42,6 +42,8 @@ class Fit:
                 self._extensions.initialize(trainer)
                 if not self._progress.finished:
                     self._train()
+            except CutShort:  # Before training, so there is nothing new to save.
+                trainer.state, self._progress.finished = TrainerState.INTERRUPTED, False
             except BaseException as raised:
                 error, trainer.state = raised, TrainerState.INTERRUPTED
                 session.fail(error)
@@ -120,12 +122,10 @@ class Fit:
         self._progress.finished = True
 
     def _write_results(self, output: Output) -> None:
-        task = self._parts.task
+        task, results = self._parts.task, Results(output, self._world, self._progress.position.iteration)
         self._session.is_whole = False  # The last checkpoint has it all, and the export may change the weights.
         with self._parts.strategy.unsharded(only_first=True):
-            if self._world.rank == 0:
-                output.write_surely(MODEL_FILE, partial(write_model, output.storage, task.state_dict()))
-                if defined(task, "export"):
-                    output.export(task.export)
-                ending = self._progress.position.iteration, self._progress.observation
-                output.write_surely("the mark of the end", lambda: output.checkpoints.mark_finished(*ending))
+            results.write_model(task.state_dict)
+            if defined(task, "export"):
+                results.export(task.export)
+            results.mark_finished(self._progress.observation)

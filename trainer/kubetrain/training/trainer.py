@@ -168,8 +168,9 @@ class Trainer:
         if (output := self._running("write_weights").output) is None:
             raise MisconfigurationException("write_weights() writes to the output, and there is none. Set output.")
         with pulse.slow(), self._parts.optimizer_modes.evaluating(), self.strategy.unsharded(only_first=True):
-            if self.rank == 0:
-                output.write_surely(name, lambda: write_model(output.storage, self.task.state_dict(), name))
+            write = functools.partial(write_model, output.storage, {} if self.rank else self.task.state_dict(), name)
+            # After a fault, other ranks may be gone.
+            output.write_surely(name, write, None if self.state == TrainerState.INTERRUPTED else self.strategy.world)
 
     def watch_gradient_norms(self) -> Mapping[str, torch.Tensor]:
         """From now on, the result holds each iteration's norms before clipping, by the objective's name."""

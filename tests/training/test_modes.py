@@ -6,7 +6,7 @@ from torch import nn
 
 import kubetrain as kt
 from kubetrain.conformance.ranks import on_ranks
-from tests.support.tasks import Line, Noisy, assert_same, fit, log_of, points, weights_of, with_methods
+from tests.support.tasks import Line, Noisy, assert_same, fit, log_of, points, sigterm_at, weights_of, with_methods
 
 
 def pretrained():
@@ -31,12 +31,51 @@ def test_a_partly_trained_pretrained_model_has_all_its_dropout_on_and_keeps_its_
     assert modes_of(task.adapted, nn.Dropout) == [True] * 4
 
 
-def test_a_wholly_frozen_model_stays_as_it_is_through_training_and_evaluation():
+def test_a_wholly_frozen_model_keeps_its_mode_through_training_and_evaluation_and_gives_it_to_a_new_head():
     task = Line(evaluates=True)
     task.teachers = nn.ModuleList([pretrained(), pretrained(), pretrained().train()])
-    task.teachers[1][0][2].train()
+    task.teachers[1].append(nn.Sequential(nn.BatchNorm1d(1), nn.Dropout())).requires_grad_(False)
     fit(task)
-    assert modes_of(task.teachers, nn.Dropout) == [False, False, True, False, True, True]
+    assert modes_of(task.teachers, nn.Dropout) == modes_of(task.teachers, nn.BatchNorm1d) == [False] * 5 + [True] * 2
+
+
+class OnBackbone(Line):
+    def __init__(self, frozen: bool):
+        super().__init__()
+        backbone = nn.Sequential(nn.Linear(4, 4), nn.Dropout(), nn.Linear(4, 4))
+        self.net = nn.Sequential(backbone.eval().requires_grad_(not frozen), self.net)
+
+
+class Unfreeze(kt.Extension):
+    def __call__(self, trainer):
+        if trainer.iteration == 2:
+            trainer.task.net[0][2].requires_grad_()
+
+
+class FreezeThenUnfreeze(Unfreeze):
+    def initialize(self, trainer):
+        if trainer.iteration == 0:
+            trainer.task.net[0].requires_grad_(False)
+
+
+@pytest.mark.parametrize(
+    ("frozen", "extension", "has_dropout"),
+    [
+        (True, Unfreeze(), False),
+        (False, FreezeThenUnfreeze(), False),
+        (False, lambda trainer: trainer.task.net[0].requires_grad_(False), True),
+    ],
+)
+def test_a_resume_sets_the_modes_of_the_first_start_whatever_is_frozen_by_then(
+    frozen, extension, has_dropout, tmp_path
+):
+    def train(*others, **settings):
+        return fit(OnBackbone, params={"frozen": frozen}, extensions=[extension, *others], **settings)
+
+    assert [train(sigterm_at(iteration), output=tmp_path).iteration for iteration in (3, 4)] == [3, 4]
+    resumed = train(output=tmp_path)
+    assert modes_of(resumed.task, nn.Dropout) == [has_dropout]
+    assert_same(weights_of(resumed), weights_of(train()))
 
 
 def test_a_frozen_model_stays_in_evaluation_mode_though_the_whole_task_was_in_it():

@@ -32,7 +32,7 @@ from kubetrain.state.splitting import split
 from kubetrain.state.staging import StagingBuffer
 from kubetrain.state.status_file import utc_now
 
-_OF_THE_MODEL = ("weights", "requires_grad", "optimizers")
+_OF_THE_MODEL = ("weights", "requires_grad", "requires_grad_at_start", "optimizers")
 """The parts of a state in which ranks may have different names. Of the rest, rank 0's is saved."""
 _LEAST_BALANCED_BYTES = 4096
 _SLOW_SECONDS = 30.0

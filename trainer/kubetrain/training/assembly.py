@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from kubetrain.api.errors import FieldError, MisconfigurationException
@@ -40,6 +40,8 @@ class Assembly:
         self.schedules = Schedules()
         self.optimizer_modes = OptimizerModes(task)
         self.first_trainable_flags: dict[str, bool] = {}
+        self.flags_changed_at_start: dict[str, bool] | None = None
+        """What the extensions' `initialize` made of those flags at the run's first start. None until that is known."""
         self.first_hyperparameters: list[list[dict[str, Any]]] = []
         self.first_groups: list[Groups] = []
         self.has_weights = False
@@ -156,6 +158,16 @@ class Assembly:
 
     def trainable_flags(self) -> dict[str, bool]:
         return {name: parameter.requires_grad for name, parameter in self.task.named_parameters()}
+
+    def frozen_at_start(self, *, may_be_initialized: bool) -> set[Tensor]:
+        """At the run's first start, whatever a restore has changed. Call it after the extensions' `initialize`."""
+        first = self.first_trainable_flags
+        if self.flags_changed_at_start is None:
+            # Also after a checkpoint of an older release, which does not tell an `initialize` from a later change.
+            flags = self.trainable_flags() if may_be_initialized else first
+            self.flags_changed_at_start = {name: flag for name, flag in flags.items() if first.get(name) != flag}
+        flags = first | self.flags_changed_at_start
+        return {each for name, each in self.task.named_parameters() if not flags.get(name, each.requires_grad)}
 
     @property
     def evaluated_losses(self) -> dict[str, Loss]:

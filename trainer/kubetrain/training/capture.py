@@ -18,6 +18,7 @@ def state_of(parts: Assembly, extensions: ExtensionList) -> dict[str, Any]:
         "weights": Weights(weights),
         "versions": versions_in(weights),
         "requires_grad": {name: flag for name, flag in flags.items() if parts.first_trainable_flags.get(name) != flag},
+        "requires_grad_at_start": parts.flags_changed_at_start,
         "optimizers": [state_by_name(parts.task, parts.strategy, *each) for each in optimizers],
         "schedulers": [scheduler.state_dict() for scheduler in parts.schedules.schedulers],
         "loss_scale": loss_scale and vars(loss_scale),

@@ -85,7 +85,8 @@ class Fit:
 
     def _train(self) -> None:
         session, progress = self._session, self._progress
-        start_training(self._parts.model)
+        frozen = self._parts.frozen_at_start(may_be_initialized=self._extensions.may_change_the_model_at_the_start)
+        start_training(self._parts.model, frozen)
         for hook in hooks_named("pre_training", self._parts.plugins):
             hook()
         # A strategy that gives the state in a way of its own may have none to give before its first step.

@@ -53,6 +53,7 @@ class Loader:
         load_weights(parts.task, parts.strategy, weights, versions, ("output",), source)
         for name, parameter in parts.task.named_parameters():
             parameter.requires_grad_(state["requires_grad"].get(name, parts.first_trainable_flags.get(name, True)))
+        parts.flags_changed_at_start = state.get("requires_grad_at_start")
         for optimizer, saved in zip(parts.optimizers, state["optimizers"], strict=True):
             if saved is not None:
                 load_by_name(parts.task, parts.strategy, optimizer, saved, self._of_others)

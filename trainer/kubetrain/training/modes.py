@@ -1,7 +1,7 @@
 """Training mode and evaluation mode, of modules and of optimizers."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -14,28 +14,34 @@ from kubetrain.strategies.gradients import local_part
 from kubetrain.strategies.strategy import has_modes, parameters_of
 
 
-def start_training(model: nn.Module) -> None:
-    """Pretrained models arrive in evaluation mode, so that alone does not show intent. With frozen weights, it does."""
-    kept = _meant_to_stay(model, is_in_pretrained=False)
-    with _modes_kept([each for module in kept for each in module.modules()]):
-        model.train()
+def start_training(model: nn.Module, frozen: set[Tensor]) -> None:
+    """Pretrained models arrive in evaluation mode, so that alone does not show intent. With frozen weights, it does.
+
+    `frozen` has the parameters that were frozen at the run's first start, so that a resume sets the same modes.
+    """
+
+    def is_frozen(module: nn.Module) -> bool:
+        return {parameter in frozen for parameter in module.parameters()} == {True}
+
+    kept = list(_meant_to_stay(model, is_frozen, is_in_pretrained=False))
+    model.train()
+    for module in kept:
+        module.eval()
 
 
-def _meant_to_stay(parent: nn.Module, *, is_in_pretrained: bool) -> Iterator[nn.Module]:
+def _meant_to_stay(
+    parent: nn.Module, is_frozen: Callable[[nn.Module], bool], *, is_in_pretrained: bool
+) -> Iterator[nn.Module]:
     """The frozen parts of a partly trained model get their dropout too, but keep their running statistics."""
     for child in parent.children():
         if child.training:
-            yield from _meant_to_stay(child, is_in_pretrained=is_in_pretrained)
-        elif is_in_pretrained and _is_frozen(child):
+            yield from _meant_to_stay(child, is_frozen, is_in_pretrained=is_in_pretrained)
+        elif is_in_pretrained and is_frozen(child):
             yield from filter(_keeps_statistics, child.modules())
-        elif _is_frozen(child) or (parent.training and _keeps_statistics(child)):
+        elif is_frozen(child) or (parent.training and _keeps_statistics(child)):
             yield child
         else:
-            yield from _meant_to_stay(child, is_in_pretrained=True)
-
-
-def _is_frozen(module: nn.Module) -> bool:
-    return {parameter.requires_grad for parameter in module.parameters()} == {False}
+            yield from _meant_to_stay(child, is_frozen, is_in_pretrained=True)
 
 
 def _keeps_statistics(module: nn.Module) -> bool:

@@ -13,7 +13,7 @@ from kubetrain.api.errors import MisconfigurationException
 from kubetrain.data.bad_samples import blamed
 from kubetrain.data.loader_workers import LoaderWorkers
 from kubetrain.data.order import Draw, IndexOrder, Position, UserOrder
-from kubetrain.data.outlines import digest_of, outline_of
+from kubetrain.data.outlines import digest_of, outline_of, side_texts
 from kubetrain.data.seeds import derive, seed_host
 from kubetrain.data.streams import StreamOrder
 from kubetrain.data.transfer import is_plain_tensor, transfer
@@ -69,10 +69,13 @@ class Batch:
     micro_batches: dict[int, Any]
     """This rank's, by number."""
     filler: Any = None
+    skips_side_texts: bool = False
 
     @property
     def digest(self) -> int:
-        return digest_of(self.draw.outline) if self.draw.outline else 0
+        if not (outline := self.draw.outline):
+            return 0
+        return digest_of(outline, side_texts(outline) if self.skips_side_texts else ())
 
 
 class Batches:
@@ -95,6 +98,8 @@ class Batches:
         self._workers: LoaderWorkers | None = None
         self.order = _order_of(name, dataset, seed, shuffle, user_order)
         self.fetch = Fetch(name, dataset, collate, layout, seed)
+        self.side_texts_differ = False
+        """Once the ranks have found that, their votes leave such text out, and so need no comparison after them."""
         self._is_compared = layout.ranks > 1 and (user_order is not None or isinstance(self.order, StreamOrder))
 
     def starting_at(self, position: Position, is_end: Callable[[Position], bool]) -> Iterator[Batch]:
@@ -105,10 +110,10 @@ class Batches:
         if self.worker_count:
             self._workers = self._workers or LoaderWorkers(self.fetch, self.worker_count, pin_memory=self._pin_memory)
             for draw, loaded in self._workers.load(draws):
-                yield Batch(draw, loaded[POSITION], loaded["micro_batches"])
+                yield Batch(draw, loaded[POSITION], loaded["micro_batches"], skips_side_texts=self.side_texts_differ)
         else:
             for draw in draws:
-                yield Batch(draw, draw.end, self.fetch.micro_batches(draw))
+                yield Batch(draw, draw.end, self.fetch.micro_batches(draw), skips_side_texts=self.side_texts_differ)
 
     def filler(self, batch: Batch, number: int) -> Any:
         """Another rank's micro-batch. It is fetched once, since `collate` may take a stream's samples apart."""

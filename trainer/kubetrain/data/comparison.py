@@ -5,12 +5,13 @@ each batch.
 """
 
 import contextlib
+import logging
 import random
 from collections import deque
 from collections.abc import Iterator, Sequence
 from functools import partial
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy
 import torch
@@ -19,7 +20,7 @@ from torch.utils.data import DataLoader
 from kubetrain.api.errors import MisconfigurationException
 from kubetrain.data.batches import Batch, Batches, can_gather
 from kubetrain.data.order import IndexOrder
-from kubetrain.data.outlines import Outline, outline_of, unlike
+from kubetrain.data.outlines import Outline, outline_of, side_texts, unlike
 from kubetrain.data.seeds import derive, generators_kept, seed_host
 from kubetrain.data.transfer import transfer
 from kubetrain.distributed.world import World
@@ -28,47 +29,94 @@ _SAMPLES = 8
 _REREADS = 16
 _MOST_SEARCHED = 1000
 
+log = logging.getLogger("kubetrain")
+
+
+class _Difference(NamedTuple):
+    """The paths at which a rank's outline is unlike rank 0's. Only those in `data` show that it has other samples."""
+
+    data: list[str]
+    side_texts: list[str]
+
+    @classmethod
+    def at(cls, paths: Sequence[str], outline: Outline) -> "_Difference":
+        texts = side_texts(outline)
+        return cls([path for path in paths if path not in texts], [path for path in paths if path in texts])
+
+    @property
+    def size(self) -> tuple[int, int]:
+        return len(self.data), len(self.side_texts)
+
 
 def compare_batch(world: World, batches: Batches, batch: Batch) -> None:
-    """After a vote that has found different digests. It returns if they differ only by rounding."""
+    """After a vote that has found different digests. It returns if they differ only by rounding, or in side texts."""
     own = batch.draw.outline or {}
-    for rank, paths in enumerate(world.gather(unlike(own, world.broadcast(own, 0)))):
-        if not paths:
-            continue
-        where = f"on rank {rank} than on rank 0, in batch {batch.end.iteration}"
-        if isinstance(batches.order, IndexOrder):
-            raise MisconfigurationException(f"order_samples() gives another order {where}. Draw from its generator.")
+    rank, found = _largest(world, _Difference.at(unlike(own, world.broadcast(own, 0)), own))
+    where = f"on rank {rank} than on rank 0, in batch {batch.end.iteration}"
+    if found.data and isinstance(batches.order, IndexOrder):
+        raise MisconfigurationException(f"order_samples() gives another order {where}. Draw from its generator.")
+    if found.data:
         raise MisconfigurationException(
-            f"The stream of {batches.name} is another {where}: {paths[0]} differs. Yield all the samples on every "
+            f"The stream of {batches.name} is another {where}: {found.data[0]} differs. Yield all the samples on every "
             "rank, in one order: the trainer shards them. Draw from the global generators of torch, random or NumPy, "
             "which it seeds, or in collate()."
         )
+    if found.side_texts:
+        _warn_of_text(world, batches, f"{where}: {found.side_texts[0]}")
 
 
 def compare_datasets(world: World, batches: Batches) -> None:
-    """A part that also differs between two reads on one rank is an augmentation with a generator of its own."""
+    """The sample that differs most is read again, since an augmentation may draw from a generator of its own."""
     if world.size == 1 or not isinstance(batches.order, IndexOrder):
         return
     last = len(batches.dataset) - 1
     indices = sorted({last * step // (_SAMPLES - 1) for step in range(_SAMPLES)})
-    own = _outlines(batches, indices, world.device)
-    by_sample = zip(indices, own, world.broadcast(own, 0), strict=True)
-    worst = max(((unlike(mine, first), index) for index, mine, first in by_sample), key=lambda each: len(each[0]))
-    rank, (paths, index) = max(enumerate(world.gather(worst)), key=lambda each: len(each[1][0]))
-    if not paths:
+    own = dict(zip(indices, _outlines(batches, indices, world.device), strict=True))
+    of_first = world.broadcast(own, 0)
+    sizes = [(_Difference.at(unlike(mine, of_first[index]), mine).size, -index) for index, mine in own.items()]
+    size, negated = max(world.gather(max(sizes)))
+    if not any(size):
         return
-    first, *again = _outlines(batches, [index] * _REREADS, world.device)
-    noisy = set[str]().union(*world.gather({path for each in again for path in unlike(first, each)}))
-    if paths := [path for path in paths if path not in noisy]:
+    index = -negated
+    reads = [own[index], *_outlines(batches, [index] * _REREADS, world.device)]
+    rank, found = _largest(world, _Difference.at(_always_unlike(world, reads), own[index]))
+    where = f"on rank {rank} than on rank 0: at index {index}"
+    if found.data:
         raise MisconfigurationException(
-            f"{batches.name} is another dataset on rank {rank} than on rank 0: at index {index}, {paths[0]} differs. "
+            f"{batches.name} is another dataset {where}, {found.data[0]} differs. "
             "Return the same samples in the same order on all ranks: the trainer shards them. Sort any list of files, "
             "and split or shuffle with the global generators of torch, random or NumPy, which it seeds."
         )
+    if found.side_texts:
+        _warn_of_text(world, batches, f"{where}, {found.side_texts[0]}")
+
+
+def _always_unlike(world: World, reads: list[Outline]) -> list[str]:
+    """The paths that differ from rank 0's in every read of one sample, and on no rank from one read to another."""
+    first, *again = (unlike(*pair) for pair in zip(reads, world.broadcast(reads, 0), strict=True))
+    noisy = set[str]().union(*world.gather({path for each in reads for path in unlike(reads[0], each)}))
+    return [path for path in first if path not in noisy and all(path in each for each in again)]
+
+
+def _largest(world: World, own: _Difference) -> tuple[int, _Difference]:
+    """Of all ranks' differences, with its rank."""
+    return max(enumerate(world.gather(own)), key=lambda each: each[1].size)
+
+
+def _warn_of_text(world: World, batches: Batches, where: str) -> None:
+    if world.rank == 0 and not batches.side_texts_differ:
+        log.warning(
+            f"{batches.name} has other text {where}. Its tensors and arrays show no difference, so the run goes on. "
+            "If that text is trained on, samples are being lost: give all ranks the same samples in the same order."
+        )
+    batches.side_texts_differ = True
 
 
 def _outlines(batches: Batches, indices: Sequence[int], device: torch.device) -> list[Outline]:
-    """Where a loader worker would read the samples, one does: the dataset may open a file that no fork can share."""
+    """Where a loader worker would read the samples, one does: the dataset may open a file that no fork can share.
+
+    Otherwise no fork is safe. It would move the position of the dataset's open files under the training process.
+    """
     read = partial(_read, batches.dataset, batches.seed)
     with generators_kept(device):
         if batches.worker_count and not can_gather(batches.dataset):

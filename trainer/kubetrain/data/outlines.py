@@ -4,9 +4,10 @@ import array
 import dataclasses
 import math
 import os
+import re
 import zlib
-from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any, Literal, NamedTuple
 
 import numpy
 from torch import Tensor
@@ -16,6 +17,8 @@ from kubetrain.data.transfer import is_plain_tensor
 _MOST_ELEMENTS = 64
 _MOST_ITEMS = 16
 _MOST_LEVELS = 4
+_LONGEST_FILE_PATH = 4096
+_FILE_PATH = re.compile(r"/.*|[^\s<>]+")
 
 
 class Leaf(NamedTuple):
@@ -25,6 +28,7 @@ class Leaf(NamedTuple):
     floats: tuple[float, ...] = ()
     tolerance: float = 1e-4
     """Of the largest of the floats. Another processor may round the same sample otherwise."""
+    kind: Literal["text", "array", "other"] = "other"
 
     def is_like(self, other: "Leaf") -> bool:
         if (self.exact, len(self.floats)) != (other.exact, len(other.floats)):
@@ -42,17 +46,24 @@ def outline_of(parts: Mapping[str, Any]) -> Outline:
     return {path: leaf for name, part in parts.items() for path, leaf in _leaves(name, part, _MOST_LEVELS)}
 
 
-def digest_of(outline: Outline) -> int:
+def digest_of(outline: Outline, without: Collection[str] = ()) -> int:
     """Outlines with different digests can still be alike, within their tolerance."""
     return sum(
         zlib.crc32(array.array("d", leaf.floats), zlib.crc32(repr((path, leaf.exact)).encode()))
         for path, leaf in outline.items()
+        if path not in without
     )
 
 
 def unlike(one: Outline, other: Outline) -> list[str]:
     """The paths that both have, and at which they differ."""
     return [path for path, leaf in one.items() if not leaf.is_like(other.get(path, leaf))]
+
+
+def side_texts(outline: Outline) -> set[str]:
+    """The paths of text in a sample that also has a tensor or an array. Such text may only say where it came from."""
+    with_arrays = {path.partition("[")[0] for path, leaf in outline.items() if leaf.kind == "array"}
+    return {path for path, leaf in outline.items() if leaf.kind == "text" and path.partition("[")[0] in with_arrays}
 
 
 def _leaves(path: str, value: Any, levels: int) -> Iterator[tuple[str, Leaf]]:
@@ -75,7 +86,7 @@ def _leaf(value: Any) -> Leaf:
     if isinstance(value, float):
         return Leaf("float", (float(value),))
     if isinstance(value, str | os.PathLike):
-        value = str(value).encode(errors="replace")
+        return _leaf(_without_folder(value).encode(errors="replace"))._replace(kind="text")
     if isinstance(value, bytes):
         return Leaf(zlib.crc32(value[:: _step(len(value), 2**14)]))
     if isinstance(value, Tensor) and is_plain_tensor(value) and value.is_cpu and not value.is_quantized:
@@ -84,10 +95,20 @@ def _leaf(value: Any) -> Leaf:
         elements = numpy.asarray(value).flat[:: _step(value.size, _MOST_ELEMENTS)].tolist()
     else:
         return Leaf(value if isinstance(value, int) else type(value).__name__)
-    kind = f"{value.dtype} {tuple(value.shape)}"
-    if "float" not in kind:
-        return Leaf((kind, elements))
-    return Leaf(kind, tuple(elements), 2e-2 if "float16" in kind else 1e-4)
+    if elements and isinstance(elements[0], str):  # The type's width would count the folders too.
+        return Leaf((value.shape, [_without_folder(each) for each in elements]), kind="text")
+    form = f"{value.dtype} {tuple(value.shape)}"
+    leaf = (
+        Leaf(form, tuple(elements), 2e-2 if "float16" in form else 1e-4) if "float" in form else Leaf((form, elements))
+    )
+    return leaf if isinstance(value, numpy.generic) else leaf._replace(kind="array")
+
+
+def _without_folder(value: str | os.PathLike[Any]) -> str:
+    """Each process may have its own copy of a file. Prose or markup that holds a slash stays whole."""
+    text = os.fsdecode(value)
+    is_file_path = not isinstance(value, str) or (len(text) <= _LONGEST_FILE_PATH and _FILE_PATH.fullmatch(text))
+    return text.rstrip("/").rpartition("/")[2] if is_file_path else text
 
 
 def _step(size: int, most: int) -> int:

@@ -96,6 +96,29 @@ class InAPlainList(Line):
         self.heads = [nn.Linear(1, 3)]
         return torch.optim.SGD([*self.parameters(), *self.heads[0].parameters()])
 
+    def compute_loss(self, batch):
+        """Only one rank reaches the head."""
+        loss = super().compute_loss(batch)
+        return self.heads[0](loss[None]).sum() if torch.distributed.get_rank() else loss
+
+
+class WithMasters(torch.optim.SGD):
+    def __init__(self, parameters, lr):
+        self.pairs = [(each, nn.Parameter(each.detach().clone())) for each in parameters]
+        super().__init__([master for _, master in self.pairs], lr)
+
+    def step(self):
+        for parameter, master in self.pairs:
+            master.grad = parameter.grad
+        super().step()
+        for parameter, master in self.pairs:
+            parameter.data.copy_(master.data)
+
+
+def after_trace(*, trains=False):
+    traced = torch.jit.trace(nn.Sequential(nn.Linear(4, 4)).requires_grad_(trains), torch.ones(1, 4))
+    return nn.Sequential(traced, nn.Linear(4, 1))
+
 
 def assert_refused(task, message, iteration=0, **settings):
     done = []
@@ -164,6 +187,8 @@ ON_TWO_RANKS = {
         (with_table(torch.optim.SGD), "sparse gradients of net"),
         (with_extra(torch.ones(0)), "empty parameter net.0.extra"),
         (task_of(lambda: torch.jit.script(layers())), "net, which is TorchScript"),
+        (task_of(lambda: after_trace(trains=True)), "net.0, which is TorchScript"),
+        (task_of(lambda: torch.jit.script(layers().requires_grad_(False))), "net, which is TorchScript"),
         (task_of(layers, OnPlainTensors), "OnPlainTensors cannot work on sharded parameters"),
         (task_of(layers, compute_loss=penalized), r"without calling the block. Set the strategy's option `blocks`"),
     ],
@@ -173,14 +198,17 @@ ON_TWO_RANKS = {
         (task_of(lambda: layers().requires_grad_(False)), "nothing to train"),
         (with_table(torch.optim.SGD), "sparse gradients of net"),
         (task_of(layers, compute_loss=penalized), "without calling its module"),
+        (task_of(after_trace), "net.0, which is TorchScript"),
     ],
 }
+ALSO_TRAINABLE = {"ddp": [task_of(layers, WithMasters)], "fsdp": [task_of(after_trace)]}
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("strategy", ON_TWO_RANKS)
-def test_two_ranks_refuse_by_name_and_train_channels_last_and_a_frozen_base_of_another_type(strategy):
+def test_two_ranks_refuse_by_name_and_train_what_only_looks_like_a_refused_set_up(strategy):
     trainable = [task_of(images), task_of(lambda: nn.Sequential(Mixed(torch.bfloat16, trains=False)))]
+    trainable += ALSO_TRAINABLE.get(strategy, [])
 
     def train():
         for task, message in ON_TWO_RANKS[strategy]:

@@ -26,6 +26,8 @@ def find_blocks(model: nn.Module, class_names: Sequence[str] | None) -> list[nn.
 
     def below(parent: nn.Module) -> Iterator[nn.Module]:
         for child in parent.children():
+            if isinstance(child, torch.jit.ScriptModule):  # FSDP2 cannot make a unit of it, or of its parts.
+                continue
             is_item = isinstance(parent, nn.ModuleList | nn.Sequential) and type(child).forward is not nn.Module.forward
             if is_item if class_names is None else type(child).__name__ in class_names:
                 yield child

@@ -50,6 +50,7 @@ class DeepSpeedStrategy(Strategy):
     def connect(self, model: nn.Module, *args: Any, **kwargs: Any) -> None:
         if self.stage == 3:
             shardable.refuse_what_cannot_be_cut(model, self, cuts_rows=False)
+            shardable.refuse_torchscript(model, self, takes_frozen_traces=False)
         shardable.make_contiguous(model)
         super().connect(model)
 

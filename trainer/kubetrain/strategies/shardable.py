@@ -29,8 +29,15 @@ def refuse_what_cannot_be_cut(model: nn.Module, strategy: Strategy, *, cuts_rows
                 raise strategy.refusal(f"cannot shard {name}, as a {kind} cannot be cut so. Write ddp.") from error
         if parameter.requires_grad and parameter.numel() == 0:
             raise strategy.refusal(f"cannot shard the empty parameter {name}. Freeze it, or make it a buffer.")
+
+
+def refuse_torchscript(model: nn.Module, strategy: Strategy, *, takes_frozen_traces: bool) -> None:
+    """A module from `script` or `load` takes no hooks, which even frozen shards need. One from `trace` does."""
     for name, module in model.named_modules():
-        if isinstance(module, torch.jit.ScriptModule) and list(module.parameters()):
+        if not isinstance(module, torch.jit.ScriptModule) or not (parameters := list(module.parameters())):
+            continue
+        is_trace = not isinstance(module, torch.jit.RecursiveScriptModule)
+        if not (takes_frozen_traces and is_trace) or any(each.requires_grad for each in parameters):
             raise strategy.refusal(f"cannot shard {name}, which is TorchScript. Use the plain module, or write ddp.")
 
 

@@ -65,6 +65,7 @@ class FullyShardedStrategy(Strategy):
 
     def connect(self, model: nn.Module, *args: Any, **kwargs: Any) -> None:
         shardable.refuse_what_cannot_be_cut(model, self, cuts_rows=True)
+        shardable.refuse_torchscript(model, self, takes_frozen_traces=True)
         blocks = self._blocks = find_blocks(model, self.blocks)
         if self.activation_checkpointing and not blocks:
             raise self.refusal("found no block for activationCheckpointing. Name their classes in the option `blocks`.")

@@ -20,7 +20,13 @@ from kubetrain.strategies.strategy import Strategy
 from kubetrain.training.initial_weights import WeightReads, load_model_file
 from kubetrain.training.modes import OptimizerModes
 from kubetrain.training.parameter_order import Groups, names_in, settle_order
-from kubetrain.training.refusals import check_modules, check_optimizer, check_trained_weights
+from kubetrain.training.refusals import (
+    Strays,
+    check_modules,
+    check_optimizer,
+    check_trained_weights,
+    strays_by_objective,
+)
 from kubetrain.training.schedules import Schedules, settings_of
 from kubetrain.training.settings import Settings
 from kubetrain.training.task import Loss, Objective, Task, check_objectives, check_task, defined
@@ -37,6 +43,7 @@ class Assembly:
         self.plugins = [strategy, strategy.precision, *plugins]
         self.length = Length(settings.epochs, settings.iterations)
         self.objectives: list[Objective] = []
+        self.strays: dict[int, Strays] = {}
         self.schedules = Schedules()
         self.optimizer_modes = OptimizerModes(task)
         self.first_trainable_flags: dict[str, bool] = {}
@@ -125,6 +132,7 @@ class Assembly:
         self.can_start_empty = generators == host_generator_states() and not (reads.any or has_own_plugins)
         for optimizer in () if optimizers else self.optimizers:
             check_optimizer(optimizer, self.task, self.strategy)
+        self.strays = strays_by_objective([] if optimizers else self.optimizers, self.task, self.strategy)
         settle_order(self.task, self.optimizers, self.strategy.world, saved_order)
         optimizers = list(optimizers) or self.optimizers
         self.first_hyperparameters = [settings_of(optimizer) for optimizer in optimizers]

@@ -89,9 +89,13 @@ class Loop:
             if not plan or iteration % objective.every:
                 continue
             not_finite, norm, used = self._forward_backward(index, objective, batch, plan, weight)
+            if (strays := self._parts.strays.get(index)) and strays.reached:
+                not_finite = 1.0  # So the vote tells all ranks, and a sound iteration needs no other collective.
             verdict = session.commit(
                 self._passes.means, not_finite=not_finite, used=used, path=strategy.call_digest, samples=batch.digest
             )
+            if strays and verdict.not_finite:
+                strays.refuse_if_reached(strategy)
             if verdict.samples_differ:
                 compare_batch(strategy.world, self._parts.train_batches, batch)
             if strategy.after_vote(verdict) and norm is not None:

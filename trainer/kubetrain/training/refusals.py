@@ -7,12 +7,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from kubetrain.api.errors import MisconfigurationException
 from kubetrain.plugins.plugin import is_ours
+from kubetrain.strategies.averaging import AveragingStrategy
 from kubetrain.strategies.strategy import Strategy, parameters_of
 
 log = logging.getLogger("kubetrain")
@@ -65,14 +66,51 @@ def check_optimizer(optimizer: Optimizer, task: nn.Module, strategy: Strategy) -
         raise MisconfigurationException(f"{kind} {_ONE_LOSS}")
     if needed := required_arguments(type(optimizer).step)[1:]:
         raise MisconfigurationException(f"{kind}.step() needs {', '.join(needed)}, and the trainer gives it nothing.")
+    is_replicated = strategy.replicates_state or isinstance(strategy, AveragingStrategy)
+    is_spread = strategy.world.size > 1 or any(hasattr(each, "device_mesh") for each in task.parameters())
+    for stray in _strays_of(optimizer, task) if is_spread and not is_replicated else ():
+        if stray.requires_grad:
+            raise _refusal_of_stray(kind, tuple(stray.shape), strategy)
+
+
+class Strays:
+    """An optimizer's tensors that are no parameters of the task, and whose gradients no strategy averages.
+
+    Master weights are such, and do no harm. One that the loss reaches would be trained otherwise on each rank.
+    """
+
+    def __init__(self, optimizer: Optimizer, task: nn.Module) -> None:
+        self.tensors, self._kind = _strays_of(optimizer, task), type(optimizer).__name__
+
+    @property
+    def reached(self) -> list[tuple[int, ...]]:
+        """After a backward pass: the shapes of those that it has reached on this rank."""
+        return [tuple(each.shape) for each in self.tensors if each.grad is not None]
+
+    def refuse_if_reached(self, strategy: Strategy) -> None:
+        """All ranks call this, and raise alike."""
+        for shapes in filter(None, strategy.world.gather(self.reached)):
+            raise _refusal_of_stray(self._kind, shapes[0], strategy)
+
+
+def strays_by_objective(optimizers: Sequence[Optimizer], task: nn.Module, strategy: Strategy) -> dict[int, Strays]:
+    """For the objectives that have any on some rank. One rank alone trains them rightly."""
+    found = [Strays(optimizer, task) for optimizer in optimizers]
+    by_rank = strategy.world.gather({index for index, each in enumerate(found) if each.tensors})
+    return {index: found[index] for index in set[int]().union(*by_rank)} if len(by_rank) > 1 else {}
+
+
+def _strays_of(optimizer: Optimizer, task: nn.Module) -> list[Tensor]:
     own = set(task.parameters())
-    is_spread = strategy.world.size > 1 or any(hasattr(each, "device_mesh") for each in own)
-    if is_spread and (strays := [each for each in parameters_of(optimizer) if each.requires_grad and each not in own]):
-        raise MisconfigurationException(
-            f"{kind} holds a tensor of shape {tuple(strays[0].shape)} that is no parameter of the task, so "
-            f"{strategy.name} would not train it. Build the optimizer in make_optimizer(), which runs after sharding, "
-            "and keep modules in attributes or a ModuleList, not in a plain list."
-        )
+    return [each for each in parameters_of(optimizer) if each not in own]
+
+
+def _refusal_of_stray(kind: str, shape: tuple[int, ...], strategy: Strategy) -> MisconfigurationException:
+    return MisconfigurationException(
+        f"{kind} holds a tensor of shape {shape} that is no parameter of the task, so "
+        f"{strategy.name} would not train it. Build the optimizer in make_optimizer(), which runs after sharding, "
+        "and keep modules in attributes or a ModuleList, not in a plain list."
+    )
 
 
 def required_arguments(function: Callable[..., Any]) -> list[str]:

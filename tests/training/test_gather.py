@@ -12,7 +12,7 @@ from torch.utils.data import TensorDataset
 import kubetrain as kt
 from kubetrain.conformance.plain_loop import train_plainly
 from kubetrain.conformance.ranks import on_ranks
-from tests.support.tasks import assert_same, fit, weights_of, with_methods
+from tests.support.tasks import Line, assert_same, fit, warnings_logged, weights_of, with_methods
 
 
 class Pairs(kt.Task):
@@ -54,6 +54,13 @@ class Padding(Pairs):
 class Functional(Pairs):
     def gathered(self, rows):
         return all_gather_tensor_autograd(rows, 0, dist.group.WORLD)
+
+
+class Logging(Line):
+    def compute_loss(self, batch):
+        loss = super().compute_loss(batch)
+        dist.all_gather([torch.zeros(1) for _ in range(dist.get_world_size())], loss.detach().reshape(1))
+        return loss
 
 
 def plainly(samples):
@@ -150,6 +157,14 @@ def test_a_loss_that_gathers_by_itself_is_refused_only_where_it_would_go_wrong()
         for samples, flaw in ((14, "leaves a rank"), (19, "gives the ranks")):
             with pytest.raises(kt.MisconfigurationException, match=f"batch of {samples - 12} from train_data.. {flaw}"):
                 fit(Functional, params={"samples": samples}, batch_size=12)
+        # The last batch leaves a rank idle. With two passes and no lockstep, that rank would miss a gather.
+        for size, settings in ((13, {}), (20, {"micro_batch_size": 2, "strategy": "fsdp"})):
+            settings |= {"params": {"size": size}, "batch_size": 12}
+            with warnings_logged() as said:
+                assert_same(weights_of(fit(Logging, **settings)), weights_of(fit(Line, **settings)))
+            assert ["comes from filler" in each for each in said] == [True] * (dist.get_rank() == 0)
+        with pytest.raises(kt.MisconfigurationException, match=r"batch of 8 from train_data.. leaves a rank"):
+            fit(Logging, batch_size=12, micro_batch_size=2)
         fit(Pairs, params={"own": "yes", "samples": 19}, batch_size=12, iterations=1)  # It ends before the short batch.
         dropped = trained(params={"own": "yes", "samples": 19}, drop_last=True, strategy="fsdp")
         return [but_val_loss(each) for each in (dropped, trained(Padding, {"samples": 19}))]

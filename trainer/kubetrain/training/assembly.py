@@ -58,6 +58,7 @@ class Assembly:
         self.loss_gathers: bool | None = None
         """Whether a loss function has called `gather`. None until one has run."""
         self.loss_gathers_by_itself = False
+        self.has_warned_of_filler = False
         self.is_half_restored = False
         self.is_connected = False
         self._is_prepared = False

@@ -1,6 +1,7 @@
 """Refuses a loss that calls torch.distributed's gathers by itself, where filler or uneven ranks would make it wrong."""
 
 import inspect
+import logging
 import math
 import re
 import threading
@@ -20,6 +21,8 @@ _KNOW_WHAT_THEY_GATHER = (
 )
 _FUNCTIONAL = re.compile("all_?gather_?into", re.IGNORECASE)
 _FILLER, _UNEVEN = "leaves a rank with no samples of its own", "gives the ranks tensors of different shapes"
+
+log = logging.getLogger("kubetrain")
 
 
 class OwnGathers:
@@ -42,7 +45,10 @@ class OwnGathers:
             return
         now, world = self._now, self._now.parts.strategy.world
         # Whole numbers alone, or the bytes of objects, are more likely counts or logging than part of the loss.
-        if tensor.is_floating_point():
+        is_for_logging = tensor.numel() == 1 and not tensor.requires_grad
+        if tensor.is_floating_point() and is_for_logging:
+            self._allow_filler()
+        elif tensor.is_floating_point():
             self._refuse_filler()
         is_on_all = ranks == world.size and (now.in_lockstep or not now.has_idle_ranks)
         if is_on_all and not world.all_have(hash(tuple(tensor.shape))):
@@ -50,15 +56,38 @@ class OwnGathers:
         # A loss that pads would have gathered the ranks' sizes first.
         own = now.batches.layout.cut(now.batch.draw.size).lengths[now.number]
         has_own_length = not self._has_gathered and own > 1 and tensor.shape[:1] == (own,)
-        self._refuse_short_batch(counts_filler=tensor.is_floating_point(), has_own_length=has_own_length)
+        self._refuse_short_batch(
+            counts_filler=tensor.is_floating_point(), has_own_length=has_own_length, is_for_logging=is_for_logging
+        )
         self._has_gathered = True
+
+    def _allow_filler(self) -> None:
+        """For a single number with no gradient, unless a rank would wait in its gather for one that never comes."""
+        now, parts = self._now, self._now.parts
+        if not self._all_call_alike(now.batch.draw.size):
+            self._refuse_filler()
+        elif now.has_idle_ranks and not parts.has_warned_of_filler:
+            parts.has_warned_of_filler = True
+            if parts.strategy.world.rank == 0:
+                log.warning(
+                    f"The loss function gathers a number from the other ranks by itself, and a batch of "
+                    f"{now.batch.draw.size} from {now.batches.name} {_FILLER}. That rank's number comes from filler, "
+                    "so keep it out of the loss. kubetrain.report() averages over the ranks without filler."
+                )
+        parts.loss_gathers_by_itself |= not self._all_call_alike(now.batches.layout.batch_size)
+
+    def _all_call_alike(self, samples: int) -> bool:
+        """Whether all ranks call the loss function equally often for a batch of that size, even if some are idle."""
+        now, layout = self._now, self._now.batches.layout
+        is_one_pass = now.is_training and len(layout.cut(samples).passes) == 1
+        return layout.devices == layout.ranks and (now.in_lockstep or is_one_pass)
 
     def _refuse_filler(self) -> None:
         self._now.parts.loss_gathers_by_itself = True
         if self._now.has_idle_ranks:
             raise _refusal(self._now, self._now.batch.draw.size, _FILLER)
 
-    def _refuse_short_batch(self, *, counts_filler: bool, has_own_length: bool) -> None:
+    def _refuse_short_batch(self, *, counts_filler: bool, has_own_length: bool, is_for_logging: bool = False) -> None:
         """Now, rather than at the end of an epoch."""
         now = self._now
         layout, size, end = now.batches.layout, now.batches.order.epoch_size, now.batch.end
@@ -68,7 +97,8 @@ class OwnGathers:
         is_reached = end.iteration + math.ceil(left / layout.batch_size) <= (now.parts.total_from(end) or 0)
         if is_reached and (short := left % layout.batch_size):
             lengths = layout.cut(short).lengths
-            if counts_filler and len(lengths) % layout.devices:
+            is_harmless = is_for_logging and self._all_call_alike(short)
+            if counts_filler and len(lengths) % layout.devices and not is_harmless:
                 raise _refusal(now, short, _FILLER)
             if has_own_length and len(set(lengths)) > 1:
                 raise _refusal(now, short, _UNEVEN)

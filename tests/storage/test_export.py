@@ -1,5 +1,6 @@
 """`Task.export` is called once in a process, with the real folder."""
 
+import contextlib
 import errno
 import os
 import shutil
@@ -40,6 +41,18 @@ def test_an_export_that_meets_a_full_disk_raises_once_there_is_room_and_is_redon
     assert (len(waits), (output / "export").exists()) == (1, False)
     assert fit(Merging, output=output).task.seen == []
     assert_merged_once(output)
+
+
+def test_an_export_that_hides_the_error_of_a_full_disk_is_not_taken_for_whole(disk):
+    class Silent(Noisy):
+        def export(self, folder):
+            disk.fill()
+            with contextlib.suppress(OSError):
+                (folder / "merged.pt").write_bytes(b"weights")
+
+    with on_warning("Waiting to write", disk.mend), pytest.raises(OSError, match="the export may not be whole"):
+        fit(Silent, output=(output := disk.path / "out"))
+    assert not (output / "export").exists()
 
 
 def test_an_export_that_cannot_be_published_at_first_is_not_called_again(tmp_path, monkeypatch):

@@ -12,7 +12,7 @@ from typing import Any
 
 from kubetrain.distributed.world import World
 from kubetrain.session.output import Output
-from kubetrain.state.export import EXPORT_FOLDER, begin_export, keep_export, remove_unfinished_export
+from kubetrain.state.export import EXPORT_FOLDER, begin_export, keep_export, raise_if_full, remove_unfinished_export
 from kubetrain.state.lock import LockLost
 from kubetrain.state.model_file import MODEL_FILE, write_model
 
@@ -36,6 +36,7 @@ class Results:
             try:
                 if self._is_first:
                     write(folders[0])
+                    raise_if_full(folders[0])
             except Exception:
                 # Or an outage would use up the job's restarts. The other ranks join this wait from the one below.
                 self._write_surely(EXPORT_FOLDER, self._storage.check)

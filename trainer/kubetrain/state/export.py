@@ -5,7 +5,9 @@ whoever finds the note can remove what an unfinished export has added, and nothi
 """
 
 import contextlib
+import errno
 import json
+import tempfile
 from pathlib import Path
 
 from kubetrain.state.checkpoints import Checkpoints
@@ -20,6 +22,16 @@ def begin_export(storage: Storage, iteration: int) -> Path:
     storage.write(_NOTE_FILE, [json.dumps(note).encode()])
     (folder := storage.local_copy(EXPORT_FOLDER, fetch=False)).mkdir(exist_ok=True)
     return folder
+
+
+def raise_if_full(folder: Path) -> None:
+    """An export that ends on a full disk may be cut short with no error, as `torch.save` of torch 2.9 leaves it."""
+    try:
+        with tempfile.TemporaryFile(dir=folder) as probe:
+            probe.write(b"1")
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise OSError(error.errno, f"{error.strerror}, so the export may not be whole", str(folder)) from None
 
 
 def keep_export(storage: Storage) -> None:

@@ -33,6 +33,11 @@ def on_warning(text, action):
         logging.getLogger("kubetrain").removeHandler(listener)
 
 
+def warnings_logged():
+    """Gives the list of the trainer's warnings. Unlike `caplog`, it also works inside a rank."""
+    return on_warning("", lambda: None)
+
+
 def leftovers(output):
     hidden = [path for path in Path(output).rglob(".*") if path.name != ".fence.json"]
     return hidden + [path for path in Path(output).glob("checkpoints/*") if not (path / "manifest.json").exists()]

@@ -1,8 +1,6 @@
 """Tasks and extensions that many tests share."""
 
-import contextlib
 import json
-import logging
 import os
 import random
 import signal
@@ -123,18 +121,6 @@ def log_of(output):
 
 def status_of(output):
     return json.loads(Path(output, "status.json").read_text())
-
-
-@contextlib.contextmanager
-def warnings_logged():
-    """Gives the list of the trainer's warnings. Unlike `caplog`, it also works inside a rank."""
-    messages, handler, log = [], logging.Handler(logging.WARNING), logging.getLogger("kubetrain")
-    handler.emit = lambda record: messages.append(record.getMessage())
-    log.addHandler(handler)
-    try:
-        yield messages
-    finally:
-        log.removeHandler(handler)
 
 
 def files_in(folder):

@@ -12,7 +12,8 @@ from torch.utils.data import TensorDataset
 import kubetrain as kt
 from kubetrain.conformance.plain_loop import train_plainly
 from kubetrain.conformance.ranks import on_ranks
-from tests.support.tasks import Line, assert_same, fit, warnings_logged, weights_of, with_methods
+from tests.support.outages import warnings_logged
+from tests.support.tasks import Line, assert_same, fit, weights_of, with_methods
 
 
 class Pairs(kt.Task):

@@ -16,7 +16,8 @@ import kubetrain as kt
 from kubetrain.conformance.ranks import on_ranks
 from kubetrain.data.comparison import compare_batch
 from kubetrain.data.outlines import digest_of, outline_of, side_texts, unlike
-from tests.support.tasks import fit, points, warnings_logged, with_methods
+from tests.support.outages import warnings_logged
+from tests.support.tasks import fit, points, with_methods
 
 
 def rank():

@@ -20,9 +20,9 @@ from kubetrain.state.checkpoints import Checkpoints
 from kubetrain.state.export import remove_unfinished_export
 from kubetrain.state.lock import LOCK_FILE, LockBusy, OutputLock, token_in
 from kubetrain.state.status_file import STATUS_FILE
+from kubetrain.state.storage import FULL_ERRNOS
 
 _MISTAKES = (PermissionError, FileNotFoundError, NotADirectoryError, FileExistsError)
-_FULL = (errno.ENOSPC, errno.EDQUOT)
 
 log = logging.getLogger("kubetrain")
 
@@ -79,12 +79,12 @@ class Opening:
         try:
             self._storage.check()
         except OSError as error:
-            if error.errno not in _FULL:
+            if error.errno not in FULL_ERRNOS:
                 raise
         try:
             self._lock.take()
         except OSError as error:
-            if error.errno in _FULL:
+            if error.errno in FULL_ERRNOS:
                 self._make_room()
             raise
 

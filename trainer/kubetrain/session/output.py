@@ -22,7 +22,7 @@ from kubetrain.api.status import Status
 from kubetrain.distributed.world import World
 from kubetrain.session.link import AgentLink
 from kubetrain.session.opening import Opening
-from kubetrain.session.waiting import CutShort, IsLasting, comes_true, wait_out
+from kubetrain.session.waiting import CutShort, comes_true, wait_out
 from kubetrain.state.appending import GrowingFile
 from kubetrain.state.checkpoints import Checkpoints
 from kubetrain.state.export import remove_unfinished_export
@@ -112,12 +112,10 @@ class Output:
             file.flush()
         self.storage.publish(name)
 
-    def wait_out(
-        self, what: str, action: Callable[[], T], *, together: bool = False, is_lasting: IsLasting = lambda _: False
-    ) -> T:
+    def wait_out(self, what: str, action: Callable[[], T], *, together: bool = False) -> T:
         """Repeat the action until the output works, or a signal comes. `together` is for one that all ranks take."""
         try:
-            return self._wait_out(what, action, self._world if together else None, is_lasting)
+            return self._wait_out(what, action, self._world if together else None)
         except CutShort as cut:
             if together or self._world.size == 1:
                 raise
@@ -187,16 +185,9 @@ class Output:
     def show_status(self, beat: Heartbeat) -> None:
         self._beat, self._waits_for_status = beat, beat.state is TrainerState.FINISHED and not self._is_signalled()
 
-    def _wait_out(
-        self, what: str, action: Callable[[], T], world: World | None, is_lasting: IsLasting = lambda _: False
-    ) -> T:
+    def _wait_out(self, what: str, action: Callable[[], T], world: World | None) -> T:
         return wait_out(
-            f"{what} in {self.location}",
-            action,
-            world=world,
-            is_lasting=is_lasting,
-            on_wait=self._on_wait,
-            is_signalled=self._is_signalled,
+            f"{what} in {self.location}", action, world=world, on_wait=self._on_wait, is_signalled=self._is_signalled
         )
 
     def _keep_writing(self) -> None:

@@ -5,13 +5,12 @@ whoever finds the note can remove what an unfinished export has added, and nothi
 """
 
 import contextlib
-import errno
 import json
 import tempfile
 from pathlib import Path
 
 from kubetrain.state.checkpoints import Checkpoints
-from kubetrain.state.storage import Storage
+from kubetrain.state.storage import FULL_ERRNOS, Storage
 
 EXPORT_FOLDER = "export"
 _NOTE_FILE = ".exporting.json"
@@ -30,7 +29,7 @@ def raise_if_full(folder: Path) -> None:
         with tempfile.TemporaryFile(dir=folder) as probe:
             probe.write(b"1")
     except OSError as error:
-        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        if error.errno in FULL_ERRNOS:
             raise OSError(error.errno, f"{error.strerror}, so the export may not be whole", str(folder)) from None
 
 

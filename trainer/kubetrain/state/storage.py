@@ -1,6 +1,7 @@
 """An output's files, on a disk or in an object store. A file that `write` makes appears whole or not at all."""
 
 import contextlib
+import errno
 import os
 import re
 import tempfile
@@ -13,6 +14,7 @@ from kubetrain.api.errors import MisconfigurationException
 from kubetrain.api.location import is_in_object_store, resolve
 
 Bytes = bytes | memoryview
+FULL_ERRNOS = (errno.ENOSPC, errno.EDQUOT)
 
 
 class Storage(ABC):

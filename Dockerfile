@@ -1,7 +1,4 @@
-# Three images:
-#   docker build --target operator -t REGISTRY/kubetrain-operator:0.1.0 .
-#   docker build --target trainer  -t REGISTRY/kubetrain-trainer:0.1.0 .
-#   docker build --target runtime  -t REGISTRY/kubetrain-runtime:0.1.0 .
+# Three images, which `make release` builds: the targets operator, trainer and runtime.
 # A base image needs pip, apt and Python 3.11 or newer.
 ARG OPERATOR_BASE=python:3.11-slim
 ARG TRAINER_BASE=python:3.11-slim

@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: help bench demo test test-backends test-versions quick lint generate cluster-test cluster-demo
+.PHONY: help bench demo test test-backends test-release test-versions quick lint generate release cluster-test cluster-demo
 
 help:  ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-14s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -44,11 +44,17 @@ test-backends: .venv/installed  ## Horovod and torch_xla, which it builds and ca
 	hack/backends python horovod -m pytest -q tests/backends/test_horovod.py
 	hack/backends python xla -m pytest -q tests/backends/test_xla.py tests/checkpoints/test_resuming.py
 
+test-release: .venv/installed  ## A release, from a registry to a trained job. Not part of `make test`
+	KUBETRAIN_TEST_RELEASE=1 hack/with-cluster $(BIN)/pytest -q tests/cluster/test_release.py
+
 cluster-test: .venv/installed  ## Only the cluster's tests
 	hack/test cluster
 
 bench: .venv/installed  ## kubetrain beside its peers; options go in BENCH, such as BENCH='--device cpu'
 	hack/with-cluster $(BIN)/python -m benchmarks.speed $(BENCH)
+
+release:  ## Push the images and the chart: make release REGISTRY=registry.example.com/ml
+	hack/release
 
 generate: .venv/installed  ## Write the CRD, the references, the dashboards and manifests/install.yaml
 	$(BIN)/python -m hack.generate

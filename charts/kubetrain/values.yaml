@@ -1,4 +1,4 @@
-# The images are not published. Build all three from the Dockerfile, push them, and set the first two registries.
+# `make release` builds and pushes the three images, and pushes this chart with their registry and digests filled in.
 # An empty tag is the chart's appVersion. A digest (sha256:...) wins over the tag.
 image:
   registry: localhost
@@ -24,6 +24,24 @@ runtimeImage:
   repository: kubetrain-runtime
   tag: ""
   digest: ""
+
+# Settings and profiles for one kind of cluster: openshift, gke, eks or aks. They are in the chart's folder platforms/.
+platform: ""
+
+# Fields of a job's spec, for the jobs that leave them open. `default` applies to all jobs, and `spec.profile` lays
+# another over it. Each job gets the folder NAMESPACE/NAME under `output`.
+profiles: {}
+#  default:
+#    output: pvc://runs
+#  spot:
+#    tolerations: [{key: spot, operator: Exists}]
+#    podTemplate: {metadata: {labels: {kueue.x-k8s.io/queue-name: spot}}}
+
+# A job whose pods name one of these schedulers gets a PodGroup of that kind: volcano, kai or coscheduling.
+gangSchedulers:
+  volcano: volcano
+  kai-scheduler: kai
+  scheduler-plugins-scheduler: coscheduling
 
 # Empty: all namespaces. Otherwise the operator has rights in these only, and ignores jobs elsewhere.
 watchNamespaces: []
@@ -51,6 +69,10 @@ monitoring:
     release: kube-prometheus-stack
   # A ConfigMap with the dashboards, for Grafana's sidecar.
   dashboards: true
+  # A PodMonitor beside each job in place of one for all, for a Prometheus that keeps a monitor to its own namespace.
+  podMonitorPerJob: false
+  # The labels of jobs, such as team or project, by which GPU time is counted beside the namespace.
+  costLabels: []
 
 # The operator's own pods. One leads, and the others stand by.
 replicas: 2
@@ -65,3 +87,11 @@ tolerations: []
 affinity: {}
 priorityClassName: ""
 podAnnotations: {}
+podLabels: {}
+env: []  # As in a container.
+podDisruptionBudget:
+  enabled: false
+  maxUnavailable: 1
+
+# For every object of the chart but the CRD.
+commonLabels: {}

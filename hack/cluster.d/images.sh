@@ -52,8 +52,7 @@ python_files() {
   rm -f "$1/usr/lib/python3.11/EXTERNALLY-MANAGED" "$1/etc/resolv.conf"
 }
 
-# [CONTEXT=FOLDER] build_target TARGET IMAGE [OPTION...]
-build_target() {
+build() {
   # The build borrows the machine's CA bundle, and pip's index and folder of wheels where they are set.
   local lent=(--volume "$CACHE/pip.conf:/etc/pip.conf:ro" --volume /etc/ssl/certs/ca-certificates.crt:/run/ca.crt:ro)
   printf '[global]\ncert = /run/ca.crt\n' > "$CACHE/pip.conf"
@@ -62,9 +61,13 @@ build_target() {
     echo "find-links = /run/wheels" >> "$CACHE/pip.conf"
     lent+=(--volume "$PIP_FIND_LINKS:/run/wheels:ro")
   fi
-  builder build --layers --pull-never --network host "${lent[@]}" --target "$1" --tag "$2" "${@:3}" \
-    --build-arg "OPERATOR_BASE=$BASE_IMAGE" --build-arg "TRAINER_BASE=$BASE_IMAGE" "${CONTEXT:-$REPO}" \
-    &> "$CACHE/build.log" ||
+  builder build --layers --pull-never --network host "${lent[@]}" \
+    --build-arg "OPERATOR_BASE=$BASE_IMAGE" --build-arg "TRAINER_BASE=$BASE_IMAGE" "$@"
+}
+
+# [CONTEXT=FOLDER] build_target TARGET IMAGE [OPTION...]
+build_target() {
+  build --target "$1" --tag "$2" "${@:3}" "${CONTEXT:-$REPO}" &> "$CACHE/build.log" ||
     { tail -n 40 "$CACHE/build.log" >&2; fail "the $1 image did not build. The whole log is $CACHE/build.log"; }
 }
 

@@ -110,9 +110,44 @@ def _trends():
     ]
 
 
+def _cost():
+    def total(metric):
+        return f'sum(increase({metric}{{namespace=~"$namespace"}}[$__range]))'
+
+    def rate(metric):
+        return f'sum by ($cost_by) (rate({metric}{{namespace=~"$namespace"}}[$__rate_interval]))'
+
+    held, trained = "kubetrain_gpu_seconds_total", "kubetrain_goodput_gpu_seconds_total"
+    legend = "{{$cost_by}}"
+    return [
+        number(
+            "GPU-hours", "Held in this time range, even by deleted jobs.", f"{total(held)} / 3600", "short", width=12
+        ),
+        number(
+            "GPU goodput",
+            "The share of those that went into training.",
+            f"{total(trained)} / {total(held)}",
+            "percentunit",
+            width=12,
+            decimals=0,
+        ),
+        graph("GPUs held", "By what Cost by names.", "none", {legend: rate(held)}, width=12, stacked=True),
+        graph("GPUs training", "Without starts, saves and redone work.", "none", {legend: rate(trained)}, width=12),
+    ]
+
+
 def build_fleet():
     board = new_dashboard("Fleet", "fleet", "All TrainingJobs: who runs, who waits and why.", since="now-6h")
-    board.with_variable(variable("namespace", "Namespace", "label_values(kubetrain_job_info, namespace)", many=True))
-    for panel in (*_headline(), _jobs(), *_trends()):
+    board.with_variable(
+        variable(
+            "namespace",
+            "Namespace",
+            'label_values({__name__=~"kubetrain_(job_info|gpu_seconds_total)"}, namespace)',
+            many=True,
+        )
+    )
+    cost_by = variable("cost_by", "Cost by", "label_names(kubetrain_gpu_seconds_total)")
+    board.with_variable(cost_by.regex("/^(namespace|label_.+)$/"))
+    for panel in (*_headline(), _jobs(), *_trends(), *_cost()):
         board.with_panel(panel)
     return board

@@ -11,10 +11,13 @@ from collections.abc import Coroutine
 from typing import Any
 
 from kubetrain.api.codec import decode
+from kubetrain.api.errors import FieldError
+from kubetrain_operator.model.profiles import check_profiles
 from kubetrain_operator.model.settings import SETTINGS_VARIABLE, OperatorSettings
 from kubetrain_operator.runtime.cache import Cache
 from kubetrain_operator.runtime.client import HttpClient
 from kubetrain_operator.runtime.complaints import poll_complaints
+from kubetrain_operator.runtime.cost import CostMeter
 from kubetrain_operator.runtime.events import Events
 from kubetrain_operator.runtime.heartbeats import poll_heartbeats
 from kubetrain_operator.runtime.lease import Lease, LeaseLost
@@ -33,7 +36,8 @@ async def run(settings: OperatorSettings) -> None:
     watcher = Watcher(client, cache, settings)
     # By the pod's name, so that a leader whose container restarts takes up its own lease at once.
     lease = Lease(client, settings.namespace, settings.lease, socket.gethostname())
-    server = await start_server(cache, lease, watcher.synced)
+    meter = CostMeter(settings.cost_labels)
+    server = await start_server(cache, lease, watcher.synced, meter)
     stop = asyncio.Event()
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stop.set)  # kopf takes the signal over, once it runs.
 
@@ -52,6 +56,7 @@ async def run(settings: OperatorSettings) -> None:
                 poll_heartbeats(cache, queue),
                 poll_complaints(client, cache),
                 events.run(),
+                meter.run(cache),
             )
             await _until_one_ends(stop.wait(), *parts)
     finally:
@@ -79,7 +84,12 @@ def main() -> None:
     if SETTINGS_VARIABLE not in os.environ:
         sys.exit(f"{SETTINGS_VARIABLE} is not set. Install the operator with its Helm chart, which sets it.")
     try:
-        asyncio.run(run(decode(OperatorSettings, json.loads(os.environ[SETTINGS_VARIABLE]))))
+        settings = decode(OperatorSettings, json.loads(os.environ[SETTINGS_VARIABLE]))
+        check_profiles(settings.profiles)
+    except FieldError as error:
+        sys.exit(f"cannot use the chart's values: {error}")
+    try:
+        asyncio.run(run(settings))
     except LeaseLost as error:
         sys.exit(f"stopping: {error}")
 

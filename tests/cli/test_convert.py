@@ -106,6 +106,29 @@ def test_a_pytorch_job_keeps_its_command_and_its_pods_and_names_what_is_lost(con
     ]
 
 
+def test_an_elastic_job_gets_the_endpoint_that_kubeflow_would_set(convert, tmp_path):
+    convert(changed(PYTORCH_JOB, "spec.elasticPolicy", {"minReplicas": 1, "maxReplicas": 4}))
+    endpoint = {"name": "PET_RDZV_ENDPOINT", "value": "$(PET_MASTER_ADDR):$(PET_MASTER_PORT)"}
+    assert endpoint in read_job(tmp_path / "job.yaml").spec.env
+
+
+def test_a_train_job_keeps_the_index_of_its_pods(convert, tmp_path):
+    convert(changed(TRAIN_JOB, "spec.trainer.command", ["sh", "-c", "train --rank $JOB_COMPLETION_INDEX"]))
+    assert {"name": "JOB_COMPLETION_INDEX", "value": "$(PET_NODE_RANK)"} in read_job(tmp_path / "job.yaml").spec.env
+
+
+def test_what_another_controller_owns_is_left_out_and_named(convert):
+    queue = {"kueue.x-k8s.io/queue-name": "q"}
+    old = changed(TRAIN_JOB, "metadata.labels", queue | {"kueue.x-k8s.io/prebuilt-workload-name": "old"})
+    old = changed(changed(old, "spec.suspend", True), "spec.annotations", {"scheduling.k8s.io/group-name": "old"})
+    own_name = {"fieldRef": {"fieldPath": "metadata.labels['jobset.sigs.k8s.io/jobset-name']"}}
+    code, printed, notes = convert(changed(old, "spec.trainer.env", [{"name": "JOB", "valueFrom": own_name}]))
+    job = yaml.safe_load(printed)
+    assert (code, job["metadata"]["labels"], "suspend" in job["spec"], ": old" in printed) == (0, queue, False, False)
+    for named in ("prebuilt-workload-name", "group-name", "suspend is not carried", "not have jobset.sigs.k8s.io/"):
+        assert named in notes
+
+
 def test_the_list_that_kubectl_get_prints_is_converted_item_by_item(convert):
     code, printed, _ = convert({"apiVersion": "v1", "kind": "List", "items": [PYTORCH_JOB, TRAIN_JOB]})
     jobs = [(job["kind"], job["metadata"]["name"]) for job in yaml.safe_load_all(printed)]

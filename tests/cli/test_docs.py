@@ -18,6 +18,7 @@ from kubetrain.api.status import Failure, Status
 from kubetrain.cli.arguments import build_parser
 from kubetrain.cli.main import main
 from kubetrain.cli.yaml_file import read_documents
+from kubetrain_operator.model.profiles import check_profiles
 from kubetrain_operator.schema.editor import build_editor_schema
 from tests.support.processes import ROOT, kubetrain
 from tests.support.tasks import status_of
@@ -66,6 +67,10 @@ def test_a_yaml_snippet_is_a_job_or_a_part_of_one(code, tmp_path):
         status = crd["spec"]["versions"][0]["schema"]["openAPIV3Schema"]["properties"]["status"]["properties"]
         assert set(re.findall(r"\bstatus\.(\w+)", health)) <= status.keys()
         assert set(re.findall(r"\b([A-Z]\w+) = ", health)) <= set(status["phase"]["enum"])
+    elif profiles := values[0].get("profiles"):  # The chart's values.
+        schema = json.loads((ROOT / "charts/kubetrain/values.schema.json").read_text())
+        Draft7Validator(schema | {"required": []}).validate(values[0])
+        check_profiles({name: [fields] for name, fields in profiles.items()})
     else:
         check_fields(values[0].get("spec", values[0]))
 

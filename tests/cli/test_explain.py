@@ -6,6 +6,7 @@ import os
 import pty
 import struct
 import termios
+from datetime import datetime, timedelta, timezone
 
 import pytest
 
@@ -20,6 +21,12 @@ TRAINING = {"phase": "Running", "state": "RUNNING", "progress": {"iteration": 30
 def job(**status):
     spec = {"task": "a:B", "epochs": 1, "replicas": 2, "output": "pvc://runs/a"}
     return Job.of({"metadata": {"name": "a"}, "spec": spec, **({"status": status} if status else {})})
+
+
+def test_the_time_of_a_job_that_waits_runs_on_with_no_write():
+    since = (datetime.now(timezone.utc) - timedelta(hours=2)).isoformat()
+    waiting = job(goodput={"queueingSeconds": 8}, stopwatch={"activity": "queueing", "since": since})
+    assert "2h00m, 0% of it training (2h00m queueing)" in explain(waiting)
 
 
 def test_a_job_that_has_recovered():

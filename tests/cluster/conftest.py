@@ -1,6 +1,7 @@
 """These tests create and delete things, so they never take whichever cluster kubectl happens to point at."""
 
 import contextlib
+import json
 import os
 import secrets
 from collections.abc import Callable, Iterator
@@ -47,9 +48,11 @@ def name() -> str:
 def starting_jobs(default_name: str | None = None) -> Iterator[Start]:
     jobs: list[Job] = []
 
-    def start(spec: Object, name: str | None = None, namespace: str = "default", **metadata: object) -> Job:
+    def start(
+        spec: Object, name: str | None = None, namespace: str = "default", verb="apply", **metadata: object
+    ) -> Job:
         job = Job(name or (default_name if not jobs else None) or f"test-{secrets.token_hex(3)}", namespace)
-        apply(manifest(job.name, spec, namespace, **metadata))
+        kubectl(verb, "-f", "-", stdin=json.dumps(manifest(job.name, spec, namespace, **metadata)))
         jobs.append(job)
         return job
 

@@ -43,6 +43,8 @@ class Line(kt.Task):
             os.kill(os.getpid(), signal.SIGKILL)
         if _is_told("hang"):
             wait_for_ever()
+        if _is_told("hog"):
+            self.hoard = [torch.ones(2**24) for _ in range(64)]
         _is_told("ping")
         x, y = batch
         kt.report(largest_input=x.max())

@@ -164,6 +164,18 @@ def test_download_while_it_runs_after_it_ends_and_after_it_is_gone(here, name):
     assert "download-" not in kubectl("get", "tj", "-oname")
 
 
+def test_submitting_again_restores_the_shipped_config_map(here, name):
+    write_job(here, shell("true", suspend=True))
+    (here / "code.py").write_text("")
+    shipped = json.loads(succeeds("submit", "-ojson", cwd=here).stdout)["spec"]["source"]["configMap"]
+    before = get("configmap", shipped)
+    kubectl("delete", "configmap", shipped)
+    assert "Restoring the ConfigMap" in succeeds("submit", cwd=here).stderr
+    after = get("configmap", shipped)
+    assert after["binaryData"] == before["binaryData"]
+    assert after["metadata"]["ownerReferences"] == before["metadata"]["ownerReferences"]
+
+
 def test_a_namespace_with_no_claim(here, name, namespace):
     if get("storageclasses")["items"]:
         pytest.skip("this cluster has storage classes of its own")
@@ -182,8 +194,20 @@ def test_a_namespace_with_no_claim(here, name, namespace):
     try:
         options = ("submit", "-n", namespace, "--replace", "-o", "yaml")
         eventually(lambda: "PersistentVolumeClaim" in succeeds(*options, "--dry-run", cwd=here).stdout)
+        write_job(here, shell("true", output="runs/a", replicas=2))
+        assert 'Create a ReadWriteMany claim "runs"' in fails(*options, cwd=here, code=2).stderr
+        assert not get("pvc", "-n", namespace)["items"], "a claim that never binds would block later jobs"
+        write_job(here, shell("true", output="runs/a"))
         assert yaml.safe_load(succeeds(*options, "-d", cwd=here).stdout)["spec"]["output"] == "pvc://runs/a"
-        assert get("pvc", "runs", "-n", namespace)["spec"]["storageClassName"] == name
+        claim = get("pvc", "runs", "-n", namespace)
+        assert claim["spec"]["storageClassName"] == name
+
+        # Two jobs on that disk must run on the node that it is attached to.
+        succeeds("submit", "-n", namespace, "--new", "-d", cwd=here)
+        pods = eventually(lambda: get("pods", "-n", namespace)["items"], lambda pods: len(pods) == 2)
+        for pod, other in (pods, pods[::-1]):
+            (term,) = pod["spec"]["affinity"]["podAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"]
+            assert term["labelSelector"]["matchLabels"].items() <= other["metadata"]["labels"].items()
     finally:
         kubectl("delete", "storageclass", name)
 

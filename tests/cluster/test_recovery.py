@@ -1,5 +1,6 @@
 """A task's workers and pods are lost, one at a time, and the rest go on."""
 
+import json
 import signal
 
 import pytest
@@ -138,12 +139,18 @@ def test_the_kubelet_ends_a_frozen_agent_and_only_its_pod_is_replaced(job):
 @needs_own_cluster
 @pytest.mark.parametrize(("away", "back"), [("stop", "start"), ("cut", "mend")])
 def test_a_pod_that_comes_back_from_the_dead_neither_joins_nor_saves(start, name, tasks, away, back):
-    """A node that is only cut off keeps its pod running, with the output in reach. The operator leads from it too."""
+    """A node that is only cut off keeps its pod running, with the output in reach. The operator leads from it too.
+
+    The pod of the node that stops is marked as Kueue's, whose finalizer would hold it for as long as the node is gone.
+    """
     doomed = leader()["spec"]["nodeName"]
     brief = {"key": "node.kubernetes.io/unreachable", "operator": "Exists", "effect": "NoExecute"}
     job = start({**endless(tasks, name), "tolerations": [{**brief, "tolerationSeconds": 1}]})
     before, pods = steady(job)
     (lost,) = [pod for pod in pods if pod["spec"]["nodeName"] == doomed]
+    if away == "stop":
+        marks = {"labels": {"kueue.x-k8s.io/managed": "true"}, "finalizers": ["kueue.x-k8s.io/managed"]}
+        job.kubectl("patch", "pod", *names([lost]), "--type", "merge", "-p", json.dumps({"metadata": marks}))
 
     run(HACK, away, doomed)
     try:

@@ -255,7 +255,7 @@ class AgentStory(Story):
                 self.dirty = True
 
 
-@pytest.mark.parametrize("seeds", [range(12), pytest.param(range(12, 250), marks=pytest.mark.slow)], ids=str)
+@pytest.mark.parametrize("seeds", [range(16), pytest.param(range(16, 250), marks=pytest.mark.slow)], ids=str)
 @pytest.mark.parametrize("kind", [Story, AgentStory])
 def test_never_a_pod_too_many_a_fault_counted_twice_or_an_ended_job_revived(kind, seeds):
     stories = [kind(seed) for seed in seeds]

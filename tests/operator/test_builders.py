@@ -150,16 +150,17 @@ def test_a_users_own_port_can_be_named_metrics():
 
 def test_a_repositorys_secret_reaches_no_container_that_runs_the_users_code():
     pod = pod_for({**TASK, "source": GIT, "pip": ["."]})["spec"]
-    (secret,) = [volume["name"] for volume in pod["volumes"] if "secret" in volume]
+    of_git, of_the_job = [volume["name"] for volume in pod["volumes"] if "secret" in volume]
     containers = pod["initContainers"] + pod["containers"]
-    readers = [each["name"] for each in containers if any(mount["name"] == secret for mount in each["volumeMounts"])]
-    assert readers == ["kubetrain-runtime"]
+    for secret, reader in ((of_git, "kubetrain-runtime"), (of_the_job, "trainer")):
+        mounting = [each for each in containers if any(mount["name"] == secret for mount in each["volumeMounts"])]
+        assert [each["name"] for each in mounting] == [reader]
     assert all(each["securityContext"]["readOnlyRootFilesystem"] for each in containers)
 
 
 def test_a_network_policy_admits_the_jobs_own_pods_and_its_readers_to_the_agents_port_only():
     readers = [{"namespaceSelector": {"matchLabels": {"a": "b"}}}]
-    _, policy, *pods = World(TASK, replace(SETTINGS, network_policy_peers=readers)).created
+    _, policy, _, *pods = World(TASK, replace(SETTINGS, network_policy_peers=readers)).created
     own = {"podSelector": {"matchLabels": {"kubetrain.dev/job": "job"}}}
     ingress = [{"from": [own]}, {"from": readers, "ports": [{"protocol": "TCP", "port": 8476}]}]
     assert policy["spec"] == {**own, "policyTypes": ["Ingress"], "ingress": ingress}

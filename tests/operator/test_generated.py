@@ -76,6 +76,18 @@ def test_a_namespaced_install_without_the_crd_has_nothing_cluster_wide(helm):
     assert {item["kind"] for item in objects} == {"ServiceAccount", "Role", "RoleBinding", "Deployment"}
 
 
+def test_the_operators_pods_take_labels_variables_and_a_disruption_budget(helm):
+    extras = {"commonLabels": {"team": "ml"}, "podLabels": {"a": "b"}, "env": [{"name": "X", "value": "1"}]}
+    objects = {each["kind"]: each for each in render(helm, podDisruptionBudget={"enabled": True}, **extras)}
+    del objects["CustomResourceDefinition"]
+    assert {each["metadata"]["labels"]["team"] for each in objects.values()} == {"ml"}
+    deployment, budget = objects["Deployment"]["spec"], objects["PodDisruptionBudget"]["spec"]
+    assert (budget["selector"], budget["maxUnavailable"]) == (deployment["selector"], 1)
+    assert "team" not in deployment["selector"]["matchLabels"], "a selector cannot change in an upgrade"
+    assert deployment["template"]["metadata"]["labels"]["a"] == "b"
+    assert deployment["template"]["spec"]["containers"][0]["env"][1:] == extras["env"]
+
+
 @pytest.mark.parametrize(
     ("values", "named"),
     [

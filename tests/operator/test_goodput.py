@@ -1,5 +1,7 @@
 """Where a job's time goes, in status and in the operator's metrics."""
 
+import itertools
+
 from prometheus_client import generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -7,8 +9,10 @@ from kubetrain.api.enums import TrainerState
 from kubetrain.api.heartbeat import Fault, Progress
 from kubetrain.api.status import Goodput
 from kubetrain_operator.model.job import TrainingJob
+from kubetrain_operator.runtime.cache import Cache
+from kubetrain_operator.runtime.cost import CostMeter
 from kubetrain_operator.runtime.metrics import JobMetrics
-from tests.operator.world import COMMAND, TASK, World, set_condition
+from tests.operator.world import COMMAND, TASK, UID, World, set_condition
 
 
 def training(seconds, saving=0, state=TrainerState.RUNNING):
@@ -98,6 +102,56 @@ def test_a_run_too_short_to_be_seen_running_still_has_its_training_time():
     world.exit(0, 0, **training(3, state=TrainerState.FINISHED))
     world.step()
     assert world.status.goodput == Goodput(starting_seconds=7, training_seconds=3)
+
+
+def test_a_job_with_no_fault_has_nothing_redone():
+    world = World({**TASK, "replicas": 1}).start()
+    report(world, 0, 0)
+    report(world, 31, 30)  # The heartbeat is a second old.
+    assert world.status.goodput == Goodput(training_seconds=30)
+    world.now += 12
+    world.exit(0, 0, **training(40, state=TrainerState.FINISHED))
+    world.step()
+    assert world.status.goodput == Goodput(training_seconds=40, saving_seconds=3)
+
+
+def test_the_final_figures_come_from_any_pod_if_replica_0s_is_gone():
+    world = World(TASK).start()
+    report(world, 0, 154)
+    world.exit(1, 0, metrics={"loss": "0.5"}, **training(500, state=TrainerState.FINISHED))
+    del world.all_pods[world.pods[0]["metadata"]["name"]]
+    world.step()
+    status = world.status
+    assert (status.phase, status.progress.iteration, status.metrics) == ("Succeeded", 500, {"loss": "0.5"})
+
+
+def test_gpu_time_is_counted_by_the_admins_labels_once_and_outlives_the_job():
+    meter, cache, versions = CostMeter(["example.com/team"]), Cache(lambda uid: None), itertools.count(2)
+    world = World({**TASK, "accelerator": "gpu", "devices": 4}, labels={"example.com/team": "vision"})
+
+    def totals():
+        for kind, body in (("TrainingJob", world.body), *(("Pod", pod) for pod in world.pods)):
+            body["metadata"]["resourceVersion"] = str(next(versions))
+            cache.put(kind, body)
+        meter.read(cache, world.now)
+        held, trained = (family.samples[0] for family in meter.collect())
+        assert held.labels == trained.labels == {"namespace": "default", "label_example_com_team": "vision"}
+        return held.value, trained.value
+
+    assert totals() == (0, 0)
+    world.step(100)  # Pods with no node hold nothing.
+    world.start()
+    assert totals() == (0, 0)
+    report(world, 10, 0)
+    report(world, 60, 60)
+    assert totals() == (8 * 70, 8 * 60)
+    report(world, 5, 40)  # Back to a checkpoint.
+    assert totals() == (8 * 75, 8 * 60)
+    report(world, 30, 70)
+    assert totals() == (8 * 105, 8 * 70)
+    cache.forget_job(UID)
+    world.now += 3600
+    assert totals() == (8 * 105, 8 * 70)
 
 
 def test_training_by_an_earlier_job_on_the_same_output_does_not_count():

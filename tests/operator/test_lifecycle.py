@@ -169,7 +169,7 @@ def test_resuming_before_the_pods_have_stopped_waits_for_them():
 def test_life_cycle_fields_change_without_touching_the_pods():
     world = World(TASK).start()
     world.edit(activeDeadlineSeconds=99, ttlSecondsAfterFinished=1, failurePolicy={"maxRestarts": 0})
-    assert (world.status.phase, world.status.observed_generation, len(world.created)) == (Phase.RUNNING, 2, 3)
+    assert (world.status.phase, world.status.observed_generation, len(world.created)) == (Phase.RUNNING, 2, 4)
 
 
 def test_the_deadline_does_not_count_time_spent_suspended_and_halts_the_pods():

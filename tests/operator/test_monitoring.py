@@ -9,7 +9,7 @@ import yaml
 
 from hack.generate import CHART, REPO
 from kubetrain.api.metrics import TRAINER_METRICS
-from kubetrain_operator.model.metrics import JOB_METRICS, OPERATOR_METRICS
+from kubetrain_operator.model.metrics import COST_METRICS, JOB_METRICS, OPERATOR_METRICS
 from tests.operator.test_generated import render
 
 RULE_FILE = CHART / "files/alerts.yaml"
@@ -87,7 +87,7 @@ def test_each_alert_has_a_runbook_entry(alert):
 
 @pytest.mark.parametrize("path", [RULE_FILE, *DASHBOARDS], ids=lambda path: path.name)
 def test_only_metrics_that_exist_are_named(path):
-    declared = {metric.name for metric in (*TRAINER_METRICS, *JOB_METRICS, *OPERATOR_METRICS)}
+    declared = {metric.name for metric in (*TRAINER_METRICS, *JOB_METRICS, *COST_METRICS, *OPERATOR_METRICS)}
     named = {re.sub("_(bucket|count)$", "", name) for name in re.findall(r"kubetrain_\w+", path.read_text())}
     assert named
     assert named <= declared

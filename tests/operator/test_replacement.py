@@ -211,12 +211,26 @@ def test_under_kueue_the_replacement_waits_for_the_old_pod_to_fail():
     assert world.names == ["1-0", "1-1", "1-2", "2-1"]
 
 
-def test_under_kueue_a_pod_that_will_never_be_seen_to_fail_makes_a_new_group():
+def lose_a_node_under_kueue(*finalizers):
     world = under_kueue()
-    request_deletion(world.pods[1], world.now, grace=0)  # Removed by force, and held by Kueue's finalizer.
+    world.pods[1]["metadata"]["finalizers"] = ["kueue.x-k8s.io/managed", *finalizers]
+    request_deletion(world.pods[1], world.now)
     set_condition(world.pods[1], "Ready", False)
     world.step()
+    return world
+
+
+def test_under_kueue_the_pod_of_a_dead_node_is_replaced_within_its_group():
+    world = lose_a_node_under_kueue()
+    assert world.names == ["1-0", "1-2", "2-1"]
+    assert len({pod["metadata"]["labels"]["kueue.x-k8s.io/pod-group-name"] for pod in world.pods}) == 1
+
+
+def test_under_kueue_a_dead_pod_that_another_finalizer_holds_makes_a_new_group():
+    world = lose_a_node_under_kueue("example.com/audit")
     assert world.status.gang.closed
+    assert world.pods[0]["metadata"]["deletionTimestamp"]
+    assert [pod["metadata"].get("finalizers") for pod in world.all_pods.values()] == [None, ["example.com/audit"], None]
 
 
 def test_kueues_preemption_of_one_pod_is_that_of_all():

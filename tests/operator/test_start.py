@@ -13,9 +13,10 @@ from kubetrain_operator.plan.scene import Refusal
 from tests.operator.world import COMMAND, SETTINGS, TASK, World, membership, place, run, set_condition
 
 
-def test_a_new_job_gets_a_service_and_its_pods():
+def test_a_new_job_gets_a_service_a_secret_and_its_pods():
     world = World(TASK)
-    assert [body["kind"] for body in world.created] == ["Service", "Pod", "Pod"]
+    assert [body["kind"] for body in world.created] == ["Service", "Secret", "Pod", "Pod"]
+    assert world.created[1]["stringData"]["key"] not in str([world.pods, world.status, World(TASK).created])
     assert (world.status.phase, world.status.state, world.wake_at) == (Phase.PENDING, "INITIALIZING", None)
 
 

@@ -11,7 +11,17 @@ from kubetrain_operator.model.job import TrainingJob
 from kubetrain_operator.model.pod import Pod
 from kubetrain_operator.model.settings import OperatorSettings
 from kubetrain_operator.model.text import format_time
-from kubetrain_operator.plan.actions import Announce, Create, Delete, DeleteJob, Halt
+from kubetrain_operator.plan.actions import (
+    Announce,
+    Create,
+    Delete,
+    DeleteJob,
+    DeletePodGroup,
+    Halt,
+    RemoveFinalizer,
+    SuspendJob,
+)
+from kubetrain_operator.plan.defaults import reads_claims
 from kubetrain_operator.plan.planner import plan
 from kubetrain_operator.plan.scene import Refusal, Scene
 
@@ -77,15 +87,16 @@ def request_deletion(pod: Body, now: float, grace: int = 120) -> None:
 class World:
     """One job, with an operator that sees everything at once. Deleted pods stay until `reap`."""
 
-    def __init__(self, spec: Body, settings: OperatorSettings = SETTINGS, **metadata: object) -> None:
+    def __init__(self, spec: Body, settings: OperatorSettings = SETTINGS, claimed=None, **metadata: object) -> None:
         self.body, self.settings, self.now = job_body(dict(spec), **metadata), settings, START
         self.all_pods: dict[str, Body] = {}
         self.heartbeat: Heartbeat | None = None
         self.refusal: Refusal | None = None
         self.frozen: frozenset[str] = frozenset()
-        self.quota = 9999
+        self.quota, self.claimed = 9999, claimed
         self.created: list[Body] = []
         self.deleted = False
+        self.deleted_pod_groups: list[str] = []
         self.step()
 
     @property
@@ -105,6 +116,8 @@ class World:
         for _ in range(100):
             job, pods = TrainingJob.parse(self.body), [Pod.parse(pod) for pod in self.all_pods.values()]
             scene = Scene(job=job, pods=pods, now=self.now, settings=self.settings, heartbeat=self.heartbeat)
+            scene = replace(scene, deleted_pod_group=next(reversed(self.deleted_pod_groups), None))
+            scene = replace(scene, claimed=self.claimed if reads_claims(scene) else None)
             decided = plan(replace(scene, refusal=self.refusal, frozen=self.frozen))
             self.status, self.wake_at, self.refusal = decided.status, decided.wake_at, None
             self.body["status"] = encode(decided.status)
@@ -127,6 +140,17 @@ class World:
                 self.all_pods[pod.name]["metadata"]["annotations"].update(told)
             case Halt(pod):
                 self.all_pods[pod.name]["spec"]["activeDeadlineSeconds"] = 1
+            case Delete(pod, True) if pod.finalizers:
+                request_deletion(self.all_pods[pod.name], pod.delete_requested_at, grace=0)
+            case RemoveFinalizer(pod, finalizer):
+                self.all_pods[pod.name]["metadata"]["finalizers"].remove(finalizer)
+                if pod.finalizers == (finalizer,):
+                    del self.all_pods[pod.name]
+            case DeletePodGroup(identity):
+                self.deleted_pod_groups.append(identity["metadata"]["name"])
+            case SuspendJob():
+                self.body["spec"]["suspend"] = True
+                self.body["metadata"]["generation"] += 1
             case Delete(pod, force) if force or pod.terminal or not pod.node:
                 del self.all_pods[pod.name]
             case Delete(pod):

@@ -99,8 +99,15 @@ spec:
                   type: string
                 minItems: 1
                 maxItems: 256
+              profile:
+                description: A named set of defaults that the cluster's admin has written. The job's own fields win.
+                type: string
+                maxLength: 63
+                x-kubernetes-validations:
+                - rule: self.matches("^(?:[a-z0-9]([-.a-z0-9]*[a-z0-9])?)$")
+                  message: write the name of a profile, in lower case
               image:
-                description: 'The container image. Default: the chart''s trainer image.'
+                description: 'The container image. Default: the profile''s, else the chart''s trainer image.'
                 type: string
                 maxLength: 1024
               imagePullSecrets:
@@ -448,6 +455,15 @@ spec:
                     x-kubernetes-validations:
                     - rule: self.matches("^(?:([1-9][0-9]{0,5}[hms]){1,3})$")
                       message: write whole numbers with units, such as "90s", "15m" or "1h30m"
+                  schedulingTimeout:
+                    description: 'How long some pods may hold their nodes while the others have none. Then all are released,
+                      to try again. Default: no limit under Kueue or a gang scheduler, else `3m`, or `startupTimeout` if that
+                      is less.'
+                    type: string
+                    maxLength: 24
+                    x-kubernetes-validations:
+                    - rule: self.matches("^(?:([1-9][0-9]{0,5}[hms]){1,3})$")
+                      message: write whole numbers with units, such as "90s", "15m" or "1h30m"
                   stallTimeout:
                     description: No progress for this long is a failure, with the reason `Stalled`.
                     type: string
@@ -524,7 +540,8 @@ spec:
                 && (has(self.params) ? has(oldSelf.params) && self.params == oldSelf.params : !has(oldSelf.params)) && (has(self.script)
                 ? has(oldSelf.script) && self.script == oldSelf.script : !has(oldSelf.script)) && (has(self.args) ? has(oldSelf.args)
                 && self.args == oldSelf.args : !has(oldSelf.args)) && (has(self.command) ? has(oldSelf.command) && self.command
-                == oldSelf.command : !has(oldSelf.command)) && (has(self.image) ? has(oldSelf.image) && self.image == oldSelf.image
+                == oldSelf.command : !has(oldSelf.command)) && (has(self.profile) ? has(oldSelf.profile) && self.profile ==
+                oldSelf.profile : !has(oldSelf.profile)) && (has(self.image) ? has(oldSelf.image) && self.image == oldSelf.image
                 : !has(oldSelf.image)) && (has(self.imagePullSecrets) ? has(oldSelf.imagePullSecrets) && self.imagePullSecrets
                 == oldSelf.imagePullSecrets : !has(oldSelf.imagePullSecrets)) && (has(self.source) ? has(oldSelf.source) &&
                 self.source == oldSelf.source : !has(oldSelf.source)) && (has(self.pip) ? has(oldSelf.pip) && self.pip ==
@@ -554,7 +571,8 @@ spec:
                 ? ''params'' : !(has(self.script) ? has(oldSelf.script) && self.script == oldSelf.script : !has(oldSelf.script))
                 ? ''script'' : !(has(self.args) ? has(oldSelf.args) && self.args == oldSelf.args : !has(oldSelf.args)) ? ''args''
                 : !(has(self.command) ? has(oldSelf.command) && self.command == oldSelf.command : !has(oldSelf.command)) ?
-                ''command'' : !(has(self.image) ? has(oldSelf.image) && self.image == oldSelf.image : !has(oldSelf.image))
+                ''command'' : !(has(self.profile) ? has(oldSelf.profile) && self.profile == oldSelf.profile : !has(oldSelf.profile))
+                ? ''profile'' : !(has(self.image) ? has(oldSelf.image) && self.image == oldSelf.image : !has(oldSelf.image))
                 ? ''image'' : !(has(self.imagePullSecrets) ? has(oldSelf.imagePullSecrets) && self.imagePullSecrets == oldSelf.imagePullSecrets
                 : !has(oldSelf.imagePullSecrets)) ? ''imagePullSecrets'' : !(has(self.source) ? has(oldSelf.source) && self.source
                 == oldSelf.source : !has(oldSelf.source)) ? ''source'' : !(has(self.pip) ? has(oldSelf.pip) && self.pip ==
@@ -756,6 +774,27 @@ spec:
               replicas:
                 description: Pods that run now.
                 type: integer
+              operatorVersion:
+                description: The release of the operator that first saw the job.
+                type: string
+              profile:
+                description: The admin's defaults, pinned at the first start.
+                type: object
+                properties:
+                  name:
+                    description: '`spec.profile`, or `default`.'
+                    type: string
+                  output:
+                    description: The job's output, if the profile has chosen it.
+                    type: string
+                  fields:
+                    description: All that it gives the job, as JSON.
+                    type: string
+                required:
+                - name
+              claimedGpus:
+                description: The GPUs that each pod gets through its resource claims.
+                type: integer
               image:
                 description: The image, pinned at the first start.
                 type: string
@@ -811,6 +850,9 @@ spec:
                     type: number
                   interruptedSeconds:
                     description: Time booked for a restart in place that the agent has yet to report.
+                    type: number
+                  unclaimedSeconds:
+                    description: Time that it has run and no heartbeat accounts for, with no work lost.
                     type: number
               gang:
                 description: The operator's record of the pods. Not for programs.
@@ -902,6 +944,15 @@ spec:
                   closed:
                     description: The pods are being stopped, or are gone.
                     type: boolean
+                  deactivated:
+                    description: Their queue has stopped them for good, so the job is to be suspended.
+                    type: boolean
+                  podGroup:
+                    description: The kind of gang scheduler for which they have a PodGroup.
+                    type: string
+                  agentPort:
+                    description: The port of their agents, unless it is the usual one.
+                    type: integer
                   retryAt:
                     description: No pod is made before this.
                     type: string

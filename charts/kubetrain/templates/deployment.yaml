@@ -13,7 +13,7 @@ spec:
   template:
     metadata:
       labels:
-        {{- include "kubetrain.labels" . | nindent 8 }}
+        {{- merge (include "kubetrain.labels" . | fromYaml) (.Values.podLabels | default dict) | toYaml | nindent 8 }}
       {{- with .Values.podAnnotations }}
       annotations:
         {{- toYaml . | nindent 8 }}
@@ -44,7 +44,11 @@ spec:
           imagePullPolicy: {{ .Values.image.pullPolicy }}
           env:
             - name: KUBETRAIN_OPERATOR_SETTINGS
-              value: {{ include "kubetrain.settings" . | fromYaml | toJson | squote }}
+              {{- /* The kubelet would expand a profile's $(NAME), which is meant for a job's pods. */}}
+              value: {{ include "kubetrain.settings" . | fromYaml | toJson | replace "$" "$$" | toJson }}
+            {{- range .Values.env }}
+            - {{ toJson . }}
+            {{- end }}
           ports:
             - {name: metrics, containerPort: 8080}
           startupProbe:

@@ -21,6 +21,7 @@ spec:
     - port: metrics
       interval: 15s
       honorLabels: true  # `namespace` is the job's, not the operator's.
+{{- if not (include "kubetrain.podMonitorPerJob" .) }}
 ---
 apiVersion: monitoring.coreos.com/v1
 kind: PodMonitor
@@ -35,15 +36,8 @@ spec:
   selector:
     matchExpressions:
       - {key: kubetrain.dev/job, operator: Exists}
-  sampleLimit: 5000
-  podMetricsEndpoints:
-    - port: metrics
-      interval: 15s
-      # A pod runs its user's code, so Prometheus itself says which job a series belongs to.
-      relabelings:
-        - {sourceLabels: [__meta_kubernetes_pod_label_kubetrain_dev_job], targetLabel: trainingjob}
-      metricRelabelings:
-        - {action: labeldrop, regex: exported_(namespace|trainingjob)}
+  {{- .Files.Get "files/pod-monitor.yaml" | fromYaml | toYaml | nindent 2 }}
+{{- end }}
 ---
 apiVersion: monitoring.coreos.com/v1
 kind: PrometheusRule

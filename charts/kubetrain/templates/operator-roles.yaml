@@ -48,7 +48,7 @@ metadata:
 rules:
   - apiGroups: [kubetrain.dev]
     resources: [trainingjobs]
-    verbs: [get, list, watch, delete]
+    verbs: [get, list, watch, patch, delete]
   - apiGroups: [kubetrain.dev]
     # The second lets a pod hold up its job's deletion in the foreground. The operator sets no finalizer.
     resources: [trainingjobs/status, trainingjobs/finalizers]
@@ -58,7 +58,23 @@ rules:
     verbs: [get, list, watch, create, patch, delete]
   - apiGroups: [""]
     resources: [services]
+    verbs: [list, watch, create]
+  - apiGroups: [""]
+    resources: [secrets]
     verbs: [create]
+  - apiGroups: [resource.k8s.io]
+    resources: [resourceclaims, resourceclaimtemplates]
+    verbs: [get]
+  {{- if $.Values.gangSchedulers }}
+  - apiGroups: [scheduling.volcano.sh, scheduling.run.ai, scheduling.x-k8s.io]
+    resources: [podgroups]
+    verbs: [create, delete]
+  {{- end }}
+  {{- if include "kubetrain.podMonitorPerJob" $ }}
+  - apiGroups: [monitoring.coreos.com]
+    resources: [podmonitors]
+    verbs: [create]
+  {{- end }}
   - apiGroups: [""]
     resources: [events]
     verbs: [list, create]

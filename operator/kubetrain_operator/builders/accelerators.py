@@ -7,9 +7,9 @@ from typing import Any
 from kubetrain.api.devices import request_of
 from kubetrain.api.enums import DeviceType
 from kubetrain.api.errors import FieldError
+from kubetrain.api.merge import merge
 from kubetrain.api.names import JOB_LABEL
 from kubetrain.api.spec import Spec
-from kubetrain_operator.builders.merge import merge
 from kubetrain_operator.builders.names import host_name, service_name
 from kubetrain_operator.model.job import TrainingJob
 
@@ -29,9 +29,9 @@ _TOPOLOGIES = {
 }
 
 
-def resources_of(spec: Spec) -> dict[str, Any]:
-    request = request_of(spec)
-    return merge({"limits": {request.resource: request.amount}} if request else {}, spec.resources, _RESOURCES)
+def resources_of(job: TrainingJob) -> dict[str, Any]:
+    request = None if job.status.claimed_gpus else request_of(job.spec)
+    return merge({"limits": {request.resource: request.amount}} if request else {}, job.spec.resources, _RESOURCES)
 
 
 def device_variables(job: TrainingJob, replica: int) -> dict[str, str]:

@@ -4,15 +4,15 @@ import math
 import re
 from typing import Any
 
-from kubetrain.api.assignment import AGENT_PORT, OUTPUT_VARIABLE, rewrite_word, torchrun_variables
+from kubetrain.api.assignment import OUTPUT_VARIABLE, rewrite_word, torchrun_variables
 from kubetrain.api.fields import MAX_INT32
 from kubetrain.api.folders import CLAIMS_FOLDER, HOME_FOLDER
 from kubetrain.api.location import CLAIMS_VARIABLE, resolve
+from kubetrain.api.merge import merge
 from kubetrain.api.names import TRAINER_CONTAINER
 from kubetrain.api.spec import Spec
 from kubetrain.api.spec.lifecycle import seconds_in
 from kubetrain_operator.builders.accelerators import device_variables, resources_of
-from kubetrain_operator.builders.merge import merge
 from kubetrain_operator.builders.names import host_name, service_name
 from kubetrain_operator.model.job import TrainingJob
 
@@ -23,7 +23,7 @@ _FROZEN_GRACE_SECONDS = 1
 _STARTUP_PERIOD = 2
 
 
-def build_trainer(job: TrainingJob, replica: int, image: str) -> dict[str, Any]:
+def build_trainer(job: TrainingJob, replica: int, image: str, port: int) -> dict[str, Any]:
     spec = job.spec
     variables = {
         "HOME": HOME_FOLDER,
@@ -42,16 +42,16 @@ def build_trainer(job: TrainingJob, replica: int, image: str) -> dict[str, Any]:
         "image": image,
         "env": [{"name": name, "value": _escaped(value)} for name, value in variables.items()],
         "terminationMessagePolicy": "FallbackToLogsOnError",
-        "ports": [{"name": "metrics", "containerPort": AGENT_PORT}],
+        "ports": [{"name": "metrics", "containerPort": port}],
     }
     written = {"env": spec.env, "envFrom": spec.env_from, "volumeMounts": spec.volume_mounts}
-    return merge(container, {**written, "resources": resources_of(spec)}, ("spec",))
+    return merge(container, {**written, "resources": resources_of(job)}, ("spec",))
 
 
-def add_command(spec: Spec, trainer: dict[str, Any], boot: list[str]) -> None:
+def add_command(spec: Spec, trainer: dict[str, Any], boot: list[str], port: int) -> None:
     """Set the command on a merged container, whose variables and limits are known by now."""
-    if sum(port.get("name") == "metrics" for port in trainer.get("ports", [])) > 1:  # The user's own keeps the name.
-        trainer["ports"] = [port for port in trainer["ports"] if port["containerPort"] != AGENT_PORT]
+    if sum(each.get("name") == "metrics" for each in trainer.get("ports", [])) > 1:  # The user's own keeps the name.
+        trainer["ports"] = [each for each in trainer["ports"] if each["containerPort"] != port]
     if spec.has_agent:
         trainer.setdefault("command", [*boot, "agent"])
         return
@@ -78,14 +78,14 @@ def _cores(quantity: object) -> float | None:
     return float(match[1]) / (1000 if match[2] else 1) if match else None
 
 
-def add_probes(spec: Spec, trainer: dict[str, Any]) -> None:
+def add_probes(spec: Spec, trainer: dict[str, Any], port: int) -> None:
     """Has the kubelet end a pod whose agent is frozen. Probes that the pod template sets are left as they are."""
     if not spec.has_agent or "livenessProbe" in trainer:
         return
     policy = spec.failure_policy
     period = math.ceil(max(_SHORTEST_SILENCE, seconds_in(policy.stall_timeout)) / _PROBES)
     trainer["livenessProbe"] = {
-        "httpGet": {"path": "/heartbeat", "port": AGENT_PORT},
+        "httpGet": {"path": "/heartbeat", "port": port},
         "periodSeconds": period,
         "timeoutSeconds": period,
         "failureThreshold": _PROBES,
@@ -93,7 +93,7 @@ def add_probes(spec: Spec, trainer: dict[str, Any]) -> None:
     }
     # It holds the other probe back until the port is open, which the kernel confirms for a frozen agent too.
     startup = {
-        "tcpSocket": {"port": AGENT_PORT},
+        "tcpSocket": {"port": port},
         "initialDelaySeconds": _STARTUP_PERIOD,
         "periodSeconds": _STARTUP_PERIOD,
         "failureThreshold": min(max(60, seconds_in(policy.startup_timeout)) // _STARTUP_PERIOD, MAX_INT32),

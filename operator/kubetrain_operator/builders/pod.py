@@ -3,10 +3,11 @@
 import json
 from typing import Any
 
-from kubetrain.api.assignment import Assignment, for_agent
+from kubetrain.api.assignment import ADDRESS_VARIABLE, Assignment, for_agent
 from kubetrain.api.codec import encode
 from kubetrain.api.errors import FieldError
 from kubetrain.api.heartbeat import TERMINATION_MESSAGE_BYTES
+from kubetrain.api.merge import merge
 from kubetrain.api.names import (
     ASSIGNMENT_ANNOTATION,
     JOB_LABEL,
@@ -17,10 +18,12 @@ from kubetrain.api.names import (
 from kubetrain.api.status import Gang
 from kubetrain_operator.builders.accelerators import device_placement
 from kubetrain_operator.builders.container import add_command, add_probes, build_trainer
-from kubetrain_operator.builders.membership import KUEUE_GROUP_LABEL, kueue_annotations, membership_text
-from kubetrain_operator.builders.merge import merge
-from kubetrain_operator.builders.names import child_metadata, group_name, host_name, pod_names, service_name
+from kubetrain_operator.builders.membership import membership_text
+from kubetrain_operator.builders.names import child_metadata, host_name, pod_names, service_name
+from kubetrain_operator.builders.network import agent_port
 from kubetrain_operator.builders.runtime import add_code
+from kubetrain_operator.builders.scheduling import add_scheduling
+from kubetrain_operator.builders.secret import mount_secret, secret_file
 from kubetrain_operator.builders.security import restrict
 from kubetrain_operator.builders.storage import add_storage, outlives_the_pod
 from kubetrain_operator.model.job import TrainingJob
@@ -37,25 +40,29 @@ def build_pod(job: TrainingJob, gang: Gang, replica: int, image: str, settings: 
     """The trainer is the first container. Raises FieldError where the pod fields make no sense."""
     _check_template(job.spec.pod_template)
     labels = {key: value for key, value in job.labels.items() if not key.startswith(_TRACKING_LABELS)}
-    base = {"metadata": {"labels": labels}, "spec": _base_spec(job, replica, image, settings)}
+    port = agent_port(gang)
+    base = {"metadata": {"labels": labels}, "spec": _base_spec(job, replica, image, port, settings)}
     merged = merge(base, job.spec.pod_template, _TEMPLATE)
     pod, trainer = merged["spec"], merged["spec"]["containers"][0]
     if image.startswith(f"{job.template_image}@"):  # The template's own, with the digest that it had at first.
         trainer["image"] = image
 
     add_storage(job.spec, pod, trainer)
-    add_command(job.spec, trainer, add_code(job, pod, trainer, settings))
+    add_command(job.spec, trainer, add_code(job, pod, trainer, settings), port)
     for container in pod.get("initContainers", []):  # So that status can quote its log.
         container.setdefault("terminationMessagePolicy", "FallbackToLogsOnError")
-    add_probes(job.spec, trainer)
+    mount_secret(job, pod, trainer)
+    add_probes(job.spec, trainer, port)
     restrict(pod, trainer)
     _tolerate_briefly_a_node_that_is_down(pod)
     if pod.get("hostNetwork"):
         pod.setdefault("dnsPolicy", "ClusterFirstWithHostNet")
+        address = {"name": ADDRESS_VARIABLE, "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}}
+        trainer["env"] = [*trainer.get("env", []), address]
     if not pod.get("hostPID") and (not job.spec.task or len(pod["containers"]) > 1):
         # As process 1, a program with no handler for SIGTERM would ignore it, and sit out the grace period.
         pod.setdefault("shareProcessNamespace", True)
-    metadata = _metadata(job, gang, _assignment(job, replica, pod), merged.get("metadata", {}))
+    metadata = _metadata(job, gang, _assignment(job, replica, pod, port), merged.get("metadata", {}))
     return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": pod}
 
 
@@ -71,8 +78,8 @@ def _check_template(template: dict[str, Any]) -> None:
         raise FieldError((*_TEMPLATE, "spec", "restartPolicy"), "remove it, and set failurePolicy.maxRestarts.")
 
 
-def _base_spec(job: TrainingJob, replica: int, image: str, settings: OperatorSettings) -> dict[str, Any]:
-    spec, trainer = job.spec, build_trainer(job, replica, image)
+def _base_spec(job: TrainingJob, replica: int, image: str, port: int, settings: OperatorSettings) -> dict[str, Any]:
+    spec, trainer = job.spec, build_trainer(job, replica, image, port)
     if not spec.image and settings.trainer_pull_policy:
         trainer["imagePullPolicy"] = settings.trainer_pull_policy
     ours = {
@@ -105,7 +112,7 @@ def _tolerate_briefly_a_node_that_is_down(pod: dict[str, Any]) -> None:
     ]
 
 
-def _assignment(job: TrainingJob, replica: int, pod: dict[str, Any]) -> Assignment:
+def _assignment(job: TrainingJob, replica: int, pod: dict[str, Any], port: int) -> Assignment:
     share = _MESSAGE_BYTES_IN_A_POD // len(pod["containers"] + pod.get("initContainers", []))
     is_durable = job.spec.output and outlives_the_pod(job.spec.output, pod, pod["containers"][0])
     return Assignment(
@@ -114,6 +121,8 @@ def _assignment(job: TrainingJob, replica: int, pod: dict[str, Any]) -> Assignme
         namespace=job.namespace,
         replica=replica,
         spec=for_agent(job.spec),
+        port=port,
+        secret_file=secret_file(job),
         last_word_bytes=min(max(share, 512), TERMINATION_MESSAGE_BYTES),
         commit=job.status.commit,
         checkpoint=job.status.checkpoint if is_durable and replica == 0 else None,
@@ -127,7 +136,6 @@ def _metadata(job: TrainingJob, gang: Gang, assignment: Assignment, written: dic
     annotations = {"kubectl.kubernetes.io/default-container": TRAINER_CONTAINER, **written.get("annotations", {})}
     annotations[ASSIGNMENT_ANNOTATION] = json.dumps(encode(assignment))
     annotations[MEMBERSHIP_ANNOTATION] = membership_text(job, gang, None)
-    # Also with no queue label: Kueue may add its default queue, and would then admit the pods one by one.
-    labels[KUEUE_GROUP_LABEL] = group_name(job, gang)
-    annotations.update(kueue_annotations(gang))
-    return {**child_metadata(job, pod_names(job, gang)[replica]), "labels": labels, "annotations": annotations}
+    metadata = {**child_metadata(job, pod_names(job, gang)[replica]), "labels": labels, "annotations": annotations}
+    add_scheduling(job, gang, metadata)
+    return metadata

@@ -6,9 +6,9 @@ Each init container delays every start by about a second, so a pod has only thos
 from typing import Any
 
 from kubetrain.api.folders import AGENT_FOLDER, RUNTIME_FOLDER, SOURCE_FOLDER, WORK_FOLDER
+from kubetrain.api.merge import merge
 from kubetrain.api.names import PIP_CONTAINER, RUNTIME_CONTAINER
 from kubetrain.api.spec.workload import Source
-from kubetrain_operator.builders.merge import merge
 from kubetrain_operator.model.job import TrainingJob
 from kubetrain_operator.model.settings import OperatorSettings
 

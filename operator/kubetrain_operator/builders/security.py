@@ -8,11 +8,11 @@ USER_ID = 65532
 
 
 def restrict(pod: dict[str, Any], trainer: dict[str, Any]) -> None:
+    """A null leaves that setting to the cluster. With no user id, the group ids are left to it too."""
     chosen = pod.get("securityContext", {})
+    owner = None if chosen.get("runAsUser", USER_ID) is None else USER_ID
     pod["securityContext"] = {
-        "runAsUser": USER_ID,
-        "runAsGroup": USER_ID,
-        "fsGroup": USER_ID,
+        **dict.fromkeys(("runAsUser", "runAsGroup", "fsGroup"), owner),
         "fsGroupChangePolicy": "OnRootMismatch",  # Otherwise each start walks the whole claim.
         "seccompProfile": {"type": "RuntimeDefault"},
         **chosen,
@@ -29,3 +29,6 @@ def restrict(pod: dict[str, Any], trainer: dict[str, Any]) -> None:
             "capabilities": {"drop": ["ALL"]},
             **own,
         }
+    for holder in (pod, *pod["containers"], *pod.get("initContainers", [])):
+        if context := holder.get("securityContext"):
+            holder["securityContext"] = {key: value for key, value in context.items() if value is not None}

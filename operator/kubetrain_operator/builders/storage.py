@@ -3,10 +3,10 @@
 from pathlib import PurePosixPath
 from typing import Any
 
-from kubetrain.api.assignment import ASSIGNMENT_FILE, MEMBERSHIP_FILE
+from kubetrain.api.assignment import ASSIGNMENT_FILE, CPUS_FILE, MEMBERSHIP_FILE
 from kubetrain.api.folders import AGENT_FOLDER, CLAIMS_FOLDER, HOME_FOLDER, WORK_FOLDER
 from kubetrain.api.location import claim_of
-from kubetrain.api.names import ASSIGNMENT_ANNOTATION, MEMBERSHIP_ANNOTATION
+from kubetrain.api.names import ASSIGNMENT_ANNOTATION, MEMBERSHIP_ANNOTATION, TRAINER_CONTAINER
 from kubetrain.api.spec import Spec
 
 # The mount path, the name and the source of each volume that every pod gets.
@@ -20,6 +20,7 @@ _PROJECTED = [
     {"path": file, "fieldRef": {"fieldPath": f"metadata.annotations['{annotation}']"}}
     for file, annotation in ((ASSIGNMENT_FILE, ASSIGNMENT_ANNOTATION), (MEMBERSHIP_FILE, MEMBERSHIP_ANNOTATION))
 ]
+_CPUS = {"path": CPUS_FILE, "resourceFieldRef": {"containerName": TRAINER_CONTAINER, "resource": "requests.cpu"}}
 _LOST_WITH_THE_POD = {"emptyDir", "ephemeral"}
 
 
@@ -27,7 +28,7 @@ def add_storage(spec: Spec, pod: dict[str, Any], trainer: dict[str, Any]) -> Non
     """Add our volumes to a merged pod, at each path where the user has mounted nothing."""
     volumes, mounts = list(pod.get("volumes", [])), list(trainer.get("volumeMounts", []))
     taken = {str(mount["mountPath"]).rstrip("/") for mount in mounts}
-    wanted = [*_SCRATCH, (AGENT_FOLDER, "kubetrain-agent", {"downwardAPI": {"items": _PROJECTED}})]
+    wanted = [*_SCRATCH, (AGENT_FOLDER, "kubetrain-agent", {"downwardAPI": {"items": [*_PROJECTED, _CPUS]}})]
     claims = dict.fromkeys(filter(None, map(claim_of, spec.locations)))
     for index, claim in enumerate(claims):
         source = {"persistentVolumeClaim": {"claimName": claim}}

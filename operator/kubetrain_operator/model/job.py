@@ -2,13 +2,15 @@
 
 import hashlib
 import json
+import re
 from dataclasses import dataclass, fields
 from typing import Any
 
 from kubetrain.api.codec import decode
 from kubetrain.api.errors import FieldError
 from kubetrain.api.fields import camel_case
-from kubetrain.api.names import TRAINER_CONTAINER
+from kubetrain.api.names import OBJECT_NAME, TRAINER_CONTAINER
+from kubetrain.api.profiles import with_profile
 from kubetrain.api.spec import Spec
 from kubetrain.api.spec.lifecycle import LifecycleFields
 from kubetrain.api.spec.pods import PodFields
@@ -28,9 +30,10 @@ class TrainingJob:
     generation: int  # metadata.generation, which counts changes of the spec. Not the generation of the pods.
     labels: dict[str, str]
     deleting: bool
-    spec: Spec
+    spec: Spec  # With its profile, and with the GPUs of its resource claims.
     fingerprint: str  # Changes when the pods would.
     problem: str | None  # Why the spec cannot be used. If set, `spec` holds only the life-cycle fields.
+    names_its_output: bool
     status: Status
 
     @property
@@ -44,22 +47,41 @@ class TrainingJob:
 
     @property
     def template_image(self) -> str | None:
-        """The trainer's image, if `podTemplate` names one. Nothing has checked the template's shape yet."""
-        pod = self.spec.pod_template.get("spec")
-        containers = pod.get("containers") if isinstance(pod, dict) else None
-        for each in containers if isinstance(containers, list) else ():
-            if isinstance(each, dict) and each.get("name") == TRAINER_CONTAINER and isinstance(each.get("image"), str):
-                return str(each["image"])
-        return None
+        """The trainer's image, if `podTemplate` names one."""
+        image = self._template_trainer.get("image")
+        return image if isinstance(image, str) else None
+
+    @property
+    def device_claims(self) -> list[tuple[str, str]]:
+        """The kind and the name of each object that says which devices the trainer gets through DRA."""
+        resources = _map(self._template_trainer.get("resources"))
+        used = [each.get("name") for each in _maps(resources.get("claims") or self.spec.resources.get("claims"))]
+        kinds = {"resourceClaimTemplateName": "ResourceClaimTemplate", "resourceClaimName": "ResourceClaim"}
+        claims = _maps(_map(self.spec.pod_template.get("spec")).get("resourceClaims"))
+        return [
+            (kind, name)
+            for claim in claims
+            for key, kind in kinds.items()
+            if claim.get("name") in used and re.fullmatch(OBJECT_NAME, name := str(claim.get(key, "")))
+        ]
+
+    @property
+    def _template_trainer(self) -> dict[str, Any]:
+        containers = _maps(_map(self.spec.pod_template.get("spec")).get("containers"))
+        return next((each for each in containers if each.get("name") == TRAINER_CONTAINER), {})
 
     @staticmethod
     def parse(body: dict[str, Any], earlier: "TrainingJob | None" = None) -> "TrainingJob":
         """`earlier` is an older version of the same job, whose spec need not be read again unless it has changed."""
         metadata, written = body["metadata"], body.get("spec", {})
-        unchanged = earlier and earlier.generation == metadata["generation"]
-        spec, problem = (earlier.spec, earlier.problem) if earlier and unchanged else _read_spec(written)
+        status = decode(Status, body.get("status", {}), ("status",), lenient=True)
+        if earlier and earlier.generation == metadata["generation"] and not changes_the_spec(earlier.status, status):
+            spec, problem = earlier.spec, earlier.problem
+        else:
+            spec, problem = _read_spec(written, status)
         # Hashed as written, so that a new default or field in a later operator does not restart running jobs.
         pod_fields = json.dumps({key: written[key] for key in _POD_KEYS if key in written}, sort_keys=True)
+        pod_fields += status.profile.fields if status.profile else ""
         return TrainingJob(
             namespace=metadata["namespace"],
             name=metadata["name"],
@@ -71,18 +93,33 @@ class TrainingJob:
             spec=spec,
             fingerprint=hashlib.sha256(pod_fields.encode()).hexdigest()[:12],
             problem=problem,
-            status=decode(Status, body.get("status", {}), ("status",), lenient=True),
+            names_its_output="output" in written,
+            status=status,
         )
 
 
-def _read_spec(written: dict[str, Any]) -> tuple[Spec, str | None]:
+def changes_the_spec(before: Status, after: Status) -> bool:
+    return (before.profile, before.claimed_gpus) != (after.profile, after.claimed_gpus)
+
+
+def _map(value: object) -> dict[str, Any]:
+    """Nothing has checked the shape of a pod template yet. Building the pod will, and says what is wrong."""
+    return value if isinstance(value, dict) else {}
+
+
+def _maps(value: object) -> list[dict[str, Any]]:
+    return [_map(each) for each in value] if isinstance(value, list) else []
+
+
+def _read_spec(written: dict[str, Any], status: Status) -> tuple[Spec, str | None]:
     try:
         if _depth(written) > MAX_SPEC_DEPTH:
             raise FieldError(("spec",), f"it is nested more than {MAX_SPEC_DEPTH} levels deep.")
         if (size := len(json.dumps(written))) > MAX_SPEC_BYTES:
             advice = "Move data and code to a ConfigMap or a volume."
             raise FieldError(("spec",), f"it has {size} bytes, and at most {MAX_SPEC_BYTES} fit in a pod. {advice}")
-        return decode(Spec, written, ("spec",), lenient=True), None
+        claimed = {"accelerator": "gpu", "devices": status.claimed_gpus} if status.claimed_gpus else {}
+        return decode(Spec, claimed | with_profile(written, status.profile), ("spec",), lenient=True), None
     except FieldError as error:
         return Spec(**vars(decode(LifecycleFields, written, ("spec",), lenient=True))), str(error)
 

@@ -15,6 +15,12 @@ TIME = MetricInfo(
 )
 JOB_METRICS = (STATE, PHASE, INFO, GPUS, RESTARTS, TIME)
 
+GPU_SECONDS = MetricInfo("kubetrain_gpu_seconds_total", "counter", "GPUs that pods have held on nodes, times seconds.")
+GOODPUT_GPU_SECONDS = MetricInfo(
+    "kubetrain_goodput_gpu_seconds_total", "counter", "The part of that spent on training, without what was done again."
+)
+COST_METRICS = (GPU_SECONDS, GOODPUT_GPU_SECONDS)
+
 LEADER = MetricInfo("kubetrain_operator_leader", "gauge", "1 on the replica that holds the Lease, else 0.")
 QUEUE_DEPTH = MetricInfo(
     "kubetrain_operator_queue_depth",

@@ -9,6 +9,7 @@ from kubetrain.api.names import GROUP, KIND, MEMBERSHIP_ANNOTATION, RUNTIME_CONT
 from kubetrain_operator.model.text import clip, parse_time
 
 REMINDER_ANNOTATION = f"{GROUP}/reminder"
+KUEUE_FINALIZER = "kueue.x-k8s.io/managed"
 _MAX_MESSAGE = 1500
 _SETTING_UP = ("ContainerCreating", "PodInitializing")
 
@@ -67,6 +68,7 @@ class Pod:
     exit: Exit | None = None  # The trainer container's.
     init_exit: Exit | None = None  # That of an init container that failed.
     disruption: Why | None = None  # Why Kubernetes or Kueue is taking the pod away.
+    finalizers: tuple[str, ...] = ()
     in_kueue: bool = False
     group_stopped: bool = False  # Kueue takes all pods of the group away together.
     node_silent: bool = False
@@ -84,6 +86,11 @@ class Pod:
     def being_set_up(self) -> bool:
         """The kubelet is at work on it. If that goes badly, only its events say so."""
         return self.live and not self.started and self.waiting is not None and self.waiting.reason in _SETTING_UP
+
+    @property
+    def deactivated(self) -> bool:
+        """Kueue has stopped its Workload, and will not queue it again. The reason goes on with the cause, if any."""
+        return self.disruption is not None and self.disruption.reason.startswith("WorkloadEvictedDueToDeactivated")
 
     @property
     def live(self) -> bool:
@@ -124,6 +131,7 @@ class Pod:
             exit=trainer_exit,
             init_exit=next((ended for ended in init_exits if ended and ended.code), None),
             disruption=_disruption(conditions, status),
+            finalizers=tuple(metadata.get("finalizers", ())),
             in_kueue=metadata.get("labels", {}).get("kueue.x-k8s.io/managed") == "true",
             group_stopped=conditions.get("TerminationTarget", {}).get("status") == "True",
             node_silent=_node_silent(conditions),

@@ -13,11 +13,11 @@ SUSPENDING = "Suspending"
 FAILED_CREATE = "FailedCreate"
 INIT_CONTAINER_FAILED = "InitContainerFailed"
 START_ERROR = "StartError"
+DEACTIVATED = "Deactivated"
 INTERRUPTED = "Interrupted"
 NODE_NOT_READY = "NodeNotReady"
 
 # The job restarts.
-OOM_KILLED = "OOMKilled"
 EVICTED = "Evicted"
 PREEMPTED = "Preempted"
 NODE_LOST = "NodeLost"

@@ -12,6 +12,13 @@ class Create:
 
 
 @dataclass(frozen=True)
+class Restore:
+    """Make anew what someone has deleted. The job goes on even if that is refused."""
+
+    body: dict[str, Any]
+
+
+@dataclass(frozen=True)
 class Announce:
     """Tell a pod who is in the job."""
 
@@ -34,8 +41,24 @@ class Delete:
 
 
 @dataclass(frozen=True)
+class RemoveFinalizer:
+    pod: Pod
+    finalizer: str
+
+
+@dataclass(frozen=True)
+class DeletePodGroup:
+    identity: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class SuspendJob:
+    pass
+
+
+@dataclass(frozen=True)
 class DeleteJob:
     pass
 
 
-Action = Create | Announce | Halt | Delete | DeleteJob
+Action = Create | Restore | Announce | Halt | Delete | RemoveFinalizer | DeletePodGroup | SuspendJob | DeleteJob

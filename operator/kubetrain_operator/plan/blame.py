@@ -20,7 +20,7 @@ _MAX_MESSAGE = 2400
 # Every reason for which a job restarts. They become label values, so a pod cannot add its own.
 RESTART_REASONS = (
     *(heartbeat.WORKER_ERROR, heartbeat.WORKER_KILLED, heartbeat.GPU_OUT_OF_MEMORY, heartbeat.NON_FINITE),
-    *(heartbeat.PEER_LOST, heartbeat.STALLED, reasons.OOM_KILLED, reasons.EVICTED, reasons.PREEMPTED),
+    *(heartbeat.PEER_LOST, heartbeat.STALLED, heartbeat.OOM_KILLED, reasons.EVICTED, reasons.PREEMPTED),
     *(reasons.NODE_LOST, reasons.POD_DELETED, reasons.UNKNOWN),
 )
 
@@ -52,7 +52,7 @@ _DISRUPTIONS = {
     "WorkloadEvictedDueToPreempted": reasons.PREEMPTED,
 }
 _HINTS = {
-    reasons.OOM_KILLED: (
+    heartbeat.OOM_KILLED: (
         "Raise resources.limits.memory (/dev/shm counts too), or lower loaderWorkers or microBatchSize."
     ),
     heartbeat.GPU_OUT_OF_MEMORY: "Lower microBatchSize, which keeps the batch as it is, or use a sharded strategy.",
@@ -151,7 +151,7 @@ def _exited(scene: Scene, replica: int, ended: Exit) -> Blame:
     )
     time = fault.time if fault and fault.time else ended.time
     if ended.why.reason == "OOMKilled":
-        failure = replace(failure, reason=reasons.OOM_KILLED, message="the pod ran out of memory")
+        failure = replace(failure, reason=heartbeat.OOM_KILLED, message="the pod ran out of memory")
         return Blame(Kind.PROGRAM, failure, time, gave_up=bool(fault))
     if fault:
         reason = fault.reason if fault.reason == heartbeat.MISCONFIGURED else known_reason(fault.reason)

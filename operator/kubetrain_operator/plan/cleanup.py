@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from kubetrain.api.status import GangState
-from kubetrain_operator.model.pod import Pod
-from kubetrain_operator.plan.actions import Action, Delete, Halt
+from kubetrain_operator.model.pod import KUEUE_FINALIZER, Pod
+from kubetrain_operator.plan.actions import Action, Delete, Halt, RemoveFinalizer
 from kubetrain_operator.plan.scene import Scene
 
 OVERDUE_SECONDS = 20  # Past the grace period, for the kubelet to confirm that the containers are gone.
@@ -35,8 +35,14 @@ def all_retired_have_ended(scene: Scene) -> bool:
     return all(pod.exit or not may_run(pod, scene.now) for pod in scene.retired)
 
 
-def is_overdue(pod: Pod, now: float) -> bool:
-    return pod.live and _given_up(pod, now) and not _forced(pod)
+def remove_if_overdue(pod: Pod, now: float) -> Iterator[Action]:
+    """Kueue lets a pod go only once it has ended, which a dead node never confirms. Until then it holds its quota."""
+    if not (pod.live and _given_up(pod, now)):
+        return
+    if not _forced(pod):
+        yield Delete(pod, force=True)
+    elif KUEUE_FINALIZER in pod.finalizers:
+        yield RemoveFinalizer(pod, KUEUE_FINALIZER)
 
 
 def _forced(pod: Pod) -> bool:
@@ -51,8 +57,7 @@ def free_pods(scene: Scene) -> Iterator[Action]:
             continue
         keeps_its_log = pod.name == blamed or (scene.job.ended and pod.name in members)
         if pod.delete_by is not None:
-            if is_overdue(pod, scene.now):
-                yield Delete(pod, force=True)
+            yield from remove_if_overdue(pod, scene.now)
         elif pod.node_silent or not (keeps_its_log and (pod.started or pod.terminal)):
             yield Delete(pod)
         elif pod.live and pod.busy and not pod.halting:

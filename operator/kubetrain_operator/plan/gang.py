@@ -3,8 +3,8 @@
 `open_gang` takes a CLOSED gang to CREATING, in the next generation. `advance_gang` follows the pods: to STARTING once
 all exist, to RUNNING once all run, and to FINISHING once an agent says that the work is done. It may skip a state.
 `replace_pods` takes a RUNNING or REPLACING gang to REPLACING, in the next generation, and `advance_gang` takes it back
-once the new pods run and the old ones have ended. `close_gang`, `suspend_gang` and `end_gang` lead from any state to
-CLOSED. The other functions leave the state as it is.
+once the new pods run and the old ones have ended. `close_gang`, `suspend_gang`, `deactivate_gang` and `end_gang` lead
+from any state to CLOSED. The other functions leave the state as it is.
 
 What always holds: the generation never falls, and rises whenever a pod is to be made anew, so no name is used twice. A
 gang keeps its size and fingerprint until it closes. A FINISHING gang can only close. The state is not stored but
@@ -14,7 +14,8 @@ follows from the fields, which mean what they did in earlier releases.
 import zlib
 from dataclasses import replace
 
-from kubetrain.api.enums import TrainerState
+from kubetrain.api.assignment import TPU_AGENT_PORT
+from kubetrain.api.enums import DeviceType, TrainerState
 from kubetrain.api.status import Gang, Phase, Tally
 from kubetrain_operator.model import reasons
 from kubetrain_operator.model.text import format_time
@@ -36,6 +37,8 @@ def open_gang(scene: Scene) -> Scene:
         placed_at=None if changed else last.placed_at,
         heard=last.heard,
         seed=last.heard,
+        # The job's NetworkPolicy is made only once, and names the port.
+        agent_port=last.agent_port if last.generation else _unusual_agent_port(spec.device_type),
     )
     if not status.start_time or gang.template_image != last.template_image:
         scene = scene.with_status(image=gang.template_image or spec.image or scene.settings.trainer_image)
@@ -45,6 +48,10 @@ def open_gang(scene: Scene) -> Scene:
     if status.phase is Phase.SUSPENDED or not status.reason:
         scene = scene.with_status(phase=Phase.PENDING, reason=reasons.STARTING, message="creating the pods")
     return scene.with_status(gang=gang, state=TrainerState.INITIALIZING)
+
+
+def _unusual_agent_port(devices: DeviceType) -> int | None:
+    return TPU_AGENT_PORT if devices == DeviceType.TPU else None
 
 
 def advance_gang(scene: Scene, finished: set[int], *, started: bool, work_is_done: bool) -> Scene:
@@ -96,7 +103,7 @@ def rename_pods(scene: Scene, replicas: list[int]) -> Scene:
     return scene.with_status(gang=gang)
 
 
-def postpone_replacement(scene: Scene, seconds: float) -> Scene:
+def postpone_creation(scene: Scene, seconds: float) -> Scene:
     return scene.with_status(gang=replace(scene.gang, retry_at=format_time(scene.now + seconds)))
 
 
@@ -112,7 +119,14 @@ def close_gang(scene: Scene, reason: str, message: str, pause: float = 0.0, *, c
 def suspend_gang(scene: Scene) -> Scene:
     """The next gang starts with no back-off, and with the whole start-up timeout."""
     gang = scene.status.gang
-    return scene.with_status(gang=gang and replace(gang, closed=True, retry_at=None, setbacks=0, placed_at=None))
+    gang = gang and replace(gang, closed=True, deactivated=False, retry_at=None, setbacks=0, placed_at=None)
+    return scene.with_status(gang=gang)
+
+
+def deactivate_gang(scene: Scene, message: str) -> Scene:
+    """It stays closed until the job has been seen suspended."""
+    scene = close_gang(scene, reasons.DEACTIVATED, message)
+    return scene.with_status(gang=replace(scene.gang, deactivated=True))
 
 
 def end_gang(scene: Scene) -> Scene:
@@ -131,6 +145,10 @@ def _paused(gang: Gang, now: float, pause: float) -> Gang:
     return replace(
         gang, retry_at=format_time(now + pause) if pause else None, setbacks=gang.setbacks + 1 if pause else 0
     )
+
+
+def note_pod_group(scene: Scene, scheduler: str | None) -> Scene:
+    return scene.with_status(gang=replace(scene.gang, pod_group=scheduler))
 
 
 def note_suspect(scene: Scene, pod: str | None) -> Scene:

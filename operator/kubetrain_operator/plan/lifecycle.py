@@ -6,17 +6,19 @@ from kubetrain.api.faults import KILLED_WHILE_STOPPING
 from kubetrain.api.heartbeat import MISCONFIGURED
 from kubetrain.api.status import GangState, Phase
 from kubetrain_operator.builders.pod import build_pod
+from kubetrain_operator.builders.scheduling import gang_scheduler_of
 from kubetrain_operator.builders.storage import outlives_the_pod
 from kubetrain_operator.model import reasons
 from kubetrain_operator.model.text import format_time, parse_time
 from kubetrain_operator.plan.cleanup import in_the_way
-from kubetrain_operator.plan.gang import close_gang, open_gang, suspend_gang
+from kubetrain_operator.plan.gang import close_gang, deactivate_gang, note_pod_group, open_gang, suspend_gang
 from kubetrain_operator.plan.observe import news_of_the_end
 from kubetrain_operator.plan.outcomes import fail, succeed
 from kubetrain_operator.plan.scene import Scene
 
 NO_DURABLE_OUTPUT = "Nothing that this job saves outlives its pods"
 _FLUSHING_SECONDS = 600
+_RESUME = "set spec.suspend to false"
 
 
 def refuse_unusable(scene: Scene) -> Scene | None:
@@ -77,17 +79,29 @@ def expires_at(scene: Scene) -> float | None:
     return parse_time(ended) + ttl if ended and ttl is not None else None
 
 
+def handle_deactivation(scene: Scene) -> Scene | None:
+    """New pods would be a new Workload, which would undo a time limit or a `kueuectl stop`."""
+    if scene.job.spec.suspend:
+        return None
+    if scene.gang.deactivated:
+        return scene
+    why = next((pod.disruption for pod in scene.members if pod and pod.deactivated), None)
+    if why is None or scene.gang.state is GangState.CLOSED:
+        return None
+    return deactivate_gang(scene, f"Kueue has stopped the job. {why.message.rstrip('.')}. To queue it anew, {_RESUME}")
+
+
 def handle_suspend(scene: Scene) -> Scene | None:
     """The phase turns only once the pods are gone, so whoever waits for it finds the checkpoint saved."""
     if not scene.job.spec.suspend:
         return None
-    scene = suspend_gang(scene)
-    if in_the_way(scene):
-        return scene.with_status(reason=reasons.SUSPENDING, message="waiting for the pods to stop")
+    scene, is_stopping = suspend_gang(scene), in_the_way(scene)
+    if scene.status.reason != reasons.DEACTIVATED:
+        stopping = reasons.SUSPENDING, "waiting for the pods to stop"
+        reason, message = stopping if is_stopping else (None, f"{_RESUME} to go on")
+        scene = scene.with_status(reason=reason, message=message)
     state = TrainerState.INTERRUPTED if scene.status.start_time else TrainerState.INITIALIZING
-    return scene.with_status(
-        phase=Phase.SUSPENDED, state=state, reason=None, message="set spec.suspend to false to go on"
-    )
+    return scene if is_stopping else scene.with_status(phase=Phase.SUSPENDED, state=state)
 
 
 def handle_change(scene: Scene) -> Scene | None:
@@ -112,17 +126,17 @@ def start_next_generation(scene: Scene) -> Scene | None:
     gang = scene.gang
     if gang.state is not GangState.CLOSED:
         return None
-    if scene.status.reason == reasons.SUSPENDING:
+    if scene.status.reason in (reasons.SUSPENDING, reasons.DEACTIVATED):
         scene = close_gang(scene, reasons.STARTING, "resumed before the pods had stopped")
-    backing_off = gang.retry_at and scene.now < parse_time(gang.retry_at) and gang.fingerprint == scene.job.fingerprint
-    if backing_off or in_the_way(scene):
+    if (scene.backing_off and gang.fingerprint == scene.job.fingerprint) or in_the_way(scene) or gang.pod_group:
         return scene
     opened = open_gang(scene)
     try:
-        pod = build_pod(opened.job, opened.gang, 0, opened.status.image or "", scene.settings)["spec"]
+        first = build_pod(opened.job, opened.gang, 0, opened.status.image or "", scene.settings)
     except FieldError as error:
         return fail(scene, MISCONFIGURED, str(error))
-    spec, warnings = scene.job.spec, []
+    opened = note_pod_group(opened, gang_scheduler_of(first, scene.settings))
+    spec, pod, warnings = scene.job.spec, first["spec"], []
     if spec.task and not (spec.output and outlives_the_pod(spec.output, pod, pod["containers"][0])):
         cause = f"spec.output ({spec.output[:100]}) is on no durable volume" if spec.output else "it has no spec.output"
         warnings = [f"{NO_DURABLE_OUTPUT}, so a restart begins afresh: {cause}. Write output: pvc://CLAIM/FOLDER."]

@@ -3,16 +3,18 @@
 from kubetrain.api.enums import TrainerState
 from kubetrain.api.heartbeat import MAX_CHECKPOINT, MAX_METRIC_NAME, MAX_WARNING, Heartbeat
 from kubetrain.api.status import GangState
+from kubetrain_operator.builders.names import group_name
 from kubetrain_operator.model.pod import Pod
 from kubetrain_operator.model.text import clip, format_time
-from kubetrain_operator.plan.gang import advance_gang, note_lowest_iteration
+from kubetrain_operator.plan.gang import advance_gang, note_lowest_iteration, note_pod_group
 from kubetrain_operator.plan.scene import Scene
 
 
 def note_pods(scene: Scene) -> Scene:
     gang, members = scene.gang, scene.members
     if gang.state is GangState.CLOSED:
-        return scene
+        is_gone = gang.pod_group and scene.deleted_pod_group == group_name(scene.job, gang)
+        return note_pod_group(scene, None) if is_gone else scene
     finished = {*gang.finished, *(replica for replica, pod in enumerate(members) if pod and _succeeded(pod))}
     started = all(replica in finished or (pod and pod.started) for replica, pod in enumerate(members))
     if started and not scene.status.start_time:
@@ -61,9 +63,11 @@ def _pinned(image: str | None, image_id: str | None) -> str | None:
 
 
 def latest_heartbeat(scene: Scene) -> Heartbeat | None:
-    if final := next((word for word in _final_words(scene) if word.progress), None):
-        return final
     leader = scene.members[0] if scene.members else None
+    final = [word for word in _final_words(scene) if word.progress]
+    if final:  # The other pods repeat what replica 0 had said by then, and it may have had more to say.
+        own = leader.exit.last_word if leader and leader.exit else None
+        return own if own in final else final[0]
     if leader is None:  # Status has its last word by now, and the last poll is older than that.
         return None
     last_word = leader.exit.last_word if leader.exit else None

@@ -5,13 +5,14 @@ from dataclasses import dataclass
 from itertools import islice
 
 from kubetrain.api.status import GangState, Status
-from kubetrain_operator.builders.network import build_network_policy, build_service
-from kubetrain_operator.builders.pod import build_pod
+from kubetrain_operator.builders.scheduling import pod_group_identity
+from kubetrain_operator.model.job import changes_the_spec
 from kubetrain_operator.model.text import parse_time
-from kubetrain_operator.plan import faults, lifecycle, replacement, startup
-from kubetrain_operator.plan.actions import Action, Create, Delete, DeleteJob
+from kubetrain_operator.plan import defaults, faults, lifecycle, replacement, startup
+from kubetrain_operator.plan.actions import Action, DeleteJob, DeletePodGroup, SuspendJob
 from kubetrain_operator.plan.announcing import announcements, reminder_times
-from kubetrain_operator.plan.cleanup import free_pods, give_up_at, is_overdue
+from kubetrain_operator.plan.cleanup import free_pods, give_up_at, in_the_way, remove_if_overdue
+from kubetrain_operator.plan.creating import creations
 from kubetrain_operator.plan.goodput import account_for_time
 from kubetrain_operator.plan.ledger import note_ledger
 from kubetrain_operator.plan.losses import note_lost_work
@@ -26,8 +27,11 @@ _POLICIES = (
     lifecycle.refuse_unusable,
     lifecycle.handle_success,
     lifecycle.handle_deadline,
+    defaults.pin_profile,
+    lifecycle.handle_deactivation,
     lifecycle.handle_suspend,
     startup.handle_timeout,
+    defaults.pin_claimed_gpus,
     lifecycle.start_next_generation,
     lifecycle.handle_change,
     lifecycle.handle_moved_branch,
@@ -52,14 +56,15 @@ class NextStep:
 
 def plan(scene: Scene) -> NextStep:
     if scene.job.deleting:  # The garbage collector takes it from here, but would wait for ever on a dead node.
-        forced: list[Action] = [Delete(pod, force=True) for pod in scene.pods if is_overdue(pod, scene.now)]
+        forced = [action for pod in scene.pods for action in remove_if_overdue(pod, scene.now)]
         return NextStep(scene.status, forced[:MAX_ACTIONS], _next(scene, (give_up_at(p) for p in scene.pods if p.live)))
     scene = note_lost_work(note_ledger(note_heartbeat(note_pods(scene))))
-    restarts_before = scene.status.restarts
+    before = scene.status
     if not scene.job.ended:
         scene = next(filter(None, (policy(scene) for policy in _POLICIES)))
-    scene = account_for_time(lifecycle.run_deadline_clock(scene), restarted=scene.status.restarts > restarts_before)
-    return NextStep(summarise(scene), list(islice(_actions(scene), MAX_ACTIONS)), _next(scene, _times(scene)))
+    scene = account_for_time(lifecycle.run_deadline_clock(scene), restarted=scene.status.restarts > before.restarts)
+    actions = [] if changes_the_spec(before, scene.status) else list(islice(_actions(scene), MAX_ACTIONS))
+    return NextStep(summarise(scene), actions, _next(scene, _times(scene)))
 
 
 def _next(scene: Scene, times: Iterator[float | None]) -> float | None:
@@ -67,23 +72,19 @@ def _next(scene: Scene, times: Iterator[float | None]) -> float | None:
 
 
 def _actions(scene: Scene) -> Iterator[Action]:
-    job, gang, members = scene.job, scene.gang, scene.members
+    job, gang = scene.job, scene.gang
     if (expiry := lifecycle.expires_at(scene)) is not None and scene.now >= expiry:
         yield DeleteJob()
         return
     yield from free_pods(scene)
-    image = scene.status.image or ""
-    if gang.state is GangState.CREATING:
-        if not any(members):
-            yield Create(build_service(job))
-            if scene.settings.network_policy_peers is not None:
-                yield Create(build_network_policy(job, scene.settings.network_policy_peers))
-        for replica in (replica for replica, pod in enumerate(members) if pod is None):
-            yield Create(build_pod(job, gang, replica, image, scene.settings))
-    elif gang.state in (GangState.STARTING, GangState.RUNNING, GangState.REPLACING):
-        for replica in replacement.to_make(scene):
-            yield Create(build_pod(job, gang, replica, image, scene.settings))
+    yield from creations(scene)
+    if gang.state in (GangState.STARTING, GangState.RUNNING, GangState.REPLACING):
         yield from announcements(scene)
+    if gang.deactivated and not job.ended:
+        yield SuspendJob()
+    # A group with no pods would keep its share of the scheduler's queue.
+    if gang.state is GangState.CLOSED and gang.pod_group and not in_the_way(scene):
+        yield DeletePodGroup(pod_group_identity(job, gang))
 
 
 def _times(scene: Scene) -> Iterator[float | None]:
@@ -94,6 +95,7 @@ def _times(scene: Scene) -> Iterator[float | None]:
     if scene.job.ended:
         return
     yield lifecycle.deadline_at(scene)
+    yield defaults.look_again_at(scene)
     yield startup.timeout_at(scene)
     yield startup.release_at(scene)
     yield replacement.release_at(scene)

@@ -3,11 +3,11 @@
 from kubetrain.api.spec.lifecycle import seconds_in
 from kubetrain.api.status import GangState
 from kubetrain_operator.model import reasons
-from kubetrain_operator.model.pod import Why
+from kubetrain_operator.model.pod import KUEUE_FINALIZER, Pod, Why
 from kubetrain_operator.model.text import parse_time
 from kubetrain_operator.plan.blame import Blame
 from kubetrain_operator.plan.cleanup import may_run
-from kubetrain_operator.plan.gang import back_off, close_gang, postpone_replacement, rename_pods
+from kubetrain_operator.plan.gang import back_off, close_gang, postpone_creation, rename_pods
 from kubetrain_operator.plan.scene import Scene
 from kubetrain_operator.plan.startup import why_waiting
 
@@ -31,14 +31,14 @@ def handle_refusal(scene: Scene) -> Scene | None:
     if (refusal := scene.refusal) is None or not scene.gang.waiting_since:
         return None
     waited = scene.now - parse_time(scene.gang.waiting_since)
-    scene = postpone_replacement(scene, min(max(1, waited / 2), 10))
+    scene = postpone_creation(scene, min(max(1, waited / 2), 10))
     return scene.with_status(reason=reasons.FAILED_CREATE, message=refusal.message)
 
 
 def to_make(scene: Scene) -> list[int]:
     """A replacement starts while the old pod still stops, except under Kueue, which would delete it as surplus."""
     gang = scene.gang
-    if not gang.unmade or (gang.retry_at and scene.now < parse_time(gang.retry_at)):
+    if not gang.unmade or scene.backing_off:
         return []
     return [] if any(pod.in_kueue and pod.live for pod in scene.retired) else gang.unmade
 
@@ -54,10 +54,15 @@ def release_the_others(scene: Scene) -> Scene | None:
     """They save what they hold when they are told to stop."""
     if (limit := release_at(scene)) is None:
         return None
-    if any(pod.in_kueue and pod.live and not may_run(pod, scene.now) for pod in scene.retired):
+    if any(_lingers_in_kueue(pod, scene.now) for pod in scene.retired):
         message = f"Kueue still counts the lost pod, so all start anew. {scene.status.message}"
         return close_gang(scene, scene.status.reason or reasons.STARTING, message)
     return None if scene.now < limit else release(scene)
+
+
+def _lingers_in_kueue(pod: Pod, now: float) -> bool:
+    """Kueue's own finalizer is removed from a pod that was given up, but no other."""
+    return pod.in_kueue and pod.live and not may_run(pod, now) and bool(set(pod.finalizers) - {KUEUE_FINALIZER})
 
 
 def release(scene: Scene) -> Scene:

@@ -11,6 +11,7 @@ from kubetrain_operator.builders.names import pod_names
 from kubetrain_operator.model.job import TrainingJob
 from kubetrain_operator.model.pod import Pod, Why
 from kubetrain_operator.model.settings import OperatorSettings
+from kubetrain_operator.model.text import parse_time
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,13 @@ class Refusal:
 
     message: str
     final: bool  # The object is invalid, as opposed to not allowed at present.
+    transient: bool = False  # Nothing is against the object, but the API server could not decide.
+
+
+@dataclass(frozen=True)
+class ClaimedGpus:
+    count: int | None  # For each pod. None if a claim takes all that its node has.
+    missing: str | None = None  # A claim or a template that does not exist.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +39,9 @@ class Scene:
     complaints: Mapping[str, Why] = field(default_factory=dict)  # The kubelet's latest warning, by pod UID.
     frozen: frozenset[str] = frozenset()  # The UIDs of pods that the kubelet ended because a probe failed.
     refusal: Refusal | None = None
+    claimed: ClaimedGpus | None = None  # Read only when new pods are due.
+    service_lost: bool = False
+    deleted_pod_group: str | None = None  # The name of one that is known to be gone.
     in_doubt: bool = False  # Pods may have been made unknown to us: by an earlier leader, or in a call that timed out.
 
     @property
@@ -41,6 +52,10 @@ class Scene:
     def gang(self) -> Gang:
         """Before the first generation there is a closed one, number 0, with no pods."""
         return self.status.gang or Gang(generation=0, replicas=0, fingerprint="", closed=True)
+
+    @property
+    def backing_off(self) -> bool:
+        return self.gang.retry_at is not None and self.now < parse_time(self.gang.retry_at)
 
     @cached_property
     def members(self) -> list[Pod | None]:

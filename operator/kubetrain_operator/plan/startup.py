@@ -7,20 +7,24 @@ from kubetrain.api.status import GangState, Phase
 from kubetrain_operator.model import reasons
 from kubetrain_operator.model.pod import Why
 from kubetrain_operator.model.text import format_duration, parse_time
-from kubetrain_operator.plan.gang import back_off, close_gang
+from kubetrain_operator.plan.gang import back_off, close_gang, postpone_creation
 from kubetrain_operator.plan.observe import is_interrupted, trains_again
 from kubetrain_operator.plan.outcomes import fail
 from kubetrain_operator.plan.scene import Scene
 
 HALF_GANG_SECONDS = 180  # Long enough for the victims of a preemption to use a grace period of two minutes.
+_RETRY_SECONDS = 2
 
 
 def handle_refusal(scene: Scene) -> Scene | None:
-    """The pods that were let in go again, as they can do nothing without the rest."""
+    """Unless the next try may succeed, the pods that were let in go again: they can do nothing without the rest."""
     if scene.refusal is None:
         return None
     if scene.refusal.final:
         return fail(scene, MISCONFIGURED, scene.refusal.message)
+    if scene.refusal.transient:
+        held_up = scene.with_status(reason=reasons.FAILED_CREATE, message=scene.refusal.message)
+        return release_half_gang(held_up) or postpone_creation(held_up, _RETRY_SECONDS)
     return close_gang(scene, reasons.FAILED_CREATE, scene.refusal.message, back_off(scene, first=2, longest=30))
 
 
@@ -51,18 +55,28 @@ def handle_timeout(scene: Scene) -> Scene | None:
 
 def release_at(scene: Scene) -> float | None:
     """When to give up the nodes of a gang that has only some."""
+    gang, policy = scene.gang, scene.job.spec.failure_policy
     pods = [pod for pod in scene.unfinished.values() if pod]
     placed = [pod.placed_at for pod in pods if pod.placed_at is not None]
-    if scene.gang.state not in (GangState.CREATING, GangState.STARTING) or not placed or len(placed) == len(pods):
+    wanted = scene.unfinished if gang.retry_at else pods  # Until a create fails, more pods are on their way.
+    if gang.state not in (GangState.CREATING, GangState.STARTING) or not placed or len(placed) == len(wanted):
         return None
-    return min(placed) + min(HALF_GANG_SECONDS, seconds_in(scene.job.spec.failure_policy.startup_timeout))
+    if policy.scheduling_timeout:
+        return min(placed) + seconds_in(policy.scheduling_timeout)
+    if gang.pod_group or any(pod.in_kueue for pod in pods):  # A release would lose the job its place in the queue.
+        return None
+    return min(placed) + min(HALF_GANG_SECONDS, seconds_in(policy.startup_timeout))
 
 
 def release_half_gang(scene: Scene) -> Scene | None:
     if (limit := release_at(scene)) is None or scene.now < limit:
         return None
-    why, pause = why_waiting(scene), back_off(scene, first=10, longest=300)
-    message = f"not all pods found a node, so all were released, to try again after {format_duration(pause)}."
+    last = Why(scene.status.reason or reasons.STARTING, scene.status.message or "")
+    why, pause = why_waiting(scene) if all(scene.members) else last, back_off(scene, first=10, longest=300)
+    message = (
+        "not all pods found a node in time (failurePolicy.schedulingTimeout), so all were released, "
+        f"to try again after {format_duration(pause)}."
+    )
     return close_gang(scene, why.reason, f"{message} {why.message}", pause)
 
 

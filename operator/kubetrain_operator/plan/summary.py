@@ -26,6 +26,7 @@ def summarise(scene: Scene) -> Status:
         message=message,
         warnings=status.warnings if reported is None else list(dict.fromkeys(ours + reported)),
         conditions=conditions_for(status.phase, status.reason, headline, status.conditions, now),
+        operator_version=status.operator_version if status.observed_generation else scene.settings.version,
         observed_generation=scene.job.generation,
         replicas=running,
         columns=_columns(status, f"{running}/{scene.job.spec.replicas}"),

@@ -1,14 +1,29 @@
 """Carries out one action of a plan. Each write names the UID that it is meant for."""
 
+import logging
+
 from kubetrain.api.names import KIND, MEMBERSHIP_ANNOTATION
 from kubetrain_operator.model.job import TrainingJob
 from kubetrain_operator.model.pod import REMINDER_ANNOTATION, Pod
 from kubetrain_operator.model.text import clip
-from kubetrain_operator.plan.actions import Action, Announce, Create, Delete, DeleteJob, Halt
+from kubetrain_operator.plan.actions import (
+    Action,
+    Announce,
+    Create,
+    Delete,
+    DeleteJob,
+    DeletePodGroup,
+    Halt,
+    RemoveFinalizer,
+    Restore,
+    SuspendJob,
+)
 from kubetrain_operator.plan.scene import Refusal
 from kubetrain_operator.runtime.cache import Cache
-from kubetrain_operator.runtime.client import ApiClient, ApiError, Body, get, path_of
+from kubetrain_operator.runtime.client import UNREACHABLE, ApiClient, ApiError, Body, collection_of, get, path_of
 
+log = logging.getLogger(__name__)
+_OPTIONAL_KINDS = ("PodGroup", "PodMonitor")  # Pods run without these where the cluster has no such API.
 _POLICY_WORDS = ("admission webhook", "ValidatingAdmissionPolicy")
 
 
@@ -16,6 +31,10 @@ async def apply(client: ApiClient, cache: Cache, job: TrainingJob, action: Actio
     match action:
         case Create(body):
             return await _create(client, cache, job, body)
+        case Restore(body):
+            if refusal := await _create(client, cache, job, body):
+                log.warning("cannot restore the Service of %s/%s: %s", job.namespace, job.name, refusal.message)
+            cache.lost_services.discard(job.uid)  # If it is still missing, the next list finds that out.
         case Announce(pod, membership, reminder):
             annotations = {MEMBERSHIP_ANNOTATION: membership, **({REMINDER_ANNOTATION: reminder} if reminder else {})}
             metadata = {"uid": pod.uid, "annotations": annotations}
@@ -27,6 +46,23 @@ async def apply(client: ApiClient, cache: Cache, job: TrainingJob, action: Actio
         case Delete(pod, force):
             options = {"preconditions": {"uid": pod.uid}, **({"gracePeriodSeconds": 0} if force else {})}
             await _change(client, cache, pod, "DELETE", options)
+        case RemoveFinalizer(pod, finalizer):
+            left = [each for each in pod.finalizers if each != finalizer]
+            patch = {"metadata": {"uid": pod.uid, "resourceVersion": str(pod.version), "finalizers": left}}
+            await _change(client, cache, pod, "PATCH", patch)
+            if not left:
+                cache.forget_pod(pod)
+        case DeletePodGroup(identity):
+            try:
+                await client.request("DELETE", f"{collection_of(identity)}/{identity['metadata']['name']}", {})
+            except ApiError as error:
+                if error.code not in (403, 404):  # Without the right to delete it, it goes with the job.
+                    raise
+            cache.deleted_pod_groups[job.uid] = identity["metadata"]["name"]
+            cache.changed(job.uid)
+        case SuspendJob():
+            change = {"metadata": {"uid": job.uid, "resourceVersion": str(job.version)}, "spec": {"suspend": True}}
+            cache.put(KIND, await client.request("PATCH", path_of(KIND, job.namespace, job.name), change))
         case DeleteJob():
             # With the version, a time to live that was raised a moment ago still holds.
             unchanged = {"uid": job.uid, "resourceVersion": str(job.version)}
@@ -36,26 +72,44 @@ async def apply(client: ApiClient, cache: Cache, job: TrainingJob, action: Actio
 
 
 async def _create(client: ApiClient, cache: Cache, job: TrainingJob, body: Body) -> Refusal | None:
-    kind, name = body["kind"], body["metadata"]["name"]
+    kind = body["kind"]
     try:
         # Strict, or a misspelt field in a pod template would be dropped without a word.
-        created: Body | None = await client.request(
-            "POST", path_of(kind, job.namespace), body, fieldValidation="Strict"
-        )
+        created = await client.request("POST", collection_of(body), body, fieldValidation="Strict")
     except ApiError as error:
-        if error.code in (400, 403, 413, 422) or "failed calling webhook" in error.message:
-            invalid = error.code in (400, 413, 422) and not any(words in error.message for words in _POLICY_WORDS)
-            return Refusal(clip(error.message, 2000), final=invalid and kind == "Pod")
-        if error.code != 409:
-            if kind == "Pod" and not 400 <= error.code < 500:  # It may have been made all the same.
-                cache.accounted_for.pop(job.uid, None)
+        message = clip(error.message, 2000)
+        if error.code in (400, 403, 413, 422):
+            invalid = error.code != 403 and not any(words in message for words in _POLICY_WORDS)
+            return Refusal(message, final=invalid and kind in ("Pod", "PodGroup"))
+        if kind == "Pod":
+            return await _find_after(error, client, cache, job, body["metadata"]["name"])
+        if _exists(error) or (error.code == 404 and kind in _OPTIONAL_KINDS):
+            return None
+        if error.code == UNREACHABLE:
             raise
-        created = await get(client, kind, job.namespace, name) if kind == "Pod" else None
-        if kind == "Pod" and (created is None or Pod.parse(created).owner != job.uid):
-            return Refusal(error.message, final=False)
-    if created and kind == "Pod":
+        return Refusal(message, final=False, transient=True)
+    if kind == "Pod":
         cache.put(kind, created)
     return None
+
+
+async def _find_after(error: ApiError, client: ApiClient, cache: Cache, job: TrainingJob, name: str) -> Refusal | None:
+    """A create that has failed may have made the pod all the same. Until that is known, the gang is in doubt."""
+    accounted_for = cache.accounted_for.pop(job.uid, None)
+    found = await get(client, "Pod", job.namespace, name)
+    if found is None and (error.code == UNREACHABLE or _exists(error)):  # It may have come and gone.
+        raise error
+    if accounted_for is not None:
+        cache.accounted_for[job.uid] = accounted_for
+    if found and Pod.parse(found).owner == job.uid:
+        cache.put("Pod", found)
+        return None
+    return Refusal(clip(error.message, 2000), final=False, transient=found is None)
+
+
+def _exists(error: ApiError) -> bool:
+    """A 409 can also mean that two creates have met in the books of a quota."""
+    return error.code == 409 and "already exists" in error.message
 
 
 async def _change(client: ApiClient, cache: Cache, pod: Pod, method: str, body: Body) -> None:

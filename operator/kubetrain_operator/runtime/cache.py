@@ -9,6 +9,7 @@ from dataclasses import replace
 from kubetrain.api.errors import FieldError
 from kubetrain.api.heartbeat import Heartbeat
 from kubetrain.api.names import KIND
+from kubetrain.api.status import GangState
 from kubetrain_operator.model.job import TrainingJob
 from kubetrain_operator.model.pod import Pod, Why
 from kubetrain_operator.runtime.client import Body
@@ -26,6 +27,8 @@ class Cache:
         self.heartbeats: dict[str, Heartbeat] = {}
         self.complaints: dict[str, Why] = {}  # By pod UID.
         self.accounted_for: dict[str, int] = {}  # For each job, a generation of which we know every pod ever made.
+        self.lost_services: set[str] = set()  # By the job's UID, as is the next.
+        self.deleted_pod_groups: dict[str, str] = {}
         self._pods: dict[str, dict[str, Pod]] = defaultdict(dict)  # By their owner's UID, then their own.
         self._deleted: dict[str, float] = {}
         self.ahead_of_watch: dict[str, float] = {}  # By kind: since when its watch has owed us an event.
@@ -76,7 +79,14 @@ class Cache:
         self.jobs.pop(uid, None)
         self.heartbeats.pop(uid, None)
         self.accounted_for.pop(uid, None)
+        self.deleted_pod_groups.pop(uid, None)
+        self.lost_services.discard(uid)
         self.changed(uid)
+
+    def lose_service(self, uid: str) -> None:
+        if (job := self.jobs.get(uid)) and job.status.gang and job.status.gang.state is not GangState.CLOSED:
+            self.lost_services.add(uid)
+            self.changed(uid)
 
     def forget_pod(self, pod: Pod) -> None:
         self._deleted[pod.uid] = time.monotonic()

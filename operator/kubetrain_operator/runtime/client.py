@@ -21,6 +21,7 @@ _RESOURCES = {
     KIND: (f"/apis/{API_VERSION}", PLURAL),
     "Pod": ("/api/v1", "pods"),
     "Service": ("/api/v1", "services"),
+    "Secret": ("/api/v1", "secrets"),
     "Event": ("/api/v1", "events"),
     "Lease": ("/apis/coordination.k8s.io/v1", "leases"),
     "NetworkPolicy": ("/apis/networking.k8s.io/v1", "networkpolicies"),
@@ -44,6 +45,14 @@ class ApiClient(Protocol):
 def path_of(kind: str, namespace: str | None, *rest: str) -> str:
     root, plural = _RESOURCES[kind]
     return "/".join((root, *(("namespaces", namespace) if namespace else ()), plural, *rest))
+
+
+def collection_of(body: Body) -> str:
+    """The path under which this object is made. Several API groups have a kind named PodGroup."""
+    kind, namespace = body["kind"], body["metadata"]["namespace"]
+    if kind in _RESOURCES:
+        return path_of(kind, namespace)
+    return f"/apis/{body['apiVersion']}/namespaces/{namespace}/{kind.lower()}s"
 
 
 async def get(client: ApiClient, kind: str, namespace: str, name: str) -> Body | None:

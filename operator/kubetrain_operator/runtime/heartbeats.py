@@ -11,6 +11,7 @@ from kubetrain.api.enums import TrainerState
 from kubetrain.api.heartbeat import MAX_BYTES, Heartbeat
 from kubetrain.api.status import GangState
 from kubetrain_operator.builders.names import pod_names
+from kubetrain_operator.builders.network import agent_port
 from kubetrain_operator.model.job import TrainingJob
 from kubetrain_operator.plan.observe import shows_training
 from kubetrain_operator.runtime.cache import Cache
@@ -77,7 +78,8 @@ def _leaders(cache: Cache) -> Iterator[tuple[TrainingJob, str]]:
 
 
 async def _ask(session: aiohttp.ClientSession, cache: Cache, queue: Queue, job: TrainingJob, ip: str) -> None:
-    beat, gang = await fetch(session, ip), job.status.gang
+    gang = job.status.gang
+    beat = gang and await fetch(session, ip, agent_port(gang))
     if not beat or not gang or beat.job != job.uid or beat.generation < gang.generation_of(0):
         return  # The address may have passed to another job's pod.
     if job.uid in cache.jobs and cache.heartbeats.get(job.uid) != beat:

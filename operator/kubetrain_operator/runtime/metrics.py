@@ -7,12 +7,12 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from kubetrain.api.enums import DeviceType, TrainerState
+from kubetrain.api.goodput import seconds_by_activity
 from kubetrain.api.metrics import ITERATIONS, JOB_LABELS, PLANNED, VALUE, MetricInfo
 from kubetrain.api.status import Phase
 from kubetrain_operator.model.job import TrainingJob
 from kubetrain_operator.model.metrics import GPUS, INFO, JOB_METRICS, PHASE, RESTARTS, STATE, TIME
 from kubetrain_operator.plan.blame import RESTART_REASONS
-from kubetrain_operator.plan.goodput import seconds_by_activity
 
 _FAMILIES: dict[str, type[CounterMetricFamily | GaugeMetricFamily]] = {
     "counter": CounterMetricFamily,
@@ -46,7 +46,9 @@ def _samples(job: TrainingJob, now: float) -> Iterator[tuple[MetricInfo, float, 
     yield INFO, 1, (status.phase.value, status.reason or "")
     yield GPUS, spec.replicas * spec.device_count if spec.device_type == DeviceType.GPU and not at_rest else 0, ()
     yield from ((RESTARTS, status.restarts_by_reason.get(reason, 0), (reason,)) for reason in RESTART_REASONS)
-    yield from ((TIME, seconds, (activity,)) for activity, seconds in seconds_by_activity(job, now).items())
+    yield from (
+        (TIME, seconds, (activity,)) for activity, seconds in seconds_by_activity(job.spec, job.status, now).items()
+    )
     if status.state != TrainerState.RUNNING:  # While it trains, its agent exports these.
         yield from ((VALUE, float(value), (name,)) for name, value in status.metrics.items())
         if status.progress:

@@ -8,15 +8,17 @@ from kubetrain.api.codec import encode
 from kubetrain.api.names import API_VERSION, JOB_LABEL, KIND
 from kubetrain.api.status import GangState, Status
 from kubetrain_operator.builders.names import pod_names
-from kubetrain_operator.model.job import TrainingJob
+from kubetrain_operator.model.job import TrainingJob, changes_the_spec
 from kubetrain_operator.model.settings import OperatorSettings
 from kubetrain_operator.plan.actions import Create
+from kubetrain_operator.plan.defaults import reads_claims
 from kubetrain_operator.plan.planner import plan
 from kubetrain_operator.plan.scene import Refusal, Scene
 from kubetrain_operator.runtime.apply import apply
 from kubetrain_operator.runtime.cache import Cache
 from kubetrain_operator.runtime.client import ApiClient, ApiError, get, pages, path_of
 from kubetrain_operator.runtime.complaints import ended_by_probe
+from kubetrain_operator.runtime.device_claims import claimed_gpus
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,8 @@ class Reconciler:
         if job is None:
             return None
         scene = await self._gather(job, refusal)
+        if reads_claims(scene):
+            scene = replace(scene, claimed=await claimed_gpus(self.client, job))
         decided = plan(scene)
         try:
             if decided.status != job.status:
@@ -78,6 +82,8 @@ class Reconciler:
             heartbeat=self.cache.heartbeats.get(job.uid),
             complaints=self.cache.complaints,
             refusal=refusal,
+            service_lost=job.uid in self.cache.lost_services,
+            deleted_pod_group=self.cache.deleted_pod_groups.get(job.uid),
             in_doubt=self.cache.accounted_for.get(job.uid, 0) != _generation(job.status),
             now=self.clock(),
             settings=self.settings,
@@ -91,7 +97,7 @@ class Reconciler:
         written = await self.client.request("PUT", path_of(KIND, job.namespace, job.name, "status"), body)
         self.cache.put(KIND, written, notify=False)
         self.post_changes(job, status)
-        if _moved_on(job.status, status):
+        if _moved_on(job.status, status) or changes_the_spec(job.status, status):
             self.cache.changed(job.uid)
         return replace(job, status=status, version=int(written["metadata"]["resourceVersion"]))
 

@@ -9,6 +9,7 @@ from prometheus_client import generate_latest
 
 from kubetrain_operator.runtime import instruments
 from kubetrain_operator.runtime.cache import Cache
+from kubetrain_operator.runtime.cost import CostMeter
 from kubetrain_operator.runtime.lease import DURATION, Lease
 from kubetrain_operator.runtime.metrics import JobMetrics
 
@@ -29,7 +30,7 @@ def why_not_ready(lease: Lease, synced: asyncio.Event, now: float) -> str | None
     return "has not listed the jobs yet" if lease.held and not synced.is_set() else None
 
 
-async def start_server(cache: Cache, lease: Lease, synced: asyncio.Event) -> web.AppRunner:
+async def start_server(cache: Cache, lease: Lease, synced: asyncio.Event, meter: CostMeter) -> web.AppRunner:
     def probe(problem: Callable[[], str | None]) -> Callable[[web.Request], Awaitable[web.Response]]:
         async def answer(_: web.Request) -> web.Response:
             text = problem()
@@ -40,7 +41,7 @@ async def start_server(cache: Cache, lease: Lease, synced: asyncio.Event) -> web
     async def metrics(_: web.Request) -> web.Response:
         instruments.leader.set(lease.held)
         jobs = await asyncio.to_thread(generate_latest, JobMetrics(list(cache.jobs.values()), time.time()))
-        text = generate_latest(instruments.REGISTRY) + jobs
+        text = generate_latest(instruments.REGISTRY) + generate_latest(meter) + jobs
         return web.Response(body=text, headers={"Content-Type": "text/plain; version=0.0.4; charset=utf-8"})
 
     app = web.Application()

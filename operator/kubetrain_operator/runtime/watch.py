@@ -10,7 +10,7 @@ import kopf
 from kubetrain.api.names import GROUP, JOB_LABEL, KIND, PLURAL, VERSION
 from kubetrain_operator.model.settings import OperatorSettings
 from kubetrain_operator.runtime.cache import Cache
-from kubetrain_operator.runtime.client import ApiClient, ApiError, HttpClient, pages
+from kubetrain_operator.runtime.client import ApiClient, ApiError, Body, HttpClient, pages
 
 log = logging.getLogger(__name__)
 RESYNC_SECONDS = 300
@@ -29,7 +29,17 @@ async def list_all(client: ApiClient, cache: Cache, settings: OperatorSettings) 
                     uids.add(body["metadata"]["uid"])
                     cache.put(kind, body)
             cache.keep_only(kind, namespace, uids, version)
+    served = set[str]()
+    for namespace in namespaces:
+        async for page in pages(client, "Service", namespace, labelSelector=JOB_LABEL):
+            served.update(*map(_owners_of, page["items"]))
+    for uid in cache.jobs.keys() - served:
+        cache.lose_service(uid)
     cache.prune()
+
+
+def _owners_of(body: Body) -> list[str]:
+    return [owner["uid"] for owner in body["metadata"].get("ownerReferences", ())]
 
 
 class Watcher:
@@ -60,6 +70,7 @@ class Watcher:
         kopf.on.login(registry=registry)(self._login)
         kopf.on.event(GROUP, VERSION, PLURAL, id="jobs", registry=registry)(self._on_event)
         kopf.on.event("", "v1", "pods", id="pods", registry=registry)(self._on_event)
+        kopf.on.event("", "v1", "services", id="services", registry=registry)(self._on_service)
         namespaces = self._settings.watch_namespaces
         await kopf.operator(
             registry=registry,
@@ -78,6 +89,11 @@ class Watcher:
             self._cache.put(kind, event["object"], watched=True)
         if event["type"] is None:
             self._relisted.set()
+
+    async def _on_service(self, **context: Any) -> None:
+        if context["event"]["type"] == "DELETED":
+            for uid in _owners_of(context["event"]["object"]):
+                self._cache.lose_service(uid)
 
     async def _login(self, **_: Any) -> kopf.ConnectionInfo:
         configuration = self._client.configuration
@@ -104,6 +120,7 @@ def _kopf_settings() -> kopf.OperatorSettings:
     settings.persistence.diffbase_storage = _NoDiffs()
     settings.scanning.disabled = True  # It would need the right to watch all CRDs and namespaces.
     settings.watching.label_selectors["", "v1", "pods"] = JOB_LABEL
+    settings.watching.label_selectors["", "v1", "services"] = JOB_LABEL
     settings.watching.chunk_size = 100
     settings.watching.connect_timeout = 10
     settings.watching.server_timeout = 600

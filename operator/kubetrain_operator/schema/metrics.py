@@ -1,7 +1,7 @@
 """The metric reference, in Markdown."""
 
 from kubetrain.api.metrics import TRAINER_METRICS
-from kubetrain_operator.model.metrics import JOB_METRICS, OPERATOR_METRICS
+from kubetrain_operator.model.metrics import COST_METRICS, JOB_METRICS, OPERATOR_METRICS
 
 _SECTIONS = (
     (
@@ -11,6 +11,12 @@ _SECTIONS = (
         TRAINER_METRICS,
     ),
     ("From the operator, about each job", "Each also has the labels `namespace` and `trainingjob`.", JOB_METRICS),
+    (
+        "From the operator, about cost",
+        "Each has the label `namespace`, and `label_KEY` for each key in the chart's `monitoring.costLabels`.\n"
+        "They outlive their jobs, and start from 0 under a new leader, so read them with `increase()`.",
+        COST_METRICS,
+    ),
     ("From the operator, about itself", "Each replica exports these.", OPERATOR_METRICS),
 )
 

@@ -18,6 +18,7 @@ from pathlib import Path
 from kubetrain.agent.forks import ForkLauncher
 from kubetrain.agent.member import Member
 from kubetrain.agent.peers import Follower, Leader
+from kubetrain.agent.pod import choose_interface, share_cpus
 from kubetrain.agent.programs import Programs
 from kubetrain.agent.record import PodRecord
 from kubetrain.agent.rounds import Decision, RoundAction
@@ -50,12 +51,15 @@ class Agent:
         self._fault: Fault | None = None
         self._exit_code_of_command: int | None = None
         self._is_stopping = self._has_finished = False
+        self._warning_of_the_pod: str | None = None
         self._parent = os.getppid()
 
     def run(self) -> int:
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, lambda *_: setattr(self, "_is_stopping", True))
         try:
+            self._warning_of_the_pod = share_cpus(self._folder, self._assignment)
+            choose_interface()
             self._serve()
             if self._command:
                 self._run_command()
@@ -69,7 +73,7 @@ class Agent:
 
     def heartbeat(self) -> Heartbeat:
         beat, ledger, generation = self._record.heartbeat, self._record.ledger, self._membership.generation
-        warning = self._record.warning
+        own = filter(None, (self._warning_of_the_pod, self._record.warning))
         is_outdated = beat.generation != generation and beat.state is TrainerState.RUNNING
         state = TrainerState.INTERRUPTED if is_outdated else beat.state
         return replace(
@@ -78,7 +82,7 @@ class Agent:
             generation=generation,
             state=TrainerState.FINISHED if self._has_finished else state,
             ledger=ledger if ledger.restarts else None,
-            warnings=[*beat.warnings, warning][-MAX_WARNINGS:] if warning else beat.warnings,
+            warnings=list(dict.fromkeys([*beat.warnings, *own]))[-MAX_WARNINGS:],
         )
 
     def _serve(self) -> None:
@@ -130,6 +134,8 @@ class Agent:
             self._has_finished = decision is not None and decision.action is RoundAction.FINISH
             if self._has_finished:
                 self._see_out(member)
+                if decision and decision.results and not self._leader():
+                    self._record.heartbeat = decision.results
             elif decision and decision.cause:
                 message = f"no restart is left after a fault of replica {decision.replica}."
                 elsewhere = Fault(reason=PEER_LOST, message=message)
@@ -212,7 +218,9 @@ class Agent:
             return False
         if self._peers:
             self._peers.close()
-        self._peers = (Leader if leads else Follower)(self._assignment, now) if is_usable else None
+        self._peers = None
+        if is_usable:
+            self._peers = Leader(self._assignment, now, self.heartbeat) if leads else Follower(self._assignment, now)
         return True
 
     def _is_orphaned(self) -> bool:

@@ -6,12 +6,15 @@ from dataclasses import replace
 from pathlib import Path
 
 from kubetrain.agent.group import Launcher, Round, WorkerGroup
+from kubetrain.agent.pod import count_oom_kills
 from kubetrain.agent.record import PodRecord
 from kubetrain.agent.rounds import Decision, Report, RoundAction, Stall, Standing
 from kubetrain.api.assignment import Assignment, Membership
-from kubetrain.api.heartbeat import STALLED, Fault
+from kubetrain.api.heartbeat import OOM_KILLED, STALLED, Fault
 from kubetrain.api.rendezvous import RoundPlan
 from kubetrain.reporting import Pace
+
+_SIGKILLED = 137
 
 
 class Member:
@@ -22,7 +25,7 @@ class Member:
         """The first in this pod in the latest round, until the ledger has that round."""
         self.idle_since: float | None = None
         """Since when it has been waiting for the pods of its generation."""
-        self._round = self._generation = 0
+        self._round = self._generation = self._oom_kills = 0
         self._is_broken_off = self._lost_touch = False
         self._stall: Stall | None = None
         self._stack_samples, self._samples_pace = list[tuple[int, int]](), Pace(1.0)
@@ -87,6 +90,9 @@ class Member:
             self.group.break_off(cause)
 
     def _located(self, fault: Fault) -> Fault:
+        # Under `kubetrain run`, which assigns no port, the count would be that of the whole machine.
+        if fault.exit_code == _SIGKILLED and self._assignment.port and count_oom_kills() > self._oom_kills:
+            fault = replace(fault, reason=OOM_KILLED, message=f"the pod ran out of memory: {fault.message}")
         return fault if fault.rank is None else replace(fault, replica=self._assignment.replica)
 
     def _start(self, decision: Decision, membership: Membership, store: socket.socket | None) -> None:
@@ -96,6 +102,7 @@ class Member:
         checkpoint = beat.checkpoint if (beat := self._record.heartbeat).progress else assignment.checkpoint
         round = Round(assignment, membership, self._record.ledger, ranks, self._folder, checkpoint)
         self._record.begin_round()
+        self._oom_kills = count_oom_kills()
         try:
             self.group = self._launcher.start(round, store)
         finally:

@@ -3,16 +3,22 @@
 import contextlib
 import json
 import queue
+import resource
 import socket
 import threading
 import time
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, Generic, TypeVar
 
-from kubetrain.agent.rounds import Coordinator, Decision, Report
+from kubetrain.agent.gate import Gate, peer_address
+from kubetrain.agent.joining import Credentials, ask_to_join
+from kubetrain.agent.rounds import Coordinator, Decision, Report, RoundAction
 from kubetrain.agent.watchdog import straggler_warning
 from kubetrain.api.assignment import Assignment, Membership
 from kubetrain.api.codec import decode, encode
 from kubetrain.api.errors import FieldError
+from kubetrain.api.heartbeat import Heartbeat
 from kubetrain.api.rendezvous import listen
 from kubetrain.api.spec.lifecycle import seconds_in
 
@@ -81,12 +87,18 @@ class PeerLink(Generic[T]):
 
 
 class Leader:
-    def __init__(self, assignment: Assignment, membership: Membership) -> None:
-        self._assignment, self._membership = assignment, membership
+    def __init__(self, assignment: Assignment, membership: Membership, results: Callable[[], Heartbeat]) -> None:
+        self._assignment, self._membership, self._results = assignment, membership, results
+        # It holds a connection to each pod and two for each rank, and a container may start with room for 1,024.
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
         self._coordinator = Coordinator(self._open_store)
         self._arrivals: queue.SimpleQueue[tuple[int, socket.socket]] = queue.SimpleQueue()
         self._links: dict[int, PeerLink[Report]] = {}
         self._reports: list[Report | None] = []
+        self._addresses = {0: str(membership.leader)}
+        self._gate: Gate | None = None
+        self.credentials = Credentials(assignment, membership)
         self.store: socket.socket | None = None
         """The socket on which this round's ranks meet."""
 
@@ -96,6 +108,7 @@ class Leader:
 
     def admit(self, replica: int, connection: socket.socket) -> None:
         """From the server's thread."""
+        self._addresses[replica] = peer_address(connection)
         self._arrivals.put((replica, connection))
 
     def exchange(self, own: Report, membership: Membership) -> tuple[Decision | None, bool]:
@@ -110,6 +123,8 @@ class Leader:
         self._links = {replica: link for replica, link in self._links.items() if link.is_open}
         self._reports = [own, *(heard[each] if each in self._links else None for each in range(1, membership.replicas))]
         decision = self._coordinator.decide(membership, self._reports, time.monotonic())
+        if decision.action is RoundAction.FINISH and decision.results is None:
+            decision = self._coordinator.decision = replace(decision, results=self._results())
         for link in self._links.values():
             link.send(decision)
         return decision, all(self._reports)
@@ -130,12 +145,26 @@ class Leader:
                 link.receive(LEAST_SILENCE_SECONDS)
                 time.sleep(0.005)
             link.close()
+        self._close_gate()
 
     def _open_store(self) -> int:
         if self.store:
             self.store.close()
-        self.store = listen(self._assignment.host)
+        self._close_gate()
+        is_guarded = self.credentials.are_required and self._assignment.spec.task  # A script's rank 0 opens its own.
+        if is_guarded and self._membership.replicas == 1:
+            self.store = listen("127.0.0.1")
+        elif is_guarded:
+            self._gate = Gate(self._addresses[0], lambda address: address in list(self._addresses.values()))
+            self.store = self._gate.store
+        else:
+            self.store = listen(self._assignment.host)
         return int(self.store.getsockname()[1])
+
+    def _close_gate(self) -> None:
+        if self._gate:
+            self._gate.close()
+        self._gate = None
 
 
 class Follower:
@@ -143,8 +172,7 @@ class Follower:
 
     def __init__(self, assignment: Assignment, membership: Membership) -> None:
         self._address = str(membership.leader), membership.leader_port
-        body = json.dumps({"job": assignment.job, "generation": membership.generation, "replica": assignment.replica})
-        self._request = f"POST /join HTTP/1.0\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
+        self._assignment, self._membership = assignment, membership
         self._link: PeerLink[Decision] | None = None
         self._closed = threading.Event()
         self._redial()
@@ -174,12 +202,7 @@ class Follower:
     def _dial(self) -> None:
         while not self._closed.is_set():
             with contextlib.suppress(OSError), socket.create_connection(self._address, _DIAL_SECONDS) as connection:
-                connection.sendall(self._request)
-                head = b""
-                # Byte by byte, as the first decision follows at once.
-                while not head.endswith(b"\r\n\r\n") and len(head) < 1024 and (byte := connection.recv(1)):
-                    head += byte
-                if head.split()[1:2] == [b"200"] and not self._closed.is_set():
+                if ask_to_join(connection, self._assignment, self._membership) and not self._closed.is_set():
                     self._link = PeerLink(connection.dup(), Decision)
                     return
             self._closed.wait(_REDIAL_SECONDS)

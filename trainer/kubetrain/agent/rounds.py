@@ -15,7 +15,7 @@ from enum import Enum
 
 from kubetrain.api.assignment import Membership
 from kubetrain.api.faults import latest_ledger, restarts_left, with_fault
-from kubetrain.api.heartbeat import MISCONFIGURED, PEER_LOST, Fault, Ledger
+from kubetrain.api.heartbeat import MISCONFIGURED, PEER_LOST, Fault, Heartbeat, Ledger
 from kubetrain.api.rendezvous import RoundPlan
 
 _LONGEST_PAUSE = 20.0
@@ -71,6 +71,8 @@ class Decision:
     cause: Fault | None = None
     replica: int = 0
     """Where the cause is."""
+    results: Heartbeat | None = None
+    """With FINISH: replica 0's heartbeat. All repeat it in their last words, as any pod may be the only one left."""
 
 
 class Coordinator:

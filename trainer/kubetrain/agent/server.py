@@ -4,12 +4,14 @@ import json
 import socket
 import threading
 from collections.abc import Callable
+from dataclasses import replace
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any
 
 from prometheus_client import CollectorRegistry, generate_latest
 
+from kubetrain.agent.joining import CHALLENGE_HEADER, PROOF_HEADER, Credentials, is_proof, new_challenge, read_until
 from kubetrain.agent.peers import Leader
 from kubetrain.api.heartbeat import Heartbeat
 
@@ -27,6 +29,7 @@ class Server(ThreadingHTTPServer):
         super().__init__(listener.getsockname()[:2], _Handler, bind_and_activate=False)
         self.socket.close()
         self.socket, self.heartbeat, self.metrics, self.leader = listener, heartbeat, metrics, leader
+        self.was_scraped = False
 
     def start(self) -> None:
         threading.Thread(target=self.serve_forever, name="http", daemon=True).start()
@@ -42,8 +45,11 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self) -> None:
         route = self.path.partition("?")[0]
         if route == "/heartbeat":
-            self._answer(HTTPStatus.OK, self.server.heartbeat().to_bytes())
+            self._answer(
+                HTTPStatus.OK, replace(self.server.heartbeat(), scraped=self.server.was_scraped or None).to_bytes()
+            )
         elif route == "/metrics":
+            self.server.was_scraped = True
             self._answer(
                 HTTPStatus.OK, generate_latest(self.server.metrics), "text/plain; version=0.0.4; charset=utf-8"
             )
@@ -63,11 +69,26 @@ class _Handler(BaseHTTPRequestHandler):
         except (ValueError, KeyError, TypeError, RecursionError):
             self.send_error(HTTPStatus.BAD_REQUEST)
             return
-        if (leader := self.server.leader()) and leader.expects(job, generation, replica):
-            self._answer(HTTPStatus.OK, b"")
-            leader.admit(replica, socket.socket(fileno=self.connection.detach()))  # It stays open, as their link.
-        else:
+        leader, challenge = self.server.leader(), question.get("challenge")
+        if not (leader and leader.expects(job, generation, replica)):
             self.send_error(HTTPStatus.FORBIDDEN, "Not a member of this job's present generation")
+            return
+        if not leader.credentials.are_required:
+            self._answer(HTTPStatus.OK, b"")
+        elif not self._knows_the_secret(leader.credentials, replica, str(challenge)):
+            return
+        leader.admit(replica, socket.socket(fileno=self.connection.detach()))  # It stays open, as their link.
+
+    def _knows_the_secret(self, credentials: Credentials, replica: int, challenge: str) -> bool:
+        ours = new_challenge()
+        self.send_response(HTTPStatus.UNAUTHORIZED)
+        self.send_header(PROOF_HEADER, credentials.proof("leader", replica, challenge))
+        self.send_header(CHALLENGE_HEADER, ours)
+        self.end_headers()
+        if not is_proof(read_until(self.connection, b"\n"), credentials.proof("follower", replica, ours)):
+            return False
+        self.wfile.write(b"\n")
+        return True
 
     def _answer(self, status: HTTPStatus, body: bytes, content_type: str = "application/json") -> None:
         self.send_response(status)

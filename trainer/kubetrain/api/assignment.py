@@ -19,13 +19,19 @@ from kubetrain.api.spec.pods import PodFields
 
 ASSIGNMENT_FILE = "assignment"
 MEMBERSHIP_FILE = "membership"
+CPUS_FILE = "cpus"
+"""In a pod: the trainer's CPU request, rounded up."""
 PORT_FILE = "port"
 """Where an agent that was assigned port 0 writes the port that it got."""
 
 AGENT_PORT = 8476
 """Serves /heartbeat and /metrics, and /join for the job's other agents."""
+TPU_AGENT_PORT = 8376
+"""In place of that, since torch_xla takes one port for each chip, from 8476 up."""
 TORCHRUN_PORT = 29500
 OUTPUT_VARIABLE = "KUBETRAIN_OUTPUT"
+ADDRESS_VARIABLE = "KUBETRAIN_POD_IP"
+"""Set in a pod that is on its node's own network."""
 
 EXIT_FINISHED = 0
 EXIT_FAILED = 1
@@ -46,6 +52,7 @@ class Assignment:
     port: int = AGENT_PORT
     last_word: str = "/dev/termination-log"  # Where the final heartbeat goes.
     last_word_bytes: int = TERMINATION_MESSAGE_BYTES
+    secret_file: str | None = None  # Holds what only the job's pods know. None where all agents are on loopback.
     commit: str | None = None  # Of `source.git`, once it is pinned.
     scratch: str = "/tmp"  # Where the agent makes a folder for what its workers leave with it.
     checkpoint: str | None = None  # The last that the job had saved in a durable output when the pod was made.

@@ -3,6 +3,7 @@
 AGENT_FOLDER = "/kubetrain/agent"
 CLAIMS_FOLDER = "/kubetrain/claims"
 HOME_FOLDER = "/kubetrain/home"
+SECRET_FOLDER = "/kubetrain/secret"
 WORK_FOLDER = "/kubetrain/work"
 SOURCE_FOLDER = "/kubetrain/source"
 """The ConfigMap of `source`, or in the init container that checks out a repository, its Secret."""

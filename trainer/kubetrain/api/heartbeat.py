@@ -26,6 +26,8 @@ WORKER_ERROR = "WorkerError"
 """A worker raised an exception, or exited before it had finished."""
 WORKER_KILLED = "WorkerKilled"
 """A signal ended a worker."""
+OOM_KILLED = "OOMKilled"
+"""The kernel ended a worker, or the whole container, for lack of memory."""
 GPU_OUT_OF_MEMORY = "GPUOutOfMemory"
 NON_FINITE = "NonFinite"
 """Many iterations in a row had a loss or gradients that were not finite."""
@@ -87,7 +89,7 @@ class Ledger:
 
 @dataclass(frozen=True, kw_only=True)
 class Heartbeat:
-    """Progress, metrics and the checkpoint come from rank 0, so only replica 0 has them.
+    """Progress, metrics and the checkpoint come from rank 0, so until the end only replica 0 has them.
 
     From a fault until training goes on, the state is INTERRUPTED and there is no `fault`: that is for the last word.
     """
@@ -116,6 +118,7 @@ class Heartbeat:
     ledger: Ledger | None = described("The restarts in place, if there have been any.", None)
     checkpoint: str | None = described("The last good checkpoint.", None, max_length=MAX_CHECKPOINT)
     warnings: list[str] = described("What the user should know.", list, max_items=MAX_WARNINGS, max_length=MAX_WARNING)
+    scraped: bool | None = described("True once anything has read this pod's metrics.", None)
     fault: Fault | None = described("In a last word: why the agent gave up.", None)
 
     def to_bytes(self, limit: int = MAX_BYTES) -> bytes:

@@ -185,14 +185,18 @@ def end_with_parent_thread() -> None:
 def usable_cpus(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
     """The machine's CPUs, or the container's limit if that is less."""
     cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(cpus, cpu_limit(cgroup) or cpus)
+
+
+def cpu_limit(cgroup: Path) -> int | None:
     for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
         try:
             quota, period = map(int, " ".join((cgroup / file).read_text() for file in files).split())
         except (OSError, ValueError):
             continue
         if quota > 0:
-            return max(min(cpus, math.floor(quota / period)), 1)
-    return cpus
+            return max(math.floor(quota / period), 1)
+    return None
 
 
 def threads_for(workers: int) -> str:

@@ -57,6 +57,7 @@ class Stopwatch:
     reported_seconds: float = described("The training time in the last heartbeat.", 0.0)
     inherited_seconds: float = described("The part of it that an earlier job on the same output spent.", 0.0)
     interrupted_seconds: float = described("Time booked for a restart in place that the agent has yet to report.", 0.0)
+    unclaimed_seconds: float = described("Time that it has run and no heartbeat accounts for, with no work lost.", 0.0)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,6 +72,13 @@ class Columns:
 class Tally:
     restarts: int = described("Restarts in place.", 0)
     counted: int = described("Those that count against `maxRestarts`.", 0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Profile:
+    name: str = described("`spec.profile`, or `default`.")
+    output: str | None = described("The job's output, if the profile has chosen it.", None)
+    fields: str = described("All that it gives the job, as JSON.", "{}")
 
 
 class GangState(Enum):
@@ -110,6 +118,9 @@ class Gang:
     suspect: str | None = described("The first pod seen to fail, while the true cause may still show up.", None)
     suspected_at: str | None = described("When it was seen.", None)
     closed: bool = described("The pods are being stopped, or are gone.", False)
+    deactivated: bool = described("Their queue has stopped them for good, so the job is to be suspended.", False)
+    pod_group: str | None = described("The kind of gang scheduler for which they have a PodGroup.", None)
+    agent_port: int | None = described("The port of their agents, unless it is the usual one.", None)
     retry_at: str | None = described("No pod is made before this.", None)
     setbacks: int = described("Generations in a row that got nowhere. It sets the back-off.", 0)
 
@@ -155,6 +166,9 @@ class Status:
     goodput: Goodput | None = described("Where its time went, as of its last change. Suspension is left out.", None)
     observed_generation: int | None = described("The `metadata.generation` that this status describes.", None)
     replicas: int | None = described("Pods that run now.", None)
+    operator_version: str | None = described("The release of the operator that first saw the job.", None)
+    profile: Profile | None = described("The admin's defaults, pinned at the first start.", None)
+    claimed_gpus: int | None = described("The GPUs that each pod gets through its resource claims.", None)
     image: str | None = described("The image, pinned at the first start.", None)
     runtime_image: str | None = described("The image that brings kubetrain into the pods, pinned likewise.", None)
     commit: str | None = described("The commit of `source.git`, pinned at the first checkout.", None)

@@ -111,7 +111,12 @@ def _add_cluster_commands(commands: Any) -> None:
     download.add_argument("paths", nargs="*", metavar="PATH", help="only these, such as model.safetensors")
     download.add_argument("--to", type=Path, metavar="DIR", help="default: runs/JOB-download")
 
-    for parser in (submit, status, logs, download):
+    doctor = _command(commands, "doctor", "check that the cluster and the namespace can run jobs")
+    doctor.add_argument("--run", action="store_true", help="prove it with a small job on two nodes")
+    doctor.add_argument("--profile", metavar="NAME", help="check it for jobs with this profile")
+    doctor.add_argument("--gpus", type=_count, metavar="N", help="for each pod; default: 1 if two nodes have any")
+
+    for parser in (submit, status, logs, download, doctor):
         _add_cluster_options(parser)
 
 

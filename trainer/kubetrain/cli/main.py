@@ -13,7 +13,7 @@ from kubetrain.cli.arguments import build_parser
 
 def _dispatch(arguments: argparse.Namespace) -> int:
     # Each command imports what it needs: most start without torch.
-    if arguments.command in ("submit", "status", "logs", "download"):
+    if arguments.command in ("submit", "status", "logs", "download", "doctor"):
         from kubetrain.cli.cluster.commands import run_on_cluster
 
         return run_on_cluster(arguments)

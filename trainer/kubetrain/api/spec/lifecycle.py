@@ -29,6 +29,13 @@ class FailurePolicy:
         max_length=24,
         pattern=DURATION,
     )
+    scheduling_timeout: str | None = described(
+        "How long some pods may hold their nodes while the others have none. Then all are released, to try again. "
+        "Default: no limit under Kueue or a gang scheduler, else `3m`, or `startupTimeout` if that is less.",
+        None,
+        max_length=24,
+        pattern=DURATION,
+    )
     stall_timeout: str = described(
         "No progress for this long is a failure, with the reason `Stalled`.", "10m", max_length=24, pattern=DURATION
     )

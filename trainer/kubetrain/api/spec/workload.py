@@ -73,7 +73,15 @@ class WorkloadFields:
     command: list[str] = described(
         "A program to run once in each pod, with torchrun's `PET_*` variables set.", list, min_items=1, max_items=256
     )
-    image: str | None = described("The container image. Default: the chart's trainer image.", None, max_length=1024)
+    profile: str | None = described(
+        "A named set of defaults that the cluster's admin has written. The job's own fields win.",
+        None,
+        max_length=63,
+        pattern=Pattern(OBJECT_NAME, "write the name of a profile, in lower case"),
+    )
+    image: str | None = described(
+        "The container image. Default: the profile's, else the chart's trainer image.", None, max_length=1024
+    )
     image_pull_secrets: list[dict[str, Any]] = described("As in a pod: `[{name: SECRET}]`.", list, max_items=32)
     source: Source | None = described("Code to bring into the pods.", None)
     pip: list[str] = described(

@@ -16,6 +16,7 @@ from kubetrain.cli.cluster.logs import logs
 from kubetrain.cli.cluster.status import status
 from kubetrain.cli.cluster.submission import prepare
 from kubetrain.cli.cluster.submit import submit
+from kubetrain.cli.doctor import doctor
 from kubetrain.cli.job_file import NAME, JobFile, read_job
 
 
@@ -23,6 +24,8 @@ def run_on_cluster(arguments: argparse.Namespace) -> int:
     # So that kubectl's processes and a download's job are cleaned up after SIGTERM too.
     before = signal.signal(signal.SIGTERM, lambda *_: sys.exit(EXIT_INTERRUPTED))
     try:
+        if arguments.command == "doctor":
+            return doctor(_connect(arguments, None), arguments.profile, arguments.gpus, runs=arguments.run)
         return _submit(arguments) if arguments.command == "submit" else _inspect(arguments)
     except ClusterError as error:
         print(f"kubetrain: {error}", file=sys.stderr)

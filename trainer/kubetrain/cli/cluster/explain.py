@@ -2,10 +2,11 @@
 
 import re
 import textwrap
+import time
 from collections.abc import Iterator
-from dataclasses import asdict
 
 from kubetrain.api.enums import TrainerState
+from kubetrain.api.goodput import seconds_by_activity
 from kubetrain.api.heartbeat import CHECKPOINT, RESCUE
 from kubetrain.api.status import Failure, Phase, Status
 from kubetrain.cli.cluster.job import Job
@@ -99,9 +100,10 @@ def _facts(job: Job) -> Iterator[tuple[str, str | None]]:
         yield "Progress", "unknown until the program calls kubetrain.report(loss=..., iteration=...)"
     yield "Metrics", metrics_text(status)
     yield "Commit", status.commit
+    yield "Profile", status.profile.name if status.profile else None
     yield "Output", job.spec.output
     yield "Checkpoint", status.checkpoint
-    yield "Time", _time_spent(status)
+    yield "Time", _time_spent(job)
     if status.restarts:
         allowed = job.spec.failure_policy.max_restarts
         yield "Restarts", f"{status.restarts}; {status.counted_restarts or 0} counted against the limit of {allowed}"
@@ -111,9 +113,8 @@ def _facts(job: Job) -> Iterator[tuple[str, str | None]]:
         yield "Warning", warning
 
 
-def _time_spent(status: Status) -> str | None:
-    goodput = asdict(status.goodput) if status.goodput else {}
-    spent = {name.removesuffix("_seconds"): each for name, each in goodput.items()}
+def _time_spent(job: Job) -> str | None:
+    spent = seconds_by_activity(job.spec, job.status, time.time())
     if (total := sum(spent.values())) < 1:
         return None
     parts = ", ".join(f"{duration(seconds)} {name}" for name, seconds in spent.items() if round(seconds))

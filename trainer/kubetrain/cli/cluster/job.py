@@ -7,8 +7,9 @@ from collections.abc import Generator
 from dataclasses import dataclass
 
 from kubetrain.api.codec import decode
-from kubetrain.api.errors import did_you_mean
+from kubetrain.api.errors import FieldError, did_you_mean
 from kubetrain.api.names import API_VERSION, JOB_LABEL, PLURAL, REPLICA_LABEL
+from kubetrain.api.profiles import with_profile
 from kubetrain.api.spec import Spec
 from kubetrain.api.status import Phase, Status
 from kubetrain.cli.cluster.kubectl import JOBS, ClusterError, Kubectl, Object
@@ -19,13 +20,19 @@ _PATIENCE_SECONDS = 300  # With an API server that does not answer.
 @dataclass(frozen=True)
 class Job:
     body: Object
+    fields: Object
+    """Its spec as it is written, over its profile."""
     spec: Spec
     status: Status
 
     @staticmethod
     def of(body: Object) -> "Job":
-        spec = decode(Spec, body["spec"], ("spec",), lenient=True)
-        return Job(body, spec, decode(Status, body.get("status", {}), ("status",), lenient=True))
+        status = decode(Status, body.get("status", {}), ("status",), lenient=True)
+        try:
+            fields = with_profile(body["spec"], status.profile)
+        except FieldError:  # The operator has said the same, in status.
+            fields = body["spec"]
+        return Job(body, fields, decode(Spec, fields, ("spec",), lenient=True), status)
 
     @property
     def name(self) -> str:

@@ -85,6 +85,19 @@ class Kubectl:
         items: list[Object] = json.loads(self.run("get", kind, *options, "-ojson"))["items"]
         return items
 
+    def get_if_allowed(self, kind: str, name: str) -> Object | None:
+        found = self.find_if_allowed(kind, f"--field-selector=metadata.name={name}")
+        return found[0] if found else None
+
+    def find_if_allowed(self, kind: str, *options: str) -> list[Object] | None:
+        """None if the user may not list them. The role `edit` sees nothing outside its namespace."""
+        try:
+            return self.find(kind, *options)
+        except ClusterError as error:
+            if not error.will_not_pass:
+                raise
+            return None
+
     def send(self, verb: str, body: Object, *options: str) -> Object:
         """`create` or `apply`. Returns the object as the server has it."""
         answer: Object = json.loads(self.run(verb, "--filename=-", "-ojson", *options, given=json.dumps(body).encode()))

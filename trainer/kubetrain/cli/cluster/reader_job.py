@@ -52,6 +52,8 @@ def _template(job: Job) -> tuple[Object, Object]:
 def reader_for(volume: Object, mount: Object, job: Job | None) -> Object:
     spec: Object = {
         "command": ["sleep", str(_LIFETIME_SECONDS)],
+        "accelerator": "cpu",  # These two are for a default profile that has others.
+        "output": "/tmp",
         "volumes": [volume],
         "volumeMounts": [mount | {"readOnly": True}],
         "resources": _RESOURCES,
@@ -63,7 +65,7 @@ def reader_for(volume: Object, mount: Object, job: Job | None) -> Object:
     if job:
         # The same user can read the files, and the same image can be pulled. The volume may be on a tainted node.
         inherited = ("image", "imagePullSecrets", "serviceAccountName", "tolerations")
-        spec |= {key: job.body["spec"][key] for key in inherited if key in job.body["spec"]}
+        spec |= {key: job.fields[key] for key in inherited if job.fields.get(key) is not None}
         with contextlib.suppress(FieldError):  # A job that was refused may still name an earlier one's output.
             if request := request_of(job.spec):
                 spec["tolerations"] = [*spec.get("tolerations", ()), *request.tolerations]

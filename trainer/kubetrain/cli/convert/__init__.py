@@ -11,6 +11,7 @@ from kubetrain.api.names import API_VERSION, KIND
 from kubetrain.api.spec import Spec
 from kubetrain.cli.convert.fields import Fields, without_blanks, without_nulls
 from kubetrain.cli.convert.kubeflow import convert_pytorch_job, convert_train_job
+from kubetrain.cli.convert.ownership import disown
 from kubetrain.cli.yaml_file import Document, read_objects, write_documents
 
 _CONVERTERS = {"PyTorchJob": convert_pytorch_job, "TrainJob": convert_train_job}
@@ -61,10 +62,13 @@ def _convert_job(document: Document) -> tuple[dict[str, Any], list[str]]:
         metadata.drop(*_SET_BY_THE_CLUSTER)
         kept = metadata.take_all(name=str, generateName=str, namespace=str, labels=dict, annotations=dict)
         kept.get("annotations", {}).pop("kubectl.kubernetes.io/last-applied-configuration", None)
-        spec = without_blanks(converter(job.part("spec")), levels=3)
+        spec = converter(job.part("spec"))
+        remarks = [*disown(kept, spec), _RESTRICTED]
+        spec = without_blanks(spec, levels=3)
         job.note_the_rest()
         decode(Spec, spec, ("spec",))
     except FieldError as error:
         raise MisconfigurationException(f"{document.where(error.path)}: {error}") from None
     job_value = {"apiVersion": API_VERSION, "kind": KIND, "metadata": without_blanks(kept, levels=1), "spec": spec}
-    return job_value, [*(f"{document.where(note.path)}: {note}" for note in notes), f"{document.file}: {_RESTRICTED}"]
+    located = [f"{document.where(note.path)}: {note}" for note in notes]
+    return job_value, [*located, *(f"{document.file}: {remark}" for remark in remarks)]

@@ -15,6 +15,8 @@ _POD_VARIABLES = {
     "RANK": "$(PET_NODE_RANK)",
     "WORLD_SIZE": "$(PET_NNODES)",
 }
+# For an elastic job. With none, a command that asks for the backend c10d would have each pod wait on its own localhost.
+_RENDEZVOUS_VARIABLES = {"PET_RDZV_ENDPOINT": "$(PET_MASTER_ADDR):$(PET_MASTER_PORT)"}
 _NODE = "node"
 _RUNS_ON_MPI = re.compile("mpi|deepspeed|mlx", re.IGNORECASE)
 _LAUNCHES_MPI = re.compile(r"(^|[\s/])(mpirun|mpiexec|horovodrun)(\s|$)")
@@ -40,13 +42,22 @@ def convert_pytorch_job(job: Fields) -> dict[str, Any]:
     if main is None:
         raise template.refusal("spec", "there is no container.")
     spec = {"command": command_of(main), "replicas": sum(counts.values()), **spec}
+    elastic = job.rest.get("elasticPolicy")
+    if isinstance(elastic, dict) and "nProcPerNode" in elastic:  # Its older place.
+        job.rest.setdefault("nprocPerNode", elastic.pop("nProcPerNode"))
     fit_devices(spec, job, "nprocPerNode")
+    if elastic is not None:
+        _add_variables(spec, _RENDEZVOUS_VARIABLES)
     if "Master" in roles:
-        own = [each.get("name") for each in spec.get("env", []) if isinstance(each, dict)]
-        variables = [{"name": name, "value": value} for name, value in _POD_VARIABLES.items() if name not in own]
-        spec["env"] = [*variables, *spec.get("env", [])]
+        _add_variables(spec, _POD_VARIABLES)
         all_roles.note("Master", "RANK and WORLD_SIZE count pods. torchrun sets its own for each process.")
     return spec | _life_cycle(job, restarts)
+
+
+def _add_variables(spec: dict[str, Any], variables: dict[str, str]) -> None:
+    own = [each.get("name") for each in spec.get("env", []) if isinstance(each, dict)]
+    added = [{"name": name, "value": value} for name, value in variables.items() if name not in own]
+    spec["env"] = [*added, *spec.get("env", [])]
 
 
 def _life_cycle(job: Fields, restart_policies: set[str]) -> dict[str, Any]:
@@ -80,6 +91,8 @@ def convert_train_job(job: Fields) -> dict[str, Any]:
     if "image" not in spec:
         trainer.note("image", "there is none, so the chart's trainer image will run. Set spec.image to the runtime's.")
     fit_devices(spec, trainer, "numProcPerNode")
+    if "JOB_COMPLETION_INDEX" in str([spec["command"], spec.get("env")]):  # Its pods are those of an indexed Job.
+        _add_variables(spec, {"JOB_COMPLETION_INDEX": "$(PET_NODE_RANK)"})
     return {**spec, **job.take_all(suspend=bool, activeDeadlineSeconds=int)}
 
 

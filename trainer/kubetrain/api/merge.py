@@ -17,24 +17,31 @@ _KEYS = {
 _ADDED_UP = ("tolerations", "envFrom")
 _CONTAINERS = ("containers", "initContainers")
 _MAPS = ("metadata", "labels", "annotations", "spec", "securityContext", "resources", "limits", "requests")
+# The keys of the first three are the user's, and may be "env". A null in the last must stay, to undo our own default.
+_PLAIN_MAPS = ("labels", "annotations", "nodeSelector", "securityContext")
 
 
-def merge(base: dict[str, Any], patch: dict[str, Any], path: FieldPath) -> dict[str, Any]:
-    """A new map. A null in `patch` removes the key. `path` says where the user wrote `patch`."""
+def merge(base: dict[str, Any], patch: dict[str, Any], path: FieldPath, *, keeps_nulls: bool = False) -> dict[str, Any]:
+    """A new map. `path` says where the user wrote `patch`.
+
+    A null in `patch` removes the key. With `keeps_nulls` it stays, for a result that is itself a patch.
+    """
     merged = dict(base)
     for key, value in patch.items():
         here = (*path, key)
-        if value is None:
+        if value is None and keeps_nulls:
+            merged[key] = None
+        elif value is None:
             merged.pop(key, None)
         elif key in _KEYS:
-            merged[key] = _merge_items(key, base.get(key, []), _maps(value, here), here)
+            merged[key] = _merge_items(key, base.get(key) or [], _maps(value, here), here, keeps_nulls)
         elif key in _ADDED_UP:
-            merged[key] = base.get(key, []) + _maps(value, here)
+            merged[key] = (base.get(key) or []) + _maps(value, here)
         elif key in _MAPS or isinstance(base.get(key), dict):
             if not isinstance(value, dict):
                 raise FieldError(here, "expected a map, as in a pod.")
-            plain = key in ("labels", "annotations", "nodeSelector")  # Their keys are the user's, and may be "env".
-            merged[key] = {**base.get(key, {}), **value} if plain else merge(base.get(key, {}), value, here)
+            old = base.get(key) or {}
+            merged[key] = old | value if key in _PLAIN_MAPS else merge(old, value, here, keeps_nulls=keeps_nulls)
         else:
             merged[key] = value
     return merged
@@ -47,7 +54,7 @@ def _maps(value: object, path: FieldPath) -> list[dict[str, Any]]:
 
 
 def _merge_items(
-    kind: str, base: list[dict[str, Any]], patch: list[dict[str, Any]], path: FieldPath
+    kind: str, base: list[dict[str, Any]], patch: list[dict[str, Any]], path: FieldPath, keeps_nulls: bool
 ) -> list[dict[str, Any]]:
     key = _KEYS[kind]
     items = {item[key]: item for item in base}
@@ -56,5 +63,6 @@ def _merge_items(
         if not isinstance(name, str | int):
             raise FieldError((*path, index), f"the field {key} is missing.")
         # Only containers are merged further: half of our volume and half of the user's would be neither.
-        items[name] = merge(items.get(name, {}), item, (*path, index)) if kind in _CONTAINERS else item
+        old, here = items.get(name, {}), (*path, index)
+        items[name] = merge(old, item, here, keeps_nulls=keeps_nulls) if kind in _CONTAINERS else item
     return list(items.values())

@@ -1,0 +1,94 @@
+"""What makes queues, gang schedulers, autoscalers and service meshes treat a job's pods as one job."""
+
+from typing import Any, NamedTuple
+
+from kubetrain.api.names import REPLICA_LABEL
+from kubetrain.api.status import Gang
+from kubetrain_operator.builders.names import child_metadata, group_name
+from kubetrain_operator.model.job import TrainingJob
+from kubetrain_operator.model.settings import OperatorSettings
+
+KUEUE_GROUP_LABEL = "kueue.x-k8s.io/pod-group-name"
+_ISTIO_KEYS = {"sidecar.istio.io/inject": "false", "istio.io/dataplane-mode": "none"}
+_NO_CONSOLIDATION = {"karpenter.sh/do-not-disrupt": "true", "cluster-autoscaler.kubernetes.io/safe-to-evict": "false"}
+
+
+class _Scheduler(NamedTuple):
+    api_version: str
+    section: str  # Of a pod's metadata.
+    key: str  # There, it names the pod's group.
+
+
+_SCHEDULERS = {
+    "volcano": _Scheduler("scheduling.volcano.sh/v1beta1", "annotations", "scheduling.k8s.io/group-name"),
+    "kai": _Scheduler("scheduling.run.ai/v2alpha2", "annotations", "pod-group-name"),
+    "coscheduling": _Scheduler("scheduling.x-k8s.io/v1alpha1", "labels", "scheduling.x-k8s.io/pod-group"),
+}
+
+
+def add_scheduling(job: TrainingJob, gang: Gang, metadata: dict[str, Any]) -> None:
+    """Complete a pod's labels and annotations. Only those that make the group replace the user's own."""
+    labels, annotations = metadata["labels"], metadata["annotations"]
+    for key, value in _NO_CONSOLIDATION.items():
+        annotations.setdefault(key, value)
+    # Ranks call each other by address, on ports that no Service names, and a mesh may refuse that.
+    if not _ISTIO_KEYS.keys() & {*labels, *annotations}:
+        labels.update(_ISTIO_KEYS)
+
+    # Also with no queue label: Kueue may add its default queue, and would then admit the pods one by one.
+    labels[KUEUE_GROUP_LABEL] = group_name(job, gang)
+    annotations["kueue.x-k8s.io/pod-group-total-count"] = str(gang.replicas)
+    annotations["kueue.x-k8s.io/pod-group-pod-index-label"] = REPLICA_LABEL  # So neighbouring ranks get close nodes.
+    # The next gang is a new group. Without this, a failed one would keep its quota and its finalizers.
+    # It takes effect only once no pod runs, so a lost pod can still be replaced.
+    annotations["kueue.x-k8s.io/retriable-in-group"] = "false"
+
+    if gang.pod_group:
+        scheduler = _SCHEDULERS[gang.pod_group]
+        metadata[scheduler.section][scheduler.key] = group_name(job, gang)
+    if gang.pod_group == "kai":  # Or KAI would move each pod to a group of its own making.
+        annotations["kai.scheduler/skip-podgrouper"] = "true"
+
+
+def gang_scheduler_of(pod: dict[str, Any], settings: OperatorSettings) -> str | None:
+    """None also where the user has put the pods into a PodGroup of their own."""
+    kind = settings.gang_schedulers.get(str(pod["spec"].get("schedulerName")))
+    return None if not kind or _SCHEDULERS[kind].key in pod["metadata"][_SCHEDULERS[kind].section] else kind
+
+
+def pod_group_identity(job: TrainingJob, gang: Gang) -> dict[str, Any]:
+    """Each gang has its own PodGroup, so a group's size never has to change."""
+    api_version = _SCHEDULERS[str(gang.pod_group)].api_version
+    return {"apiVersion": api_version, "kind": "PodGroup", "metadata": child_metadata(job, group_name(job, gang))}
+
+
+def build_pod_group(job: TrainingJob, gang: Gang, pod: dict[str, Any]) -> dict[str, Any]:
+    """It takes from the pod what the scheduler would have, had it made the group itself."""
+    labels, annotations = pod["metadata"]["labels"], pod["metadata"]["annotations"]
+    group, priority = pod_group_identity(job, gang), pod["spec"].get("priorityClassName")
+    spec: dict[str, Any] = {"minMember": gang.replicas}
+    if gang.pod_group == "volcano":
+        group["metadata"]["labels"] |= _of_volcano(labels)
+        group["metadata"]["annotations"] = _of_volcano(annotations)
+        tier = str(annotations.get("volcano.sh/network-topology-highest-tier"))
+        mode = annotations.get("volcano.sh/network-topology-mode")
+        spec["networkTopology"] = _set(mode=mode, highestTierAllowed=int(tier) if tier.isdecimal() else None)
+        spec |= {"queue": annotations.get("scheduling.volcano.sh/queue-name"), "priorityClassName": priority}
+    elif gang.pod_group == "kai":
+        spec["queue"] = labels.get("kai.scheduler/queue", "default-queue")
+        spec["priorityClassName"] = labels.get("priorityClassName") or priority or "train"
+        spec["preemptibility"] = labels.get("kai.scheduler/preemptibility")
+        spec["topologyConstraint"] = _set(
+            topology=annotations.get("kai.scheduler/topology"),
+            requiredTopologyLevel=annotations.get("kai.scheduler/topology-required-placement"),
+            preferredTopologyLevel=annotations.get("kai.scheduler/topology-preferred-placement"),
+        )
+    return {**group, "spec": _set(**spec)}
+
+
+def _of_volcano(entries: dict[str, str]) -> dict[str, str]:
+    return {key: value for key, value in entries.items() if key.startswith("volcano.sh/")}
+
+
+def _set(**fields: object) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if value not in (None, {})}

@@ -1,0 +1,60 @@
+"""Fits the workers' variables to the pod that they run in, and tells when it has run out of memory."""
+
+import fcntl
+import ipaddress
+import os
+import re
+import socket
+import struct
+from pathlib import Path
+
+from kubetrain.api.assignment import ADDRESS_VARIABLE, CPUS_FILE, Assignment
+from kubetrain.api.processes import cpu_limit, usable_cpus
+
+NO_RESOURCES = (
+    "The pods ask for no CPUs, so each worker gets one thread, and a node that runs short evicts them first. "
+    "Set resources.requests.cpu and resources.requests.memory."
+)
+_SIOCGIFADDR = 0x8915
+
+
+def share_cpus(folder: Path, assignment: Assignment, cgroup: Path = Path("/sys/fs/cgroup")) -> str | None:
+    """With no limit, each pod would start a thread for every core of a node that it may share with the others.
+
+    Returns a warning.
+    """
+    file, spec = folder / CPUS_FILE, assignment.spec
+    if spec.replicas == 1 or not file.exists() or cpu_limit(cgroup) or "OMP_NUM_THREADS" in os.environ:
+        return None
+    requested = min(int(file.read_text()), usable_cpus(cgroup))
+    os.environ["OMP_NUM_THREADS"] = str(max(requested // spec.device_count, 1))
+    return None if requested else NO_RESOURCES
+
+
+def choose_interface() -> None:
+    """Gloo goes by the host's name. On a node's own network that is the node's, and often stands for loopback."""
+    if (address := os.environ.get(ADDRESS_VARIABLE)) and (name := _interface_with(address)):
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
+
+
+def _interface_with(address: str) -> str | None:
+    wanted = ipaddress.ip_address(address).packed
+    if ":" in address:
+        rows = (line.split() for line in Path("/proc/net/if_inet6").read_text().splitlines())
+        return next((row[-1] for row in rows if row[0] == wanted.hex()), None)
+    with socket.socket() as probe:
+        for _, name in socket.if_nameindex():
+            try:
+                if fcntl.ioctl(probe, _SIOCGIFADDR, struct.pack("256s", name.encode()))[20:24] == wanted:
+                    return name
+            except OSError:  # It has no address.
+                continue
+    return None
+
+
+def count_oom_kills(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
+    """The processes of this container that the kernel has ended for lack of memory."""
+    for file in (cgroup / "memory.events", cgroup / "memory/memory.oom_control"):
+        if file.exists() and (found := re.search(r"^oom_kill ([0-9]+)$", file.read_text(), re.MULTILINE)):
+            return int(found[1])
+    return 0

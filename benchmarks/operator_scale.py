@@ -22,9 +22,10 @@ from aiohttp import web
 
 from kubetrain.api.assignment import AGENT_PORT
 from kubetrain.api.codec import encode
-from kubetrain.api.status import Gang
+from kubetrain.api.status import POD_REVISION, Gang
 from kubetrain_operator.builders.network import build_service
 from kubetrain_operator.builders.pod import build_pod
+from kubetrain_operator.builders.secret import build_secret
 from kubetrain_operator.model.job import TrainingJob
 from kubetrain_operator.model.settings import SETTINGS_VARIABLE, OperatorSettings
 from kubetrain_operator.model.text import format_time
@@ -90,8 +91,12 @@ async def time_creation(api, jobs, *, children):
         body = {"apiVersion": "kubetrain.dev/v1alpha1", "kind": "TrainingJob", "metadata": {"name": f"job{index}"}}
         created = await api.call("POST", JOBS, {**body, "spec": SPEC})
         if children:
-            job, gang = TrainingJob.parse(created), Gang(generation=1, replicas=2, fingerprint="")
+            job, gang = (
+                TrainingJob.parse(created),
+                Gang(generation=1, replicas=2, fingerprint="", revision=POD_REVISION),
+            )
             await api.call("POST", f"{CORE}/services", build_service(job))
+            await api.call("POST", f"{CORE}/secrets", build_secret(job))
             for replica in (0, 1):
                 await api.call("POST", f"{CORE}/pods", build_pod(job, gang, replica, "trainer", SETTINGS))
 

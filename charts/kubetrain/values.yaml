@@ -1,5 +1,5 @@
-# `make release` builds and pushes the three images, and pushes this chart with their registry and digests filled in.
-# An empty tag is the chart's appVersion. A digest (sha256:...) wins over the tag.
+# `make release` builds and pushes the three images, and a copy of this chart that knows their registry and digests.
+# An empty tag is that image, or else the chart's appVersion. A digest (sha256:...) wins over the tag.
 image:
   registry: localhost
   repository: kubetrain-operator

@@ -12,7 +12,7 @@ from typing import Any
 
 from kubetrain.api.codec import decode
 from kubetrain.api.errors import FieldError
-from kubetrain_operator.model.profiles import check_profiles
+from kubetrain_operator.builders.profile_check import check_profiles
 from kubetrain_operator.model.settings import SETTINGS_VARIABLE, OperatorSettings
 from kubetrain_operator.runtime.cache import Cache
 from kubetrain_operator.runtime.client import HttpClient

@@ -113,7 +113,7 @@ def test_an_elastic_job_gets_the_endpoint_that_kubeflow_would_set(convert, tmp_p
 
 
 def test_a_train_job_keeps_the_index_of_its_pods(convert, tmp_path):
-    convert(changed(TRAIN_JOB, "spec.trainer.command", ["sh", "-c", "train --rank $JOB_COMPLETION_INDEX"]))
+    convert(TRAIN_JOB)
     assert {"name": "JOB_COMPLETION_INDEX", "value": "$(PET_NODE_RANK)"} in read_job(tmp_path / "job.yaml").spec.env
 
 
@@ -127,6 +127,16 @@ def test_what_another_controller_owns_is_left_out_and_named(convert):
     assert (code, job["metadata"]["labels"], "suspend" in job["spec"], ": old" in printed) == (0, queue, False, False)
     for named in ("prebuilt-workload-name", "group-name", "suspend is not carried", "not have jobset.sigs.k8s.io/"):
         assert named in notes
+
+
+def test_the_gates_that_kueue_has_put_on_an_admitted_job_are_left_out(convert):
+    gates = [{"name": "kueue.x-k8s.io/topology"}, {"name": "mine"}]
+    old = PYTORCH_JOB
+    for role in PYTORCH_JOB["spec"]["pytorchReplicaSpecs"]:
+        old = changed(old, f"spec.pytorchReplicaSpecs.{role}.template.spec.schedulingGates", list(gates))
+    _, printed, notes = convert(old)
+    assert yaml.safe_load(printed)["spec"]["podTemplate"]["spec"]["schedulingGates"] == gates[1:]
+    assert "kueue.x-k8s.io/topology is not carried over" in notes
 
 
 def test_the_list_that_kubectl_get_prints_is_converted_item_by_item(convert):
@@ -148,7 +158,8 @@ def test_a_train_job_gets_its_patches_and_says_what_the_runtime_hides(convert, t
     code, _, notes = convert(TRAIN_JOB)
     spec = read_job(tmp_path / "job.yaml").spec
     assert (code, spec.command, spec.replicas, spec.devices) == (0, ["torchrun", "train.py"], 2, 4)
-    assert ([each["name"] for each in spec.env], spec.node_selector) == (["B", "A"], {"pool": "big"})
+    assert [each["name"] for each in spec.env] == ["JOB_COMPLETION_INDEX", "B", "A"]
+    assert spec.node_selector == {"pool": "big"}
     for named in ("spec.initializer: not carried over", "the runtime torch-distributed adds", "chart's trainer image"):
         assert named in notes
 

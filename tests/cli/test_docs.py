@@ -18,7 +18,7 @@ from kubetrain.api.status import Failure, Status
 from kubetrain.cli.arguments import build_parser
 from kubetrain.cli.main import main
 from kubetrain.cli.yaml_file import read_documents
-from kubetrain_operator.model.profiles import check_profiles
+from kubetrain_operator.builders.profile_check import check_profiles
 from kubetrain_operator.schema.editor import build_editor_schema
 from tests.support.processes import ROOT, kubetrain
 from tests.support.tasks import status_of

@@ -21,7 +21,7 @@ def variables(monkeypatch):
         (2, 0, "max", "1", NO_RESOURCES),
         (2, 16, "max", "8", None),
         (2, 1, "800000", None, None),  # The limit is shared out later.
-        (1, 0, "max", None, None),
+        (1, 0, "max", None, NO_RESOURCES),
     ],
 )
 def test_pods_with_no_cpu_limit_do_not_each_take_the_whole_node(tmp_path, replicas, requested, limit, threads, warning):

@@ -52,6 +52,15 @@ def test_a_deleted_service_is_restored(start):
     assert (second["spec"]["selector"], uids(job.pods())) == (first["spec"]["selector"], uids(pods))
 
 
+def test_a_quota_that_the_jobs_own_secret_and_service_fill_holds_up_no_later_pod(start, namespace):
+    kubectl("create", "quota", "q", "--hard=secrets=1,services=1", "-n", namespace)
+    eventually(lambda: get("resourcequota", "q", "-n", namespace).get("status", {}).get("used"))
+    job = start({"task": "a:B", "epochs": 1, "nodeSelector": {"no": "node"}}, namespace=namespace)
+    job.until(reason="Unschedulable")
+    job.patch(replicas=2)
+    eventually(job.live_pods, lambda pods: len(pods) == 2)
+
+
 def test_a_pod_group_is_made_for_each_size_and_removed_with_its_pods(start, name):
     """The scheduler is played by a pod template that names a node."""
     spec = {"type": "object", "properties": {"minMember": {"type": "integer", "minimum": 1}}}

@@ -18,7 +18,7 @@ from kubetrain_operator.builders.pod import build_pod
 from kubetrain_operator.model.job import TrainingJob
 from tests.operator.world import COMMAND, SETTINGS, TASK, World, job_body
 
-GANG = Gang(generation=1, replicas=2, fingerprint="")
+GANG = Gang(generation=1, replicas=2, fingerprint="", revision=1)
 
 
 def pod_for(spec, settings=SETTINGS, **metadata):
@@ -42,7 +42,7 @@ def mounted_at(pod, path):
 @pytest.mark.parametrize("name", ["a", "7", "a.b.c", "x" * 63, "1" * 63, "x" * 43 + "-" + "y" * 19])
 def test_any_job_name_gives_dns_labels(name):
     job = TrainingJob.parse(job_body({**TASK, "replicas": 1024}, name=name))
-    pod = build_pod(job, Gang(generation=9_999_999, replicas=1024, fingerprint=""), 1023, "image", SETTINGS)
+    pod = build_pod(job, Gang(generation=9_999_999, replicas=1024, fingerprint="", revision=1), 1023, "image", SETTINGS)
     assert pod["spec"]["subdomain"] == build_service(job)["metadata"]["name"]
     for label in (pod["metadata"]["name"], pod["spec"]["hostname"], pod["spec"]["subdomain"]):
         assert re.fullmatch("[a-z]([-a-z0-9]{0,61}[a-z0-9])?", label)

@@ -108,7 +108,7 @@ SECOND_LOSS = {"generation": 5, "replaced": {"0": 5, "1": 4}, "unmade": [0, 1]}
         (RUNNING, gang.replace_pods, ([1], "", "", 5), "REPLACING", {**FIRST_LOSS, "setbacks": 2, "retryAt": SOON}),
         (REPLACING, gang.replace_pods, ([0], "", "", 0), "REPLACING", {**SECOND_LOSS, "setbacks": 0}),
         (REPLACING, gang.rename_pods, ([1],), "REPLACING", {"generation": 5, "replaced": {"1": 5}}),
-        (REPLACING, gang.postpone_creation, (5,), "REPLACING", {"retryAt": SOON}),
+        (REPLACING, gang.postpone_replacement, (5,), "REPLACING", {"retryAt": SOON}),
         (CREATING, gang.close_gang, ("", "", 5), "CLOSED", {"closed": True, "setbacks": 2, "retryAt": SOON}),
         (RUNNING, gang.close_gang, ("", ""), "CLOSED", {"closed": True, "setbacks": 0, "placedAt": None}),
         (REPLACING, gang.close_gang, ("", ""), "CLOSED", {"closed": True, "setbacks": 0, "placedAt": None}),
@@ -133,7 +133,9 @@ def test_the_next_gang_has_the_next_generation_and_nothing_of_the_old_pods(store
     scene = scene_of({**stored, "closed": True})
     opened = gang.open_gang(scene).gang
     assert opened.state.name == "CREATING"
-    assert opened == Gang(generation=stored["generation"] + 1, replicas=2, fingerprint=scene.job.fingerprint)
+    assert opened == Gang(
+        generation=stored["generation"] + 1, replicas=2, fingerprint=scene.job.fingerprint, revision=1
+    )
 
 
 @pytest.mark.parametrize("transition", [gang.suspend_gang, gang.end_gang])

@@ -1,7 +1,9 @@
 """The CRD, the reference and install.yaml follow from the code, and the chart from its values."""
 
+import importlib.metadata
 import json
 import re
+import shutil
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -20,8 +22,8 @@ from kubetrain_operator.schema.shapes import schema_of
 DIGEST = "sha256:" + "a" * 64
 
 
-def render(helm, *options, **values):
-    command = [helm, "template", "kubetrain", CHART, "--namespace", "ops", "--kube-version", "1.34", "--values", "-"]
+def render(helm, *options, chart=CHART, **values):
+    command = [helm, "template", "kubetrain", chart, "--namespace", "ops", "--kube-version", "1.34", "--values", "-"]
     done = subprocess.run([*command, *options], input=json.dumps(values), capture_output=True, text=True)
     if done.returncode:
         raise ValueError(done.stderr)
@@ -57,6 +59,23 @@ def test_choices_are_taken_in_any_case_and_a_field_with_no_default_is_required()
     assert amp["x-kubernetes-validations"][0]["rule"] == 'self.lowerAscii() in ["apex", "native"]'
     assert mode["x-kubernetes-validations"][0]["message"] == "write one of strict, allowChanges"
     assert (limit["type"], limit["minimum"], schema["required"]) == ("number", 0.5, ["limit"])
+
+
+@pytest.mark.parametrize(
+    ("values", "image"),
+    [
+        ({}, f"ours/kubetrain-operator@{DIGEST}"),
+        ({"registry": "mirror"}, f"mirror/kubetrain-operator@{DIGEST}"),
+        ({"registry": "mine", "tag": "v3"}, "mine/kubetrain-operator:v3"),
+        ({"registry": "mine", "repository": "other"}, f"mine/other:{importlib.metadata.version('kubetrain')}"),
+    ],
+)
+def test_a_released_chart_names_its_own_images_unless_the_values_name_others(helm, tmp_path, values, image):
+    chart = shutil.copytree(CHART, tmp_path / "chart")
+    with (chart / "Chart.yaml").open("a") as file:
+        yaml.dump({"annotations": {"kubetrain.dev/registry": "ours", "kubetrain.dev/kubetrain-operator": DIGEST}}, file)
+    (deployment,) = [item for item in render(helm, chart=chart, image=values) if item["kind"] == "Deployment"]
+    assert deployment["spec"]["template"]["spec"]["containers"][0]["image"] == image
 
 
 def test_both_images_take_a_registry_a_digest_and_pull_secrets(helm):

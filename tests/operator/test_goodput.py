@@ -154,6 +154,17 @@ def test_gpu_time_is_counted_by_the_admins_labels_once_and_outlives_the_job():
     assert totals() == (8 * 105, 8 * 70)
 
 
+def test_a_new_leader_counts_no_more_goodput_than_it_has_seen_gpus_held():
+    meter, cache, world = CostMeter([]), Cache(lambda uid: None), World({**TASK, "accelerator": "gpu"}).start()
+    world.now += 3600
+    for version in ("2", "3"):
+        for kind, body in (("TrainingJob", world.body), *(("Pod", pod) for pod in world.pods)):
+            cache.put(kind, body | {"metadata": body["metadata"] | {"resourceVersion": version}})
+        meter.read(cache, world.now)
+        report(world, 2, 3600)
+    assert [family.samples[0].value for family in meter.collect()] == [4, 4]
+
+
 def test_training_by_an_earlier_job_on_the_same_output_does_not_count():
     world = World(TASK).start()
     report(world, 0, 1000)

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 from dataclasses import replace
 
 import pytest
@@ -9,10 +10,11 @@ import pytest
 from hack.generate import CHART
 from kubetrain.api.codec import decode
 from kubetrain.api.errors import FieldError
+from kubetrain.cli.cluster.reader_job import reader_for
+from kubetrain_operator.builders.profile_check import check_profiles
 from kubetrain_operator.model.job import TrainingJob
-from kubetrain_operator.model.profiles import check_profiles
 from kubetrain_operator.model.settings import OperatorSettings
-from kubetrain_operator.plan.scene import ClaimedGpus
+from kubetrain_operator.plan.scene import ClaimedGpus, Refusal
 from kubetrain_operator.runtime.client import ApiError
 from kubetrain_operator.runtime.device_claims import claimed_gpus
 from tests.operator.test_generated import render
@@ -91,6 +93,76 @@ def test_a_jobs_limit_is_not_paired_with_the_profiles_request():
     assert trainer_of(world)["resources"] == {"requests": {"cpu": "8"}, "limits": {"memory": "1Gi"}}
 
 
+def limits(**amounts):
+    return {"resources": {"limits": {f"{vendor}.com/gpu": amount for vendor, amount in amounts.items()}}}
+
+
+@pytest.mark.parametrize(
+    ("profile", "own", "devices", "asked"),
+    [
+        ({"accelerator": "gpu", "devices": 8}, limits(nvidia=1), ("gpu", 1), limits(nvidia=1)),
+        ({"accelerator": "gpu", "devices": 8}, {"accelerator": "cpu"}, ("cpu", 1), limits()),
+        (limits(amd=8), {"devices": 2}, ("gpu", 2), limits(amd=2)),
+        (limits(amd=8), {"accelerator": "gpu"}, ("gpu", 8), limits(amd=8)),
+        (limits(nvidia=8), {"accelerator": "cpu"}, ("cpu", 1), limits()),
+        (limits(nvidia=8), limits(amd=1), ("gpu", 1), limits(amd=1)),
+    ],
+)
+def test_the_jobs_devices_win_however_either_writes_them(profile, own, devices, asked):
+    world = World({**TASK, **own}, having(default=profile))
+    assert (assigned(world)["accelerator"], assigned(world)["devices"]) == devices
+    assert trainer_of(world)["resources"].get("limits", {}) == asked["resources"]["limits"]
+
+
+def test_a_limit_in_the_jobs_template_is_not_paired_with_the_profiles_request_either():
+    template = {"spec": {"containers": [{"name": "trainer", "resources": {"limits": {"memory": "2Gi"}}}]}}
+    world = World({**TASK, "podTemplate": template}, having(default={"resources": {"requests": {"memory": "16Gi"}}}))
+    assert trainer_of(world)["resources"] == {"requests": {}, "limits": {"memory": "2Gi"}}
+
+
+def test_checkpoints_go_to_the_profiles_output_and_need_one():
+    spec = {**BARE, "checkpoint": {"keep": 5}}
+    assert assigned(World(spec, having(default={"output": "pvc://runs"})))["checkpoint"]["keep"] == 5
+    assert World(spec).status.message == "checkpoint: there is nowhere to save. Write output too."
+
+
+def test_a_job_can_remove_the_profiles_labels_and_selectors_and_be_labelled_later():
+    given = {"nodeSelector": {"pool": "a"}, "podTemplate": {"metadata": {"labels": {QUEUE: "ours", "x": "y"}}}}
+    template = {"metadata": {"labels": {"x": None}}, "spec": {"nodeSelector": {"pool": None}}}
+    world = World({**TASK, "podTemplate": template}, having(default=given)).start()
+    assert ("x" in world.pods[0]["metadata"]["labels"], world.pods[0]["spec"]["nodeSelector"]) == (False, {})
+    world.body["metadata"]["labels"] = {QUEUE: "mine"}
+    world.edit(replicas=1)
+    world.reap()
+    assert world.pods[0]["metadata"]["labels"][QUEUE] == "mine"
+
+
+def test_the_job_that_download_reads_with_takes_a_profiles_user_and_none_of_its_hardware():
+    pod = {"securityContext": {"runAsUser": 7}, "resourceClaims": [{"name": "g", "resourceClaimName": "g"}]}
+    given = {"resources": {"limits": {"nvidia.com/gpu": 8, "efa": 32}}, "nodeSelector": {"pool": "gpu"}}
+    reader = reader_for({"name": "v", "emptyDir": {}}, {"name": "v", "mountPath": "/v"}, None)
+    settings = having(default=given | {"output": "pvc://other", "podTemplate": {"spec": pod}})
+    (made,) = World(reader["spec"], settings, labels=reader["metadata"]["labels"]).pods
+    assert made["spec"]["securityContext"]["runAsUser"] == 7
+    assert not re.search(r"gpu|\befa|other|resourceClaims", json.dumps(made["spec"]))
+
+
+def test_an_edit_that_leaves_the_pods_alone_keeps_a_waiting_job_in_its_queue():
+    world = World(TASK)
+    world.settings = having(default={"ttlSecondsAfterFinished": 100})
+    world.step()
+    assert (world.names, world.status.profile.name) == (["1-0", "1-1"], "default")
+
+
+def test_a_misspelt_pod_field_in_a_profile_only_holds_up_the_jobs_that_wait():
+    world = World(TASK)
+    world.settings = having(default={"podTemplate": {"spec": {"shedulerName": "x"}}})
+    world.step()
+    world.refusal = Refusal('unknown field "spec.shedulerName"', final=True)
+    world.step()
+    assert (world.status.phase, world.status.reason) == ("Pending", "FailedCreate")
+
+
 def test_a_null_in_the_jobs_template_still_removes_our_default():
     settings = having(default={"podTemplate": {"spec": {"priorityClassName": "low", "schedulerName": "x"}}})
     world = World({**TASK, "podTemplate": {"spec": {"enableServiceLinks": None, "schedulerName": None}}}, settings)
@@ -137,6 +209,12 @@ def test_an_unknown_profile_is_named_and_makes_no_pod():
         ({"podTemplate": {"spec": []}}, "profiles.a.podTemplate.spec: expected a map"),
         ({"podTemplate": "x"}, "profiles.a.podTemplate: expected a map"),
         ({"resources": {"limits": 1}}, "profiles.a.resources.limits: expected a map"),
+        ({"podTemplate": {"schedulerName": "volcano"}}, "profiles.a.podTemplate.schedulerName"),
+        ({"podTemplate": {"spec": {"restartPolicy": "OnFailure"}}}, "profiles.a.podTemplate.spec.restartPolicy"),
+        ({"devices": 4, "resources": {"limits": {"nvidia.com/gpu": 8}}}, "make them agree"),
+        ({"resources": {"limit": {}}}, 'Did you mean "limits"'),
+        ({"env": [variable("A", 1)]}, "the value of A must be text"),
+        ({"podTemplate": {"metadata": {"labels": {"a": True}}}}, "the value of a must be text"),
         ({"env": [variable("A", "x" * 20_000)]}, "may have 16384"),
     ],
 )
@@ -212,6 +290,19 @@ def test_a_job_waits_for_a_claim_template_that_is_missing():
 
 def test_a_claim_for_all_gpus_needs_their_number():
     assert "spec.devices" in World(claiming(), claimed=ClaimedGpus(None)).status.message
+    command = {key: value for key, value in claiming(command=["x"]).items() if key not in ("task", "epochs")}
+    assert len(World(command, claimed=ClaimedGpus(None)).pods) == 2, "a command starts its own workers"
+
+
+def test_more_devices_than_the_claim_has_are_refused():
+    assert "the claims have 2 GPU(s)" in World(claiming(devices=4), claimed=ClaimedGpus(2)).status.message
+
+
+def test_a_job_that_is_given_a_claim_later_asks_for_no_other_gpus():
+    world = World({**TASK, "accelerator": "gpu"}, claimed=ClaimedGpus(2)).start()
+    world.edit(**claiming())
+    world.reap()
+    assert (assigned(world)["devices"], trainer_of(world)["resources"].get("limits")) == (2, None)
 
 
 GPU = {"deviceClassName": "gpu.nvidia.com"}

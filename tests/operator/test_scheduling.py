@@ -2,6 +2,8 @@
 
 import asyncio
 import copy
+import json
+import re
 from dataclasses import replace
 
 import pytest
@@ -51,7 +53,7 @@ def test_a_deactivated_workload_stays_stopped_and_says_why_and_how_to_go_on(caus
     assert (status.phase, status.reason, status.restarts, world.names) == ("Suspended", "Deactivated", 0, [])
     assert status.message.endswith("The workload is deactivated. To queue it anew, set spec.suspend to false")
     world.edit(suspend=False)
-    assert (world.names, world.status.reason) == (["2-0", "2-1"], "Starting")
+    assert (world.names, world.status.phase, world.status.reason) == (["2-0", "2-1"], "Pending", "Starting")
 
 
 def test_kueue_is_told_each_pods_rank():
@@ -95,6 +97,11 @@ def test_a_gang_scheduler_gets_a_gang_of_all_before_any_pod(scheduler, metadata,
     assert {pod["metadata"][marks[0]][marks[1]] for pod in world.pods} == {group["metadata"]["name"]}
     skips = world.pods[0]["metadata"]["annotations"].get("kai.scheduler/skip-podgrouper")
     assert skips == ("true" if scheduler == "kai-scheduler" else None)
+
+
+def test_kais_group_is_in_the_pods_node_pool_and_in_the_queue_of_their_project():
+    (group,) = groups_of(under("kai-scheduler", labels={"project": "vision", "kai.scheduler/node-pool": "h100"}))
+    assert (group["spec"]["queue"], group["metadata"]["labels"]["kai.scheduler/node-pool"]) == ("vision-h100", "h100")
 
 
 def test_the_pod_group_follows_the_jobs_size_and_goes_when_its_pods_have():
@@ -172,6 +179,24 @@ def test_a_tpu_scripts_agent_leaves_torch_xlas_ports_free():
     assert f'"port": {port}' in world.pods[0]["metadata"]["annotations"]["kubetrain.dev/assignment"]
 
 
+def test_the_replacement_of_an_older_releases_pod_has_no_secret_and_stays_in_the_mesh():
+    world = World(TASK).start()
+    del world.body["status"]["gang"]["revision"], world.all_pods[world.pods[1]["metadata"]["name"]]
+    world.created.clear()
+    world.step()
+    (pod,) = world.created
+    assert not re.search("secret|istio", json.dumps(pod))
+
+
+async def play(server, client, seconds):
+    cache = Cache(lambda uid: None)
+    await list_all(client, cache, SETTINGS)
+    reconciler = Reconciler(client, cache, SETTINGS, lambda *_: None, lambda: server.now)
+    for _ in range(seconds):
+        await reconciler.reconcile(UID)
+        server.now += 1
+
+
 class Stumbling:
     """Fails the create of the 60th pod, so many times."""
 
@@ -201,16 +226,15 @@ class Stumbling:
     ],
 )
 def test_a_409_or_a_500_on_pod_60_of_64_retries_that_pod(error, times, is_made):
-    async def play():
-        cache = Cache(lambda uid: None)
-        await list_all(client, cache, SETTINGS)
-        reconciler = Reconciler(client, cache, SETTINGS, lambda *_: None, lambda: server.now)
-        for _ in range(12):
-            await reconciler.reconcile(UID)
-            server.now += 1
-
     server = Server(job_body({**COMMAND, "replicas": 64}), lambda: None)
     client = Stumbling(server, error, times, is_made)
-    asyncio.run(play())
+    asyncio.run(play(server, client, 12))
     assert (len(server.pods), client.writes) == (64, ["POST"] * (64 + (0 if is_made else times)))
     assert (server.job["status"]["gang"]["generation"], server.job["status"]["reason"]) == (1, "Starting")
+
+
+def test_a_create_that_keeps_failing_is_tried_less_and_less_often():
+    server = Server(job_body({**COMMAND, "replicas": 64}), lambda: None)
+    client = Stumbling(server, ApiError(500, 'failed calling webhook "x"'), 10**6, False)
+    asyncio.run(play(server, client, 120))
+    assert 59 + 5 <= len(client.writes) <= 59 + 10

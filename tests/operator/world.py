@@ -19,6 +19,7 @@ from kubetrain_operator.plan.actions import (
     DeletePodGroup,
     Halt,
     RemoveFinalizer,
+    Restore,
     SuspendJob,
 )
 from kubetrain_operator.plan.defaults import reads_claims
@@ -131,7 +132,7 @@ class World:
         match action:
             case Create(body) if body["kind"] == "Pod" and len(self.all_pods) >= self.quota:
                 self.refusal = Refusal("exceeded quota", final=False)
-            case Create(body):
+            case Create(body) | Restore(body):
                 self.created.append(body)
                 if body["kind"] == "Pod":
                     self.all_pods[body["metadata"]["name"]] = admit(body, self.now)

@@ -492,8 +492,6 @@ spec:
               message: 'params are the arguments of a task: remove them, or pass them in args or in the command'
             - rule: has(self.script) || !has(self.args) || size(self.args) == 0
               message: 'args are the arguments of a script: write params for a task, or add them to the command'
-            - rule: '!has(self.checkpoint) || has(self.output)'
-              message: 'checkpoint: there is nowhere to save. Write output too'
             - rule: '!has(self.task) || has(self.epochs) || has(self.iterations)'
               message: 'say how long to train: write epochs, iterations or both'
             - rule: has(self.task) || !has(self.strategy)
@@ -953,6 +951,12 @@ spec:
                   agentPort:
                     description: The port of their agents, unless it is the usual one.
                     type: integer
+                  revision:
+                    description: How its pods are built. At 0 they have no secret, and may be in a service mesh.
+                    type: integer
+                  equipped:
+                    description: The job's Service, Secret and the like have been made.
+                    type: boolean
                   retryAt:
                     description: No pod is made before this.
                     type: string

@@ -15,7 +15,7 @@ from kubetrain.api.names import (
     REPLICA_LABEL,
     TRAINER_CONTAINER,
 )
-from kubetrain.api.status import Gang
+from kubetrain.api.status import POD_REVISION, Gang
 from kubetrain_operator.builders.accelerators import device_placement
 from kubetrain_operator.builders.container import add_command, add_probes, build_trainer
 from kubetrain_operator.builders.membership import membership_text
@@ -51,7 +51,7 @@ def build_pod(job: TrainingJob, gang: Gang, replica: int, image: str, settings: 
     add_command(job.spec, trainer, add_code(job, pod, trainer, settings), port)
     for container in pod.get("initContainers", []):  # So that status can quote its log.
         container.setdefault("terminationMessagePolicy", "FallbackToLogsOnError")
-    mount_secret(job, pod, trainer)
+    mount_secret(job, gang, pod, trainer)
     add_probes(job.spec, trainer, port)
     restrict(pod, trainer)
     _tolerate_briefly_a_node_that_is_down(pod)
@@ -62,7 +62,7 @@ def build_pod(job: TrainingJob, gang: Gang, replica: int, image: str, settings: 
     if not pod.get("hostPID") and (not job.spec.task or len(pod["containers"]) > 1):
         # As process 1, a program with no handler for SIGTERM would ignore it, and sit out the grace period.
         pod.setdefault("shareProcessNamespace", True)
-    metadata = _metadata(job, gang, _assignment(job, replica, pod, port), merged.get("metadata", {}))
+    metadata = _metadata(job, gang, _assignment(job, gang, replica, pod), merged.get("metadata", {}))
     return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": pod}
 
 
@@ -112,7 +112,7 @@ def _tolerate_briefly_a_node_that_is_down(pod: dict[str, Any]) -> None:
     ]
 
 
-def _assignment(job: TrainingJob, replica: int, pod: dict[str, Any], port: int) -> Assignment:
+def _assignment(job: TrainingJob, gang: Gang, replica: int, pod: dict[str, Any]) -> Assignment:
     share = _MESSAGE_BYTES_IN_A_POD // len(pod["containers"] + pod.get("initContainers", []))
     is_durable = job.spec.output and outlives_the_pod(job.spec.output, pod, pod["containers"][0])
     return Assignment(
@@ -121,8 +121,8 @@ def _assignment(job: TrainingJob, replica: int, pod: dict[str, Any], port: int) 
         namespace=job.namespace,
         replica=replica,
         spec=for_agent(job.spec),
-        port=port,
-        secret_file=secret_file(job),
+        port=agent_port(gang),
+        secret_file=secret_file(job, gang),
         last_word_bytes=min(max(share, 512), TERMINATION_MESSAGE_BYTES),
         commit=job.status.commit,
         checkpoint=job.status.checkpoint if is_durable and replica == 0 else None,
@@ -139,3 +139,10 @@ def _metadata(job: TrainingJob, gang: Gang, assignment: Assignment, written: dic
     metadata = {**child_metadata(job, pod_names(job, gang)[replica]), "labels": labels, "annotations": annotations}
     add_scheduling(job, gang, metadata)
     return metadata
+
+
+def sample_pod(body: dict[str, Any]) -> dict[str, Any]:
+    """A job's first pod, to try out. It has a stand-in for the image that only the operator knows."""
+    job, settings = TrainingJob.parse(body), OperatorSettings(namespace="", trainer_image="kubetrain-trainer")
+    gang = Gang(generation=1, replicas=1, fingerprint="", revision=POD_REVISION)
+    return build_pod(job, gang, 0, job.spec.image or settings.trainer_image, settings)

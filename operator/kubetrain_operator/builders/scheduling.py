@@ -9,6 +9,7 @@ from kubetrain_operator.model.job import TrainingJob
 from kubetrain_operator.model.settings import OperatorSettings
 
 KUEUE_GROUP_LABEL = "kueue.x-k8s.io/pod-group-name"
+_KAI_POOL = "kai.scheduler/node-pool"
 _ISTIO_KEYS = {"sidecar.istio.io/inject": "false", "istio.io/dataplane-mode": "none"}
 _NO_CONSOLIDATION = {"karpenter.sh/do-not-disrupt": "true", "cluster-autoscaler.kubernetes.io/safe-to-evict": "false"}
 
@@ -32,7 +33,7 @@ def add_scheduling(job: TrainingJob, gang: Gang, metadata: dict[str, Any]) -> No
     for key, value in _NO_CONSOLIDATION.items():
         annotations.setdefault(key, value)
     # Ranks call each other by address, on ports that no Service names, and a mesh may refuse that.
-    if not _ISTIO_KEYS.keys() & {*labels, *annotations}:
+    if gang.revision and not _ISTIO_KEYS.keys() & {*labels, *annotations}:
         labels.update(_ISTIO_KEYS)
 
     # Also with no queue label: Kueue may add its default queue, and would then admit the pods one by one.
@@ -71,11 +72,14 @@ def build_pod_group(job: TrainingJob, gang: Gang, pod: dict[str, Any]) -> dict[s
         group["metadata"]["labels"] |= _of_volcano(labels)
         group["metadata"]["annotations"] = _of_volcano(annotations)
         tier = str(annotations.get("volcano.sh/network-topology-highest-tier"))
-        mode = annotations.get("volcano.sh/network-topology-mode")
+        mode = str(annotations.get("volcano.sh/network-topology-mode", "")).lower() or None
         spec["networkTopology"] = _set(mode=mode, highestTierAllowed=int(tier) if tier.isdecimal() else None)
         spec |= {"queue": annotations.get("scheduling.volcano.sh/queue-name"), "priorityClassName": priority}
     elif gang.pod_group == "kai":
-        spec["queue"] = labels.get("kai.scheduler/queue", "default-queue")
+        pool, project = labels.get(_KAI_POOL), labels.get("project")
+        group["metadata"]["labels"] |= _set(**{_KAI_POOL: pool})
+        of_project = project and "-".join(filter(None, (project, pool)))
+        spec["queue"] = labels.get("kai.scheduler/queue") or of_project or "default-queue"
         spec["priorityClassName"] = labels.get("priorityClassName") or priority or "train"
         spec["preemptibility"] = labels.get("kai.scheduler/preemptibility")
         spec["topologyConstraint"] = _set(

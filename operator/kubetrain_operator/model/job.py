@@ -9,8 +9,8 @@ from typing import Any
 from kubetrain.api.codec import decode
 from kubetrain.api.errors import FieldError
 from kubetrain.api.fields import camel_case
-from kubetrain.api.names import OBJECT_NAME, TRAINER_CONTAINER
-from kubetrain.api.profiles import with_profile
+from kubetrain.api.names import OBJECT_NAME
+from kubetrain.api.profiles import as_map, as_maps, template_trainer, with_profile
 from kubetrain.api.spec import Spec
 from kubetrain.api.spec.lifecycle import LifecycleFields
 from kubetrain.api.spec.pods import PodFields
@@ -19,6 +19,7 @@ from kubetrain.api.status import GangState, Phase, Status
 MAX_SPEC_BYTES = 128 * 1024  # It travels in a pod's annotations, which hold 256 KiB in all.
 MAX_SPEC_DEPTH = 32
 _POD_KEYS = [camel_case(field.name) for field in fields(PodFields)]
+_LIFECYCLE_KEYS = [camel_case(field.name) for field in fields(LifecycleFields)]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,16 +49,16 @@ class TrainingJob:
     @property
     def template_image(self) -> str | None:
         """The trainer's image, if `podTemplate` names one."""
-        image = self._template_trainer.get("image")
+        image = template_trainer(self.spec.pod_template).get("image")
         return image if isinstance(image, str) else None
 
     @property
     def device_claims(self) -> list[tuple[str, str]]:
         """The kind and the name of each object that says which devices the trainer gets through DRA."""
-        resources = _map(self._template_trainer.get("resources"))
-        used = [each.get("name") for each in _maps(resources.get("claims") or self.spec.resources.get("claims"))]
+        resources = as_map(template_trainer(self.spec.pod_template).get("resources"))
+        used = [each.get("name") for each in as_maps(resources.get("claims") or self.spec.resources.get("claims"))]
         kinds = {"resourceClaimTemplateName": "ResourceClaimTemplate", "resourceClaimName": "ResourceClaim"}
-        claims = _maps(_map(self.spec.pod_template.get("spec")).get("resourceClaims"))
+        claims = as_maps(as_map(self.spec.pod_template.get("spec")).get("resourceClaims"))
         return [
             (kind, name)
             for claim in claims
@@ -65,30 +66,28 @@ class TrainingJob:
             if claim.get("name") in used and re.fullmatch(OBJECT_NAME, name := str(claim.get(key, "")))
         ]
 
-    @property
-    def _template_trainer(self) -> dict[str, Any]:
-        containers = _maps(_map(self.spec.pod_template.get("spec")).get("containers"))
-        return next((each for each in containers if each.get("name") == TRAINER_CONTAINER), {})
-
     @staticmethod
     def parse(body: dict[str, Any], earlier: "TrainingJob | None" = None) -> "TrainingJob":
         """`earlier` is an older version of the same job, whose spec need not be read again unless it has changed."""
         metadata, written = body["metadata"], body.get("spec", {})
         status = decode(Status, body.get("status", {}), ("status",), lenient=True)
-        if earlier and earlier.generation == metadata["generation"] and not changes_the_spec(earlier.status, status):
+        labels = metadata.get("labels", {})
+        is_unedited = earlier and (earlier.generation, earlier.labels) == (metadata["generation"], labels)
+        if earlier and is_unedited and not changes_the_spec(earlier.status, status):
             spec, problem = earlier.spec, earlier.problem
         else:
-            spec, problem = _read_spec(written, status)
+            spec, problem = _read_spec(written, status, labels)
         # Hashed as written, so that a new default or field in a later operator does not restart running jobs.
         pod_fields = json.dumps({key: written[key] for key in _POD_KEYS if key in written}, sort_keys=True)
-        pod_fields += status.profile.fields if status.profile else ""
+        given = json.loads(status.profile.fields) if status.profile else {}
+        pod_fields += "".join(json.dumps({key: value}) for key, value in given.items() if key not in _LIFECYCLE_KEYS)
         return TrainingJob(
             namespace=metadata["namespace"],
             name=metadata["name"],
             uid=metadata["uid"],
             version=int(metadata["resourceVersion"]),
             generation=metadata["generation"],
-            labels=metadata.get("labels", {}),
+            labels=labels,
             deleting="deletionTimestamp" in metadata,
             spec=spec,
             fingerprint=hashlib.sha256(pod_fields.encode()).hexdigest()[:12],
@@ -102,16 +101,7 @@ def changes_the_spec(before: Status, after: Status) -> bool:
     return (before.profile, before.claimed_gpus) != (after.profile, after.claimed_gpus)
 
 
-def _map(value: object) -> dict[str, Any]:
-    """Nothing has checked the shape of a pod template yet. Building the pod will, and says what is wrong."""
-    return value if isinstance(value, dict) else {}
-
-
-def _maps(value: object) -> list[dict[str, Any]]:
-    return [_map(each) for each in value] if isinstance(value, list) else []
-
-
-def _read_spec(written: dict[str, Any], status: Status) -> tuple[Spec, str | None]:
+def _read_spec(written: dict[str, Any], status: Status, labels: dict[str, str]) -> tuple[Spec, str | None]:
     try:
         if _depth(written) > MAX_SPEC_DEPTH:
             raise FieldError(("spec",), f"it is nested more than {MAX_SPEC_DEPTH} levels deep.")
@@ -119,7 +109,7 @@ def _read_spec(written: dict[str, Any], status: Status) -> tuple[Spec, str | Non
             advice = "Move data and code to a ConfigMap or a volume."
             raise FieldError(("spec",), f"it has {size} bytes, and at most {MAX_SPEC_BYTES} fit in a pod. {advice}")
         claimed = {"accelerator": "gpu", "devices": status.claimed_gpus} if status.claimed_gpus else {}
-        return decode(Spec, claimed | with_profile(written, status.profile), ("spec",), lenient=True), None
+        return decode(Spec, claimed | with_profile(written, status.profile, labels), ("spec",), lenient=True), None
     except FieldError as error:
         return Spec(**vars(decode(LifecycleFields, written, ("spec",), lenient=True))), str(error)
 

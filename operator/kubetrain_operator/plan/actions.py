@@ -13,7 +13,10 @@ class Create:
 
 @dataclass(frozen=True)
 class Restore:
-    """Make anew what someone has deleted. The job goes on even if that is refused."""
+    """Make anew what someone may have deleted. The job goes on even if that is refused.
+
+    A full quota refuses an object that exists, too.
+    """
 
     body: dict[str, Any]
 

@@ -24,12 +24,14 @@ def creations(scene: Scene) -> Iterator[Action]:
     if not missing or scene.backing_off:
         return
     if not is_new or not any(scene.members):
-        yield from map(Create, _needed_by_pods(scene, is_new=is_new))
+        yield from map(Create if is_new and not gang.equipped else Restore, _equipment(scene, is_new=is_new))
+        if gang.pod_group:
+            yield (Create if is_new else Restore)(build_pod_group(job, gang, _pod(scene, 0)))
     yield from (Create(_pod(scene, replica)) for replica in missing)
 
 
-def _needed_by_pods(scene: Scene, *, is_new: bool) -> Iterator[dict[str, Any]]:
-    """A replacement would wait for ever for those of these that it names, so they are made again for it."""
+def _equipment(scene: Scene, *, is_new: bool) -> Iterator[dict[str, Any]]:
+    """A replacement would wait for ever for a Secret that is gone."""
     job, gang, settings = scene.job, scene.gang, scene.settings
     if is_new:
         yield build_service(job)
@@ -37,10 +39,8 @@ def _needed_by_pods(scene: Scene, *, is_new: bool) -> Iterator[dict[str, Any]]:
             yield build_network_policy(job, agent_port(gang), settings.network_policy_peers)
         if settings.pod_monitor:
             yield build_pod_monitor(job, settings.pod_monitor["labels"], settings.pod_monitor["spec"])
-    if secret_file(job):
+    if secret_file(job, gang):
         yield build_secret(job)
-    if gang.pod_group:
-        yield build_pod_group(job, gang, _pod(scene, 0))
 
 
 def _pod(scene: Scene, replica: int) -> dict[str, Any]:

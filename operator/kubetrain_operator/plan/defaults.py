@@ -25,10 +25,11 @@ def pin_profile(scene: Scene) -> Scene | None:
 
 
 def reads_claims(scene: Scene) -> bool:
-    """A job that has started without its claims' GPUs goes on as it was."""
+    """A job that an older release has started without its claims' GPUs goes on as it was."""
     job, status = scene.job, scene.status
     is_due = scene.gang.state is GangState.CLOSED and not (job.ended or job.spec.suspend)
-    return is_due and bool(status.claimed_gpus or (job.device_claims and not status.start_time))
+    is_older = status.start_time and not scene.gang.revision
+    return is_due and bool(status.claimed_gpus or (job.device_claims and not is_older))
 
 
 def pin_claimed_gpus(scene: Scene) -> Scene | None:
@@ -39,7 +40,9 @@ def pin_claimed_gpus(scene: Scene) -> Scene | None:
     spec, count = scene.job.spec, claimed.count
     if device_requests(spec.resources) or (spec.accelerator and spec.device_type != DeviceType.GPU):
         count = 0
-    elif count is None and not (count := spec.devices):
+    elif count and spec.devices != scene.status.claimed_gpus and (spec.devices or 0) > count:
+        return fail(scene, MISCONFIGURED, f"spec.devices: it is {spec.devices}, but the claims have {count} GPU(s).")
+    elif count is None and not (count := spec.devices) and not spec.command:
         return fail(scene, MISCONFIGURED, "spec.devices: a resource claim takes all of a node's GPUs, so say how many.")
     return None if (count or None) == scene.status.claimed_gpus else scene.with_status(claimed_gpus=count or None)
 

@@ -16,7 +16,7 @@ from dataclasses import replace
 
 from kubetrain.api.assignment import TPU_AGENT_PORT
 from kubetrain.api.enums import DeviceType, TrainerState
-from kubetrain.api.status import Gang, Phase, Tally
+from kubetrain.api.status import POD_REVISION, Gang, Phase, Tally
 from kubetrain_operator.model import reasons
 from kubetrain_operator.model.text import format_time
 from kubetrain_operator.plan.cleanup import all_retired_have_ended
@@ -37,6 +37,8 @@ def open_gang(scene: Scene) -> Scene:
         placed_at=None if changed else last.placed_at,
         heard=last.heard,
         seed=last.heard,
+        revision=last.revision if status.start_time else POD_REVISION,
+        equipped=last.equipped or bool(last.created and (last.revision or status.start_time)),
         # The job's NetworkPolicy is made only once, and names the port.
         agent_port=last.agent_port if last.generation else _unusual_agent_port(spec.device_type),
     )
@@ -103,7 +105,15 @@ def rename_pods(scene: Scene, replicas: list[int]) -> Scene:
     return scene.with_status(gang=gang)
 
 
-def postpone_creation(scene: Scene, seconds: float) -> Scene:
+def retry_creation(scene: Scene, pause: float) -> Scene:
+    return scene.with_status(gang=_paused(scene.gang, scene.now, pause))
+
+
+def note_equipped(scene: Scene) -> Scene:
+    return scene.with_status(gang=replace(scene.gang, equipped=True))
+
+
+def postpone_replacement(scene: Scene, seconds: float) -> Scene:
     return scene.with_status(gang=replace(scene.gang, retry_at=format_time(scene.now + seconds)))
 
 

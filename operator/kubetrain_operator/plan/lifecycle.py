@@ -126,12 +126,13 @@ def start_next_generation(scene: Scene) -> Scene | None:
     gang = scene.gang
     if gang.state is not GangState.CLOSED:
         return None
-    if scene.status.reason in (reasons.SUSPENDING, reasons.DEACTIVATED):
+    if scene.status.reason in (reasons.SUSPENDING, reasons.DEACTIVATED) and scene.status.phase is not Phase.SUSPENDED:
         scene = close_gang(scene, reasons.STARTING, "resumed before the pods had stopped")
     if (scene.backing_off and gang.fingerprint == scene.job.fingerprint) or in_the_way(scene) or gang.pod_group:
         return scene
     opened = open_gang(scene)
     try:
+        scene.job.spec.check_output()
         first = build_pod(opened.job, opened.gang, 0, opened.status.image or "", scene.settings)
     except FieldError as error:
         return fail(scene, MISCONFIGURED, str(error))

@@ -7,7 +7,7 @@ from kubetrain_operator.model.pod import KUEUE_FINALIZER, Pod, Why
 from kubetrain_operator.model.text import parse_time
 from kubetrain_operator.plan.blame import Blame
 from kubetrain_operator.plan.cleanup import may_run
-from kubetrain_operator.plan.gang import back_off, close_gang, postpone_creation, rename_pods
+from kubetrain_operator.plan.gang import back_off, close_gang, postpone_replacement, rename_pods
 from kubetrain_operator.plan.scene import Scene
 from kubetrain_operator.plan.startup import why_waiting
 
@@ -31,7 +31,7 @@ def handle_refusal(scene: Scene) -> Scene | None:
     if (refusal := scene.refusal) is None or not scene.gang.waiting_since:
         return None
     waited = scene.now - parse_time(scene.gang.waiting_since)
-    scene = postpone_creation(scene, min(max(1, waited / 2), 10))
+    scene = postpone_replacement(scene, min(max(1, waited / 2), 10))
     return scene.with_status(reason=reasons.FAILED_CREATE, message=refusal.message)
 
 

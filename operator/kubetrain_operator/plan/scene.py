@@ -21,6 +21,7 @@ class Refusal:
     message: str
     final: bool  # The object is invalid, as opposed to not allowed at present.
     transient: bool = False  # Nothing is against the object, but the API server could not decide.
+    kind: str = "Pod"
 
 
 @dataclass(frozen=True)

@@ -7,25 +7,27 @@ from kubetrain.api.status import GangState, Phase
 from kubetrain_operator.model import reasons
 from kubetrain_operator.model.pod import Why
 from kubetrain_operator.model.text import format_duration, parse_time
-from kubetrain_operator.plan.gang import back_off, close_gang, postpone_creation
+from kubetrain_operator.plan.gang import back_off, close_gang, note_equipped, retry_creation
 from kubetrain_operator.plan.observe import is_interrupted, trains_again
 from kubetrain_operator.plan.outcomes import fail
 from kubetrain_operator.plan.scene import Scene
 
 HALF_GANG_SECONDS = 180  # Long enough for the victims of a preemption to use a grace period of two minutes.
-_RETRY_SECONDS = 2
 
 
 def handle_refusal(scene: Scene) -> Scene | None:
     """Unless the next try may succeed, the pods that were let in go again: they can do nothing without the rest."""
-    if scene.refusal is None:
+    if (refusal := scene.refusal) is None:
         return None
-    if scene.refusal.final:
-        return fail(scene, MISCONFIGURED, scene.refusal.message)
-    if scene.refusal.transient:
-        held_up = scene.with_status(reason=reasons.FAILED_CREATE, message=scene.refusal.message)
-        return release_half_gang(held_up) or postpone_creation(held_up, _RETRY_SECONDS)
-    return close_gang(scene, reasons.FAILED_CREATE, scene.refusal.message, back_off(scene, first=2, longest=30))
+    # An admin's edit of a profile replaces the pods of each waiting job, and a mistake in it must not end them all.
+    may_be_the_profiles = scene.status.profile and not scene.status.start_time and scene.gang.generation > 1
+    if refusal.final and not may_be_the_profiles:
+        return fail(scene, MISCONFIGURED, refusal.message)
+    scene = note_equipped(scene) if refusal.kind == "Pod" else scene
+    if refusal.transient:
+        held_up = scene.with_status(reason=reasons.FAILED_CREATE, message=refusal.message)
+        return release_half_gang(held_up) or retry_creation(held_up, back_off(scene, first=1, longest=30))
+    return close_gang(scene, reasons.FAILED_CREATE, refusal.message, back_off(scene, first=2, longest=30))
 
 
 def abandon_half_made(scene: Scene) -> Scene | None:

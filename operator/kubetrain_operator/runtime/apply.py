@@ -33,8 +33,9 @@ async def apply(client: ApiClient, cache: Cache, job: TrainingJob, action: Actio
             return await _create(client, cache, job, body)
         case Restore(body):
             if refusal := await _create(client, cache, job, body):
-                log.warning("cannot restore the Service of %s/%s: %s", job.namespace, job.name, refusal.message)
-            cache.lost_services.discard(job.uid)  # If it is still missing, the next list finds that out.
+                log.warning("cannot restore a %s of %s/%s: %s", body["kind"], job.namespace, job.name, refusal.message)
+            if body["kind"] == "Service":
+                cache.lost_services.discard(job.uid)  # If it is still missing, the next list finds that out.
         case Announce(pod, membership, reminder):
             annotations = {MEMBERSHIP_ANNOTATION: membership, **({REMINDER_ANNOTATION: reminder} if reminder else {})}
             metadata = {"uid": pod.uid, "annotations": annotations}
@@ -80,14 +81,14 @@ async def _create(client: ApiClient, cache: Cache, job: TrainingJob, body: Body)
         message = clip(error.message, 2000)
         if error.code in (400, 403, 413, 422):
             invalid = error.code != 403 and not any(words in message for words in _POLICY_WORDS)
-            return Refusal(message, final=invalid and kind in ("Pod", "PodGroup"))
+            return Refusal(message, final=invalid and kind in ("Pod", "PodGroup"), kind=kind)
         if kind == "Pod":
             return await _find_after(error, client, cache, job, body["metadata"]["name"])
         if _exists(error) or (error.code == 404 and kind in _OPTIONAL_KINDS):
             return None
         if error.code == UNREACHABLE:
             raise
-        return Refusal(message, final=False, transient=True)
+        return Refusal(message, final=False, transient=True, kind=kind)
     if kind == "Pod":
         cache.put(kind, created)
     return None

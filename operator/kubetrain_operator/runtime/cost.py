@@ -31,6 +31,7 @@ class _Reading:
     time: float
     gpus: int
     trained: float  # The most so far, so that work which is lost and done again counts once.
+    spare: float = 0.0  # GPU-seconds that were counted as held, and not yet as trained.
 
 
 class CostMeter(Collector):
@@ -56,11 +57,12 @@ class CostMeter(Collector):
         trained = seconds_by_activity(job.spec, job.status, now)["training"]
         last = self._readings.get(job.uid) or _Reading(now, gpus, trained)
         total = self._totals.setdefault((job.namespace, *(job.labels.get(key, "") for key in self._labels)), _Total())
-        total.held += last.gpus * max(now - last.time, 0)
+        held = last.gpus * max(now - last.time, 0)
         size = job.status.gang.replicas * job.spec.device_count if job.status.gang else 0
-        total.trained += size * max(trained - last.trained, 0)
-        total.seen_at = now
-        return _Reading(now, gpus, max(trained, last.trained))
+        # The first heartbeat that a new leader hears also has the training from before its time.
+        used = min(size * max(trained - last.trained, 0), last.spare + held)
+        total.held, total.trained, total.seen_at = total.held + held, total.trained + used, now
+        return _Reading(now, gpus, max(trained, last.trained), last.spare + held - used)
 
     def collect(self) -> Iterator[Metric]:
         names = ["namespace", *(f"label_{re.sub('[^A-Za-z0-9_]', '_', key)}" for key in self._labels)]

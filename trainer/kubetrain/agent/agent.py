@@ -18,7 +18,7 @@ from pathlib import Path
 from kubetrain.agent.forks import ForkLauncher
 from kubetrain.agent.member import Member
 from kubetrain.agent.peers import Follower, Leader
-from kubetrain.agent.pod import choose_interface, share_cpus
+from kubetrain.agent.pod import allow_open_files, choose_interface, share_cpus
 from kubetrain.agent.programs import Programs
 from kubetrain.agent.record import PodRecord
 from kubetrain.agent.rounds import Decision, RoundAction
@@ -60,6 +60,7 @@ class Agent:
         try:
             self._warning_of_the_pod = share_cpus(self._folder, self._assignment)
             choose_interface()
+            allow_open_files()
             self._serve()
             if self._command:
                 self._run_command()

@@ -3,7 +3,6 @@
 import contextlib
 import json
 import queue
-import resource
 import socket
 import threading
 import time
@@ -89,9 +88,6 @@ class PeerLink(Generic[T]):
 class Leader:
     def __init__(self, assignment: Assignment, membership: Membership, results: Callable[[], Heartbeat]) -> None:
         self._assignment, self._membership, self._results = assignment, membership, results
-        # It holds a connection to each pod and two for each rank, and a container may start with room for 1,024.
-        with contextlib.suppress(ValueError, OSError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
         self._coordinator = Coordinator(self._open_store)
         self._arrivals: queue.SimpleQueue[tuple[int, socket.socket]] = queue.SimpleQueue()
         self._links: dict[int, PeerLink[Report]] = {}
@@ -202,6 +198,7 @@ class Follower:
     def _dial(self) -> None:
         while not self._closed.is_set():
             with contextlib.suppress(OSError), socket.create_connection(self._address, _DIAL_SECONDS) as connection:
+                connection.settimeout(LEAST_SILENCE_SECONDS)  # Replica 0 may have a thousand others to answer first.
                 if ask_to_join(connection, self._assignment, self._membership) and not self._closed.is_set():
                     self._link = PeerLink(connection.dup(), Decision)
                     return

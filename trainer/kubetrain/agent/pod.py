@@ -1,9 +1,11 @@
 """Fits the workers' variables to the pod that they run in, and tells when it has run out of memory."""
 
+import contextlib
 import fcntl
 import ipaddress
 import os
 import re
+import resource
 import socket
 import struct
 from pathlib import Path
@@ -12,7 +14,7 @@ from kubetrain.api.assignment import ADDRESS_VARIABLE, CPUS_FILE, Assignment
 from kubetrain.api.processes import cpu_limit, usable_cpus
 
 NO_RESOURCES = (
-    "The pods ask for no CPUs, so each worker gets one thread, and a node that runs short evicts them first. "
+    "The pods ask for no CPUs, so they get what others leave over, and a node that runs short evicts them first. "
     "Set resources.requests.cpu and resources.requests.memory."
 )
 _SIOCGIFADDR = 0x8915
@@ -24,11 +26,18 @@ def share_cpus(folder: Path, assignment: Assignment, cgroup: Path = Path("/sys/f
     Returns a warning.
     """
     file, spec = folder / CPUS_FILE, assignment.spec
-    if spec.replicas == 1 or not file.exists() or cpu_limit(cgroup) or "OMP_NUM_THREADS" in os.environ:
+    if not file.exists() or cpu_limit(cgroup):
         return None
     requested = min(int(file.read_text()), usable_cpus(cgroup))
-    os.environ["OMP_NUM_THREADS"] = str(max(requested // spec.device_count, 1))
+    if spec.replicas > 1:
+        os.environ.setdefault("OMP_NUM_THREADS", str(max(requested // spec.device_count, 1)))
     return None if requested else NO_RESOURCES
+
+
+def allow_open_files() -> None:
+    """Before any worker starts. Each has connections to all ranks, and a container may start with room for 1,024."""
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
 
 
 def choose_interface() -> None:

@@ -17,8 +17,7 @@ _KEYS = {
 _ADDED_UP = ("tolerations", "envFrom")
 _CONTAINERS = ("containers", "initContainers")
 _MAPS = ("metadata", "labels", "annotations", "spec", "securityContext", "resources", "limits", "requests")
-# The keys of the first three are the user's, and may be "env". A null in the last must stay, to undo our own default.
-_PLAIN_MAPS = ("labels", "annotations", "nodeSelector", "securityContext")
+_PLAIN_MAPS = ("labels", "annotations", "nodeSelector", "securityContext")  # A user's key in these may be "env".
 
 
 def merge(base: dict[str, Any], patch: dict[str, Any], path: FieldPath, *, keeps_nulls: bool = False) -> dict[str, Any]:
@@ -41,7 +40,11 @@ def merge(base: dict[str, Any], patch: dict[str, Any], path: FieldPath, *, keeps
             if not isinstance(value, dict):
                 raise FieldError(here, "expected a map, as in a pod.")
             old = base.get(key) or {}
-            merged[key] = old | value if key in _PLAIN_MAPS else merge(old, value, here, keeps_nulls=keeps_nulls)
+            if key in _PLAIN_MAPS:
+                stays = keeps_nulls or key == "securityContext"  # There a null has yet to undo our own default.
+                merged[key] = {name: each for name, each in (old | value).items() if each is not None or stays}
+            else:
+                merged[key] = merge(old, value, here, keeps_nulls=keeps_nulls)
         else:
             merged[key] = value
     return merged

@@ -11,6 +11,8 @@ OBJECT_NAME = r"[a-z0-9]([-.a-z0-9]*[a-z0-9])?"
 
 JOB_LABEL = f"{GROUP}/job"
 REPLICA_LABEL = f"{GROUP}/replica"
+READER_LABEL = f"{GROUP}/reader"
+"""On a job that only reads a volume, and so takes no hardware from a profile."""
 ASSIGNMENT_ANNOTATION = f"{GROUP}/assignment"
 MEMBERSHIP_ANNOTATION = f"{GROUP}/membership"
 TRAINER_CONTAINER = "trainer"

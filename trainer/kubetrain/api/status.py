@@ -92,6 +92,10 @@ class GangState(Enum):
     CLOSED = "closed"  # The pods are being stopped, or are gone.
 
 
+POD_REVISION = 1
+"""That of a new job. One that has started keeps its own, as it keeps its images."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Gang:
     """The pods that work together. The operator writes each step here before it acts, so it can be killed anywhere."""
@@ -121,6 +125,8 @@ class Gang:
     deactivated: bool = described("Their queue has stopped them for good, so the job is to be suspended.", False)
     pod_group: str | None = described("The kind of gang scheduler for which they have a PodGroup.", None)
     agent_port: int | None = described("The port of their agents, unless it is the usual one.", None)
+    revision: int = described("How its pods are built. At 0 they have no secret, and may be in a service mesh.", 0)
+    equipped: bool = described("The job's Service, Secret and the like have been made.", False)
     retry_at: str | None = described("No pod is made before this.", None)
     setbacks: int = described("Generations in a row that got nowhere. It sets the back-off.", 0)
 

@@ -114,7 +114,7 @@ def _add_cluster_commands(commands: Any) -> None:
     doctor = _command(commands, "doctor", "check that the cluster and the namespace can run jobs")
     doctor.add_argument("--run", action="store_true", help="prove it with a small job on two nodes")
     doctor.add_argument("--profile", metavar="NAME", help="check it for jobs with this profile")
-    doctor.add_argument("--gpus", type=_count, metavar="N", help="for each pod; default: 1 if two nodes have any")
+    doctor.add_argument("--gpus", type=_count, metavar="N", help="for each pod; default: the profile's, or 1")
 
     for parser in (submit, status, logs, download, doctor):
         _add_cluster_options(parser)

@@ -41,7 +41,8 @@ def read_settings(arguments: Mapping[str, Any]) -> tuple[Settings, dict[str, Tri
         if isinstance(group, Mapping) and group.get("trigger") is not None:
             triggers[name] = group["trigger"]
             given[name] = {key: value for key, value in group.items() if key != "trigger"}
-    return decode(Settings, given), triggers
+    (settings := decode(Settings, given)).check_output()
+    return settings, triggers
 
 
 def plugin_from(given: Any, path: FieldPath) -> Plugin:

@@ -1,9 +1,10 @@
 """How a task is trained. These are also the arguments of `Trainer`."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
-from kubetrain.api.fields import MAX_EXACT, MAX_INT32, Pattern, Rule, described
+from kubetrain.api.errors import FieldError
+from kubetrain.api.fields import MAX_EXACT, MAX_INT32, Pattern, described
 from kubetrain.api.location import LOCATION
 from kubetrain.api.spec.workload import IMPORT_PATH
 
@@ -115,13 +116,10 @@ class SavingFields:
         pattern=Pattern("(?i:strict|allowchanges)", "write strict or allowChanges"),
     )
 
-    RULES: ClassVar[tuple[Rule, ...]] = (
-        Rule(
-            "!has(self.checkpoint) || has(self.output)",
-            lambda spec: spec.checkpoint is None or bool(spec.output),
-            "checkpoint: there is nowhere to save. Write output too",
-        ),
-    )
+    def check_output(self) -> None:
+        """No rule of the CRD, since the output may come from a profile."""
+        if self.checkpoint and not self.output:
+            raise FieldError(("checkpoint",), "there is nowhere to save. Write output too.")
 
     @property
     def locations(self) -> list[str]:

@@ -21,6 +21,7 @@ from kubetrain.cli.cluster.destination import Destination
 from kubetrain.cli.cluster.explain import printable
 from kubetrain.cli.cluster.job import Job, fetch_job, pods_of, replica_of
 from kubetrain.cli.cluster.kubectl import ClusterError, Kubectl
+from kubetrain.cli.cluster.placement import is_shared, keep_to_one_node
 from kubetrain.cli.cluster.reader_job import mount_for, reader_for, running_reader
 
 _REMARK = re.compile(
@@ -108,10 +109,13 @@ def _from_volume(
                 return _from_pod(kubectl, pod["metadata"]["name"], "", paths, destination)
     if (found := mount_for(output, job)) is None:
         raise ClusterError(f"{output} was inside a pod, and ended with it. Write pvc://CLAIM/FOLDER to keep an output.")
-    if (claim := claim_of(output)) and not kubectl.get("persistentvolumeclaims", claim):
-        raise ClusterError(f'this namespace has no claim "{claim}".')
     volume, mount, folder = found
-    with running_reader(kubectl, reader_for(volume, mount, job)) as reader:
+    body = reader_for(volume, mount, job)
+    if name := claim_of(output):
+        if not (claim := kubectl.get("persistentvolumeclaims", name)):
+            raise ClusterError(f'this namespace has no claim "{name}".')
+        body = body if is_shared(claim) else keep_to_one_node(body, name)
+    with running_reader(kubectl, body) as reader:
         return _from_pod(kubectl, reader, folder, paths, destination)
 
 

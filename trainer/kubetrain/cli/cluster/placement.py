@@ -18,7 +18,7 @@ WAYS_TO_SHARE = (
 _SIZE = "10Gi"
 _FILE_SYSTEMS = re.compile(r"nfs|\befs\b|filestore|file\.csi\.azure|azure-file|cephfs|lustre|\bfsx\b|juicefs|weka")
 _CLAIM_LABEL = f"{GROUP}/claim"
-_NODE_LABEL = "kubernetes.io/hostname"
+NODE_LABEL = "kubernetes.io/hostname"
 _REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 
 
@@ -126,7 +126,7 @@ def keep_to_one_node(job: Object, claim: str) -> Object:
     """A disk attaches to one node at a time, so a pod on any other would wait for it until its timeout."""
     label = {_CLAIM_LABEL: claim[:63].rstrip("-.")}
     affinity = job["spec"].get("podTemplate", {}).get("spec", {}).get("affinity", {}).get("podAffinity", {})
-    terms = [*affinity.get(_REQUIRED, ()), {"labelSelector": {"matchLabels": label}, "topologyKey": _NODE_LABEL}]
+    terms = [*affinity.get(_REQUIRED, ()), {"labelSelector": {"matchLabels": label}, "topologyKey": NODE_LABEL}]
     template = {"metadata": {"labels": label}, "spec": {"affinity": {"podAffinity": {_REQUIRED: terms}}}}
     return merge(job, {"spec": {"podTemplate": template}}, ())
 

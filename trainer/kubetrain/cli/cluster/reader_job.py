@@ -14,7 +14,8 @@ from pathlib import PurePosixPath
 from kubetrain.api.devices import request_of
 from kubetrain.api.errors import FieldError
 from kubetrain.api.location import claim_of, resolve
-from kubetrain.api.names import API_VERSION, KIND, TRAINER_CONTAINER
+from kubetrain.api.names import API_VERSION, KIND, READER_LABEL, TRAINER_CONTAINER
+from kubetrain.api.profiles import template_trainer
 from kubetrain.api.status import Phase
 from kubetrain.cli.cluster.explain import explain, headline, printable
 from kubetrain.cli.cluster.job import Job, pods_of, watch
@@ -45,15 +46,12 @@ def mount_for(output: str, job: Job | None) -> tuple[Object, Object, str] | None
 
 
 def _template(job: Job) -> tuple[Object, Object]:
-    pod = job.spec.pod_template.get("spec", {})
-    return pod, next((each for each in pod.get("containers", ()) if each.get("name") == TRAINER_CONTAINER), {})
+    return job.spec.pod_template.get("spec", {}), template_trainer(job.spec.pod_template)
 
 
 def reader_for(volume: Object, mount: Object, job: Job | None) -> Object:
     spec: Object = {
         "command": ["sleep", str(_LIFETIME_SECONDS)],
-        "accelerator": "cpu",  # These two are for a default profile that has others.
-        "output": "/tmp",
         "volumes": [volume],
         "volumeMounts": [mount | {"readOnly": True}],
         "resources": _RESOURCES,
@@ -77,8 +75,8 @@ def reader_for(volume: Object, mount: Object, job: Job | None) -> Object:
                 "containers": [{"name": TRAINER_CONTAINER, "securityContext": user}],
             }
         }
-    name = f"download-{secrets.token_hex(3)}"
-    return {"apiVersion": API_VERSION, "kind": KIND, "metadata": {"name": name}, "spec": spec}
+    metadata = {"name": f"download-{secrets.token_hex(3)}", "labels": {READER_LABEL: "true"}}
+    return {"apiVersion": API_VERSION, "kind": KIND, "metadata": metadata, "spec": spec}
 
 
 @contextlib.contextmanager

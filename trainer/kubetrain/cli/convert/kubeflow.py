@@ -91,8 +91,7 @@ def convert_train_job(job: Fields) -> dict[str, Any]:
     if "image" not in spec:
         trainer.note("image", "there is none, so the chart's trainer image will run. Set spec.image to the runtime's.")
     fit_devices(spec, trainer, "numProcPerNode")
-    if "JOB_COMPLETION_INDEX" in str([spec["command"], spec.get("env")]):  # Its pods are those of an indexed Job.
-        _add_variables(spec, {"JOB_COMPLETION_INDEX": "$(PET_NODE_RANK)"})
+    _add_variables(spec, {"JOB_COMPLETION_INDEX": "$(PET_NODE_RANK)"})  # Its pods are those of an indexed Job.
     return {**spec, **job.take_all(suspend=bool, activeDeadlineSeconds=int)}
 
 

@@ -8,6 +8,7 @@ _OWNED = re.compile(
     r"(training|trainer)\.kubeflow\.org/.*|jobset\.sigs\.k8s\.io/.*|batch\.kubernetes\.io/.*"
     r"|kueue\.x-k8s\.io/(prebuilt-workload-name|workload|podset|job-uid|multikueue-origin|(cluster|local)-queue-name)"
     r"|scheduling\.k8s\.io/group-name|scheduling\.x-k8s\.io/pod-group|pod-group-name"
+    r"|scheduling\.volcano\.sh/group-name|volcano\.sh/task-spec"
 )
 _OF_KUBEFLOWS_PODS = re.compile(r"(training\.kubeflow\.org|jobset\.sigs\.k8s\.io)/[-a-z]+")
 
@@ -20,6 +21,10 @@ def disown(metadata: dict[str, Any], spec: dict[str, Any]) -> Iterator[str]:
             for key in [key for key in entries if _OWNED.fullmatch(key)]:
                 del entries[key]
                 yield f"{key} is not carried over: another controller has set it, or it names an object of the old job."
+    gates = template.get("spec", {}).get("schedulingGates", [])
+    for gate in [each for each in gates if isinstance(each, dict) and str(each.get("name")).startswith("kueue.")]:
+        gates.remove(gate)
+        yield f"the scheduling gate {gate['name']} is not carried over: Kueue sets and removes its own."
     if "kueue.x-k8s.io/queue-name" in metadata.get("labels", {}) and spec.pop("suspend", None):
         yield "suspend is not carried over: Kueue holds back a TrainingJob's pods, and would never set it to false."
     for key in sorted({found[0] for found in _OF_KUBEFLOWS_PODS.finditer(str([template, spec.get("env")]))}):

@@ -9,7 +9,7 @@ from kubetrain.cli.cluster.explain import printable
 from kubetrain.cli.cluster.kubectl import ClusterError, Kubectl
 from kubetrain.cli.doctor import checks
 from kubetrain.cli.doctor.finding import Finding, Level
-from kubetrain.cli.doctor.trial import run_trial, suspended_job
+from kubetrain.cli.doctor.trial import run_trial, suspended_job, trial_spec
 
 _INDENT = " " * 20
 
@@ -48,5 +48,4 @@ def _findings(kubectl: Kubectl, profile: str | None, gpus: int | None, *, runs: 
     elif any(each.level is Level.FAILED for each in findings) or (job.spec.output and not output):
         yield Finding(Level.UNKNOWN, "Training", "No job was run.", "Mend what is named above first.")
     else:
-        has_gpus = sum(map(bool, map(checks.gpus_of, nodes or ()))) >= 2
-        yield from run_trial(kubectl, job, output, int(has_gpus) if gpus is None else gpus)
+        yield from run_trial(kubectl, job, trial_spec(job, output, gpus, nodes))

@@ -9,15 +9,13 @@ from kubetrain.api.enums import DeviceType
 from kubetrain.api.errors import did_you_mean
 from kubetrain.api.location import claim_of, is_in_object_store
 from kubetrain.api.names import JOB_LABEL
-from kubetrain.api.status import Gang, Phase
+from kubetrain.api.status import Phase
 from kubetrain.cli.cluster.job import Job
 from kubetrain.cli.cluster.kubectl import ClusterError, Kubectl, Object
 from kubetrain.cli.cluster.placement import USUAL_CLAIM, WAYS_TO_SHARE, is_shared, why_unbound
 from kubetrain.cli.doctor.finding import Finding, Level
-from kubetrain_operator.builders.pod import build_pod
+from kubetrain_operator.builders.pod import sample_pod
 from kubetrain_operator.builders.storage import outlives_the_pod
-from kubetrain_operator.model.job import TrainingJob
-from kubetrain_operator.model.settings import OperatorSettings
 
 WAYS_TO_SCRAPE = (
     "An admin installs the Prometheus operator before the chart, and sets the chart's monitoring.labels to what its "
@@ -53,10 +51,7 @@ def check_operator(job: Job) -> Finding:
 
 
 def pod_of(job: Job) -> Object:
-    """As the operator would make it, but for an image that only the operator knows."""
-    settings = OperatorSettings(namespace="", trainer_image="kubetrain-trainer")
-    gang = Gang(generation=1, replicas=1, fingerprint="")
-    pod = build_pod(TrainingJob.parse(job.body), gang, 0, job.spec.image or settings.trainer_image, settings)
+    pod = sample_pod(job.body)
     del pod["metadata"]["ownerReferences"]  # Only the operator may hold up a job's deletion.
     return pod
 
@@ -100,9 +95,10 @@ def check_storage(kubectl: Kubectl, job: Job) -> tuple[Finding, str | None]:
     return finding, output or f"pvc://{name}/{job.name}"
 
 
-def gpus_of(node: Object) -> int:
+def gpus_of(node: Object) -> dict[str, int]:
+    """By the name of their resource."""
     offered = device_requests({"limits": node["status"].get("allocatable", {})})
-    return sum(each.amount for each in offered if each.kind == DeviceType.GPU)
+    return {each.resource: each.amount for each in offered if each.kind == DeviceType.GPU}
 
 
 def check_gpus(nodes: list[Object] | None) -> Finding:
@@ -111,7 +107,11 @@ def check_gpus(nodes: list[Object] | None) -> Finding:
     if not (having := [node for node in nodes if gpus_of(node)]):
         way_out = "Add GPU nodes and the vendor's device plugin. Under DRA or an autoscaler, this may mean nothing."
         return Finding(Level.WARNING, "GPUs", "No node offers any.", way_out)
-    text = f"{sum(map(gpus_of, having))} on {len(having)} node{'s' * (len(having) != 1)}"
+    offers = [offer for node in having for offer in gpus_of(node).items()]
+    text = f"{sum(amount for _, amount in offers)} on {len(having)} node{'s' * (len(having) != 1)}"
+    if not any(resource.startswith("nvidia.com/") for resource, _ in offers):
+        way_out = "The chart's image is for NVIDIA's. Put one with their build of torch in the default profile."
+        return Finding(Level.UNKNOWN, "GPUs", f"{text}, as {offers[0][0]}.", way_out)
     labels = [node["metadata"].get("labels", {}).get(key, "") for node in having for key in _DRIVER_LABELS]
     if (driver := min((int(each) for each in labels if each.isdecimal()), default=None)) is None:
         way_out = f"The chart's image needs NVIDIA's driver {_OLDEST_DRIVER}. `kubetrain doctor --run` will tell."

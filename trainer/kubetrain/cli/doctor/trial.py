@@ -3,15 +3,19 @@
 import contextlib
 import secrets
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 
+from kubetrain.api.devices import DEFAULT_RESOURCES
+from kubetrain.api.enums import DeviceType
 from kubetrain.api.names import API_VERSION, JOB_LABEL, KIND
 from kubetrain.api.status import Phase
 from kubetrain.cli.cluster.explain import explain
 from kubetrain.cli.cluster.follow import Display
 from kubetrain.cli.cluster.job import Job, pods_of, watch
 from kubetrain.cli.cluster.kubectl import JOBS, ClusterError, Kubectl, Object
-from kubetrain.cli.doctor.checks import WAYS_TO_SCRAPE
+from kubetrain.cli.cluster.placement import NODE_LABEL
+from kubetrain.cli.doctor.checks import WAYS_TO_SCRAPE, gpus_of
 from kubetrain.cli.doctor.finding import Finding, Level
 
 _OPERATOR_SECONDS = 25  # A standby takes over from a crashed leader in about 20.
@@ -33,33 +37,56 @@ def suspended_job(kubectl: Kubectl, profile: str | None) -> Job:
         return _until(kubectl, job, lambda seen: seen.ended or seen.status.phase is Phase.SUSPENDED, _OPERATOR_SECONDS)
 
 
-def run_trial(kubectl: Kubectl, first: Job, output: str | None, gpus: int) -> Iterator[Finding]:
-    name = f"{first.name}-run"
-    apart = {"labelSelector": {"matchLabels": {JOB_LABEL: name}}, "topologyKey": "kubernetes.io/hostname"}
-    affinity = {"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [apart]}}
-    spec = {**_TASK, "replicas": 2, "strategy": "ddp", "podTemplate": {"spec": {"affinity": affinity}}}
-    spec |= {"profile": first.spec.profile, "output": output}
-    if gpus:
-        spec |= {"accelerator": "gpu", "devices": gpus}
+def trial_spec(first: Job, output: str | None, gpus: int | None, nodes: list[Object] | None) -> Object:
+    """Unless `gpus` is given, it takes the profile's devices, or else one GPU if the nodes have enough."""
+    spec: Object = {**_TASK, "replicas": 2, "strategy": "ddp", "profile": first.spec.profile, "output": output}
     if not first.spec.resources:
         spec["resources"] = {"requests": {"cpu": "100m", "memory": "512Mi"}}
-    with _applied(kubectl, name, {key: value for key, value in spec.items() if value}) as job:
+    if nodes is None or len(nodes) > 1:
+        apart = {"labelSelector": {"matchLabels": {JOB_LABEL: _name_of_trial(first)}}, "topologyKey": NODE_LABEL}
+        affinity = {"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [apart]}}
+        spec["podTemplate"] = {"spec": {"affinity": affinity}}
+    offered = Counter(resource for node in nodes or () for resource in gpus_of(node))
+    resource, having = max(offered.items(), key=lambda each: each[1], default=(DEFAULT_RESOURCES[DeviceType.GPU], 0))
+    if gpus == 0:
+        spec["accelerator"] = "cpu"
+    elif first.spec.device_type != DeviceType.CPU:
+        spec["devices"] = gpus
+    elif gpus or having > 1:
+        spec["resources"] = {**spec.get("resources", {}), "limits": {resource: gpus or 1}}
+    return {key: value for key, value in spec.items() if value}
+
+
+def run_trial(kubectl: Kubectl, first: Job, spec: Object) -> Iterator[Finding]:
+    with _applied(kubectl, _name_of_trial(first), spec) as job:
         with contextlib.closing(Display()) as display:
             job = _until(kubectl, job, lambda seen: _shown(display, seen).ended, _TRIAL_SECONDS)
         nodes = sorted({pod["spec"].get("nodeName", "") for pod in pods_of(kubectl, job)})
+    if job.status.reason == "Queued":
+        yield Finding(Level.UNKNOWN, "Training", "The queue has not admitted the job.", "Try again when it has room.")
+        return
     if job.status.phase is not Phase.SUCCEEDED:
         yield Finding(Level.FAILED, "Training", explain(job), "docs/troubleshooting.md goes by this reason.")
         return
-    saved = f" A few kB are left in {output}." if output else " It saved nothing."
-    devices = f"{job.spec.device_count} GPU(s)" if job.spec.device_type.lower() == "gpu" else "the CPU"
-    yield Finding(Level.OK, "Training", f"Two pods have trained, each on {devices} of {' and '.join(nodes)}.{saved}")
+    on_gpus = job.spec.device_type == DeviceType.GPU
+    saved = f"A few kB are left in {job.spec.output}." if job.spec.output else "It saved nothing."
+    devices = f"{job.spec.device_count} GPU(s)" if on_gpus else "the CPU"
+    text = f"Two pods have trained, each on {devices} of {' and '.join(nodes)}. {saved}"
+    if len(nodes) > 1:
+        yield Finding(Level.OK, "Training", text)
+    else:
+        yield Finding(Level.WARNING, "Training", text, "One node proves nothing of the network or of shared storage.")
     metrics = job.status.metrics
     text = f"All-reduce has a bus bandwidth of {float(metrics['bus_bandwidth']):.3g} GB/s."
-    yield Finding(Level.OK, "Network", text, "If RDMA should give more, try --profile and --gpus." * bool(gpus))
+    yield Finding(Level.OK, "Network", text, "If RDMA should give more, try --profile and --gpus." * on_gpus)
     if float(metrics["scraped"]):
         yield Finding(Level.OK, "Prometheus", "The job was scraped.")
     else:
         yield Finding(Level.WARNING, "Prometheus", "Nothing has scraped the job.", WAYS_TO_SCRAPE)
+
+
+def _name_of_trial(first: Job) -> str:
+    return f"{first.name}-run"
 
 
 def _shown(display: Display, job: Job) -> Job:

@@ -66,7 +66,7 @@ class Api:
         """By the API server's own count, so a write that changed nothing counts too."""
         async with self.session.get("/metrics") as response:
             lines = re.findall(r"^apiserver_request_total{(.*)} (\S+)$", await response.text(), re.MULTILINE)
-        wanted = r'resource="(trainingjobs|pods|services|events)".*verb="(POST|PUT|PATCH|APPLY|DELETE)"'
+        wanted = r'resource="(trainingjobs|pods|services|secrets|events)".*verb="(POST|PUT|PATCH|APPLY|DELETE)"'
         return sum(float(count) for labels, count in lines if re.search(wanted, labels))
 
     async def writes_per_second(self, seconds):

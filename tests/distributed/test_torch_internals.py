@@ -28,7 +28,7 @@ def names_in(tree):
     for node in ast.walk(tree):
         if isinstance(node, ast.Attribute):
             yield node.attr, isinstance(node.ctx, ast.Store) and getattr(node.value, "id", None) == "self"
-        elif isinstance(node, ast.FunctionDef | ast.ClassDef):
+        elif isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
             yield node.name, True
         elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
             yield node.id, True

@@ -193,19 +193,22 @@ class AgentStory(Story):
         super().__init__(seed)
         self.server.job["spec"]["failurePolicy"]["maxRestarts"] *= 4
         self.ledgers, self.uids, self.successors = {}, {}, set()  # By gang; by pod name; a set of pod names.
-        self.most_in_place = 0
+        self.most_in_place, self.made_with = 0, {}
 
     def judge(self, status, live):
         for name, pod in self.server.pods.items():
             assert self.uids.setdefault(name, pod["metadata"]["uid"]) == pod["metadata"]["uid"], "a name was reused"
+            assert "leader" not in self.made_with.setdefault(name, membership(pod)), "a pod may join unannounced"
         assert len({gang_of(pod) for pod in live}) <= 1, "two gangs run together"
         for one, other in itertools.permutations(live, 2):
             if replica_of(one) == replica_of(other) and generation_of(one) < generation_of(other):
                 self.successors.add(other["metadata"]["name"])
                 assert "leader" not in membership(other), "a replacement may join while the old pod runs"
-                assert max(
-                    membership(pod)["generation"] for pod in live if generation_of(pod) < generation_of(other)
-                ) < (generation_of(other)), "a generation was announced while a pod that it leaves out runs"
+                # A replacement that is made late starts with the newest generation, but has nobody to leave or join.
+                told = [pod for pod in live if membership(pod) != self.made_with[pod["metadata"]["name"]]]
+                assert all(membership(pod)["generation"] < generation_of(other) for pod in told), (
+                    "a generation was announced while a pod that it leaves out runs"
+                )
 
         failures = status.get("failures", [])
         blamed = [failure.get("inPlace") or failure["pod"] for failure in failures]

@@ -12,3 +12,5 @@ spec:
   batchSize: 64
   epochs: 20
   output: pvc://runs/digits-gpu
+  resources:
+    requests: {cpu: "1", memory: 4Gi}

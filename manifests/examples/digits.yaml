@@ -13,3 +13,5 @@ spec:
   batchSize: 64
   epochs: 20
   output: pvc://runs/digits
+  resources:
+    requests: {cpu: 250m, memory: 512Mi}

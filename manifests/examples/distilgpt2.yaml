@@ -15,3 +15,5 @@ spec:
   iterations: 100
   gradientClip: {algorithm: norm, value: 1.0}
   output: pvc://runs/distilgpt2
+  resources:
+    requests: {cpu: 500m, memory: 2Gi}

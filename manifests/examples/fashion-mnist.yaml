@@ -11,3 +11,5 @@ spec:
   batchSize: 128
   epochs: 4
   output: pvc://runs/fashion-mnist
+  resources:
+    requests: {cpu: 500m, memory: 1Gi}

@@ -10,3 +10,5 @@ spec:
   batchSize: 128
   epochs: 40
   output: pvc://runs/gan
+  resources:
+    requests: {cpu: 500m, memory: 1Gi}

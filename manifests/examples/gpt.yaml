@@ -18,3 +18,5 @@ spec:
   validation: {trigger: 250 iterations, batchSize: 128}
   checkpoint: {trigger: 1 minute, keep: 2}
   output: pvc://runs/gpt
+  resources:
+    requests: {cpu: 250m, memory: 1Gi}

@@ -23,12 +23,12 @@ from aiohttp import web
 from kubetrain.api.assignment import AGENT_PORT
 from kubetrain.api.codec import encode
 from kubetrain.api.status import POD_REVISION, Gang
+from kubetrain.api.times import format_time
 from kubetrain_operator.builders.network import build_service
 from kubetrain_operator.builders.pod import build_pod
 from kubetrain_operator.builders.secret import build_secret
 from kubetrain_operator.model.job import TrainingJob
 from kubetrain_operator.model.settings import SETTINGS_VARIABLE, OperatorSettings
-from kubetrain_operator.model.text import format_time
 from kubetrain_operator.runtime.queue import PROGRESS_PER_SECOND, WORKERS
 
 CLUSTER = Path(__file__).resolve().parents[1] / "hack/cluster"

@@ -8,10 +8,10 @@ import pytest
 import kubetrain_operator
 from kubetrain.api.codec import encode
 from kubetrain.api.status import Gang, Tally
+from kubetrain.api.times import format_time
 from kubetrain_operator.builders.names import pod_names
 from kubetrain_operator.model.job import TrainingJob
 from kubetrain_operator.model.pod import Pod
-from kubetrain_operator.model.text import format_time
 from kubetrain_operator.plan import gang
 from kubetrain_operator.plan.scene import Scene
 from tests.operator.world import SETTINGS, START, TASK, UID, job_body

@@ -6,11 +6,11 @@ from typing import Any
 
 from kubetrain.api.codec import encode
 from kubetrain.api.heartbeat import Heartbeat
+from kubetrain.api.times import format_time
 from kubetrain_operator.builders.names import pod_names
 from kubetrain_operator.model.job import TrainingJob
 from kubetrain_operator.model.pod import Pod
 from kubetrain_operator.model.settings import OperatorSettings
-from kubetrain_operator.model.text import format_time
 from kubetrain_operator.plan.actions import (
     Announce,
     Create,

@@ -6,7 +6,8 @@ from typing import Any
 
 from kubetrain.api.heartbeat import Heartbeat
 from kubetrain.api.names import GROUP, KIND, MEMBERSHIP_ANNOTATION, RUNTIME_CONTAINER, TRAINER_CONTAINER
-from kubetrain_operator.model.text import clip, parse_time
+from kubetrain.api.times import parse_time
+from kubetrain_operator.model.text import clip
 
 REMINDER_ANNOTATION = f"{GROUP}/reminder"
 KUEUE_FINALIZER = "kueue.x-k8s.io/managed"

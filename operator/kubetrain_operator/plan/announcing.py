@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from kubetrain.api.enums import TrainerState
 from kubetrain.api.status import GangState
+from kubetrain.api.times import parse_time
 from kubetrain_operator.builders.membership import membership_text
-from kubetrain_operator.model.text import parse_time
 from kubetrain_operator.plan.actions import Announce
 from kubetrain_operator.plan.cleanup import all_retired_have_ended
 from kubetrain_operator.plan.scene import Scene

@@ -2,7 +2,7 @@
 
 from kubetrain.api.faults import restarts_left
 from kubetrain.api.status import GangState
-from kubetrain_operator.model.text import parse_time
+from kubetrain.api.times import parse_time
 from kubetrain_operator.plan.blame import Blame, Kind, find_blames, find_cause
 from kubetrain_operator.plan.gang import back_off, close_gang, note_suspect, replace_pods
 from kubetrain_operator.plan.outcomes import count_restarts, fail, record, story_of

@@ -17,8 +17,8 @@ from dataclasses import replace
 from kubetrain.api.assignment import TPU_AGENT_PORT
 from kubetrain.api.enums import DeviceType, TrainerState
 from kubetrain.api.status import POD_REVISION, Gang, Phase, Tally
+from kubetrain.api.times import format_time
 from kubetrain_operator.model import reasons
-from kubetrain_operator.model.text import format_time
 from kubetrain_operator.plan.cleanup import all_retired_have_ended
 from kubetrain_operator.plan.scene import Scene
 

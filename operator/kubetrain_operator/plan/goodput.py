@@ -5,8 +5,8 @@ from dataclasses import replace
 from kubetrain.api.enums import TrainerState
 from kubetrain.api.goodput import IN_PLACE, open_seconds, with_open_interval
 from kubetrain.api.status import GangState, Goodput, Phase, Stopwatch
+from kubetrain.api.times import format_time, parse_time
 from kubetrain_operator.model import reasons
-from kubetrain_operator.model.text import format_time, parse_time
 from kubetrain_operator.plan.gang import note_recovering_time, note_saving_time
 from kubetrain_operator.plan.observe import latest_heartbeat, shows_training
 from kubetrain_operator.plan.scene import Scene

@@ -5,11 +5,11 @@ from kubetrain.api.errors import FieldError
 from kubetrain.api.faults import KILLED_WHILE_STOPPING
 from kubetrain.api.heartbeat import MISCONFIGURED
 from kubetrain.api.status import GangState, Phase
+from kubetrain.api.times import format_time, parse_time
 from kubetrain_operator.builders.pod import build_pod
 from kubetrain_operator.builders.scheduling import gang_scheduler_of
 from kubetrain_operator.builders.storage import outlives_the_pod
 from kubetrain_operator.model import reasons
-from kubetrain_operator.model.text import format_time, parse_time
 from kubetrain_operator.plan.cleanup import in_the_way
 from kubetrain_operator.plan.gang import close_gang, deactivate_gang, note_pod_group, open_gang, suspend_gang
 from kubetrain_operator.plan.observe import news_of_the_end

@@ -3,9 +3,10 @@
 from kubetrain.api.enums import TrainerState
 from kubetrain.api.heartbeat import MAX_CHECKPOINT, MAX_METRIC_NAME, MAX_WARNING, Heartbeat
 from kubetrain.api.status import GangState
+from kubetrain.api.times import format_time
 from kubetrain_operator.builders.names import group_name
 from kubetrain_operator.model.pod import Pod
-from kubetrain_operator.model.text import clip, format_time
+from kubetrain_operator.model.text import clip
 from kubetrain_operator.plan.gang import advance_gang, note_lowest_iteration, note_pod_group
 from kubetrain_operator.plan.scene import Scene
 

@@ -4,7 +4,8 @@ from dataclasses import replace
 
 from kubetrain.api.enums import TrainerState
 from kubetrain.api.status import Failure, Phase
-from kubetrain_operator.model.text import clip, format_time
+from kubetrain.api.times import format_time
+from kubetrain_operator.model.text import clip
 from kubetrain_operator.plan.gang import end_gang
 from kubetrain_operator.plan.scene import Scene
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from itertools import islice
 
 from kubetrain.api.status import GangState, Status
+from kubetrain.api.times import parse_time
 from kubetrain_operator.builders.scheduling import pod_group_identity
 from kubetrain_operator.model.job import changes_the_spec
-from kubetrain_operator.model.text import parse_time
 from kubetrain_operator.plan import defaults, faults, lifecycle, replacement, startup
 from kubetrain_operator.plan.actions import Action, DeleteJob, DeletePodGroup, SuspendJob
 from kubetrain_operator.plan.announcing import announcements, reminder_times

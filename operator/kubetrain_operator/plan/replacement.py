@@ -2,9 +2,9 @@
 
 from kubetrain.api.spec.lifecycle import seconds_in
 from kubetrain.api.status import GangState
+from kubetrain.api.times import parse_time
 from kubetrain_operator.model import reasons
 from kubetrain_operator.model.pod import KUEUE_FINALIZER, Pod, Why
-from kubetrain_operator.model.text import parse_time
 from kubetrain_operator.plan.blame import Blame
 from kubetrain_operator.plan.cleanup import may_run
 from kubetrain_operator.plan.gang import back_off, close_gang, postpone_replacement, rename_pods
@@ -38,7 +38,7 @@ def handle_refusal(scene: Scene) -> Scene | None:
 def to_make(scene: Scene) -> list[int]:
     """A replacement starts while the old pod still stops, except under Kueue, which would delete it as surplus."""
     gang = scene.gang
-    if not gang.unmade or scene.backing_off:
+    if not gang.unmade:
         return []
     return [] if any(pod.in_kueue and pod.live for pod in scene.retired) else gang.unmade
 

@@ -7,11 +7,11 @@ from typing import Any
 
 from kubetrain.api.heartbeat import Heartbeat
 from kubetrain.api.status import Gang, Status
+from kubetrain.api.times import parse_time
 from kubetrain_operator.builders.names import pod_names
 from kubetrain_operator.model.job import TrainingJob
 from kubetrain_operator.model.pod import Pod, Why
 from kubetrain_operator.model.settings import OperatorSettings
-from kubetrain_operator.model.text import parse_time
 
 
 @dataclass(frozen=True)

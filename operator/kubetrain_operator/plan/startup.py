@@ -4,9 +4,10 @@ from kubetrain.api.enums import TrainerState
 from kubetrain.api.heartbeat import MISCONFIGURED
 from kubetrain.api.spec.lifecycle import seconds_in
 from kubetrain.api.status import GangState, Phase
+from kubetrain.api.times import parse_time
 from kubetrain_operator.model import reasons
 from kubetrain_operator.model.pod import Why
-from kubetrain_operator.model.text import format_duration, parse_time
+from kubetrain_operator.model.text import format_duration
 from kubetrain_operator.plan.gang import back_off, close_gang, note_equipped, retry_creation
 from kubetrain_operator.plan.observe import is_interrupted, trains_again
 from kubetrain_operator.plan.outcomes import fail

@@ -4,7 +4,8 @@ from dataclasses import replace
 
 from kubetrain.api.faults import KILLED_WHILE_STOPPING
 from kubetrain.api.status import Columns, Phase, Status, conditions_for
-from kubetrain_operator.model.text import clip, format_duration, format_time
+from kubetrain.api.times import format_time
+from kubetrain_operator.model.text import clip, format_duration
 from kubetrain_operator.plan.lifecycle import NO_DURABLE_OUTPUT
 from kubetrain_operator.plan.observe import heartbeat_warnings
 from kubetrain_operator.plan.scene import Scene

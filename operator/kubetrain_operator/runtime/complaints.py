@@ -7,8 +7,8 @@ import time
 from collections.abc import Iterable, Iterator
 
 from kubetrain.api.names import TRAINER_CONTAINER
+from kubetrain.api.times import parse_time
 from kubetrain_operator.model.pod import Pod, Why
-from kubetrain_operator.model.text import parse_time
 from kubetrain_operator.runtime.cache import Cache
 from kubetrain_operator.runtime.client import ApiClient, ApiError, path_of
 

@@ -10,9 +10,10 @@ import time
 
 from kubetrain.api.names import API_VERSION, KIND
 from kubetrain.api.status import Phase, Status
+from kubetrain.api.times import format_time
 from kubetrain_operator.model import reasons
 from kubetrain_operator.model.job import TrainingJob
-from kubetrain_operator.model.text import clip, format_time
+from kubetrain_operator.model.text import clip
 from kubetrain_operator.plan.outcomes import story_of
 from kubetrain_operator.runtime.client import ApiClient, ApiError, Body, path_of
 

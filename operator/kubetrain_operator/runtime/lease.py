@@ -5,7 +5,7 @@ import contextlib
 import logging
 import time
 
-from kubetrain_operator.model.text import format_time
+from kubetrain.api.times import format_time
 from kubetrain_operator.runtime.client import ApiClient, ApiError, Body, get, path_of
 
 log = logging.getLogger(__name__)

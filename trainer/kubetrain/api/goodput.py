@@ -1,9 +1,8 @@
 """Reads a job's times up to the present. Status has them only up to its last change."""
 
-from datetime import datetime
-
 from kubetrain.api.spec import Spec
 from kubetrain.api.status import Goodput, Status, Stopwatch
+from kubetrain.api.times import parse_time
 
 IN_PLACE = "interrupted"
 """The stopwatch's word for recovering with no pod replaced, which the agent times too, and more exactly."""
@@ -27,5 +26,4 @@ def with_open_interval(spec: Spec, status: Status, now: float | None) -> dict[st
 
 
 def open_seconds(watch: Stopwatch, now: float) -> float:
-    since = datetime.fromisoformat(watch.since.replace("Z", "+00:00")).timestamp() if watch.since else now
-    return max(0.0, now - since)
+    return max(0.0, now - parse_time(watch.since)) if watch.since else 0.0

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from kubetrain.api.errors import MisconfigurationException
 from kubetrain.api.names import TRAINER_CONTAINER
+from kubetrain.api.times import parse_time
 from kubetrain.cli.cluster.explain import describe_failure, headline
 from kubetrain.cli.cluster.job import Job, fetch_job, pods_of, replica_of
 from kubetrain.cli.cluster.kubectl import JOBS, ClusterError, Kubectl, Stream
@@ -67,7 +68,7 @@ class LogSource:
 
 
 def _nanoseconds(stamp: re.Match[bytes]) -> int:
-    seconds = datetime.fromisoformat((stamp[1] + stamp[3]).decode().replace("Z", "+00:00")).timestamp()
+    seconds = parse_time((stamp[1] + stamp[3]).decode())
     return int(seconds) * 10**9 + int((stamp[2] or b"").ljust(9, b"0"))
 
 

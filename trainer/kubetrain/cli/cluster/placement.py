@@ -8,7 +8,7 @@ from kubetrain.api.location import claim_of
 from kubetrain.api.merge import merge
 from kubetrain.api.names import GROUP
 from kubetrain.api.spec import Spec
-from kubetrain.cli.cluster.kubectl import ClusterError, Kubectl, Object
+from kubetrain.cli.cluster.kubectl import Kubectl, Object
 
 USUAL_CLAIM = "runs"
 WAYS_TO_SHARE = (
@@ -36,12 +36,9 @@ def place_output(kubectl: Kubectl, spec: Spec, in_the_file: list[Object]) -> Pla
     output = f"pvc://{str(spec.output).removeprefix('./')}" if is_movable else spec.output
     if not any(claim_of(each or "") for each in (output, spec.init_from)):
         return Placement(output)
-    try:
-        found = [each for each in kubectl.find("persistentvolumeclaims") if "deletionTimestamp" not in each["metadata"]]
-    except ClusterError as error:
-        if not error.will_not_pass:
-            raise
+    if (listed := kubectl.find_if_allowed("persistentvolumeclaims")) is None:
         return Placement(output)  # One may use a claim without the right to list it. If it is missing, status says so.
+    found = [each for each in listed if "deletionTimestamp" not in each["metadata"]]
     found += [each for each in in_the_file if each.get("kind") == "PersistentVolumeClaim"]
     claims = {each["metadata"]["name"]: each for each in found}
     if (source := claim_of(spec.init_from or "")) and source not in claims:

@@ -49,6 +49,15 @@ class Exporting(Noisy):
         (folder / "deep/note").write_text("here")
 
 
+def test_the_mount_has_no_fault_of_its_own_for_a_file_that_is_replaced_while_open(mount):
+    """The lock's renewal does that to whoever reads the lock."""
+    (mount.path / "file").write_text("old")
+    (mount.path / "draft").write_text("new")
+    with (mount.path / "file").open():
+        (mount.path / "draft").replace(mount.path / "file")
+    assert (mount.path / "file").read_text() == "new"
+
+
 def test_an_outage_in_mid_run_costs_a_warning_and_the_log_is_whole_afterwards(outage):
     def end_once_a_save_has_failed():
         until(lambda: failed_saves)

@@ -17,6 +17,8 @@ ATTRIBUTES = ("st_mode", "st_nlink", "st_uid", "st_gid", "st_size", "st_atime", 
 
 class Faulty(Operations):
     def __call__(self, operation, path, *arguments):
+        if path is None:  # A file is being closed that was replaced or removed while it was open.
+            return 0
         for number, operations, paths in map(str.split, Path(FAULTS).read_text().splitlines()):
             if fnmatch(operation, operations) and fnmatch(path, paths) and operation not in ("init", "destroy"):
                 raise OSError(int(number), os.strerror(int(number)))

@@ -4,12 +4,12 @@ from kubetrain.api.spec.lifecycle import seconds_in
 from kubetrain.api.status import GangState
 from kubetrain.api.times import parse_time
 from kubetrain_operator.model import reasons
-from kubetrain_operator.model.pod import KUEUE_FINALIZER, Pod, Why
+from kubetrain_operator.model.pod import KUEUE_FINALIZER, Pod
 from kubetrain_operator.plan.blame import Blame
 from kubetrain_operator.plan.cleanup import may_run
 from kubetrain_operator.plan.gang import back_off, close_gang, postpone_replacement, rename_pods
 from kubetrain_operator.plan.scene import Scene
-from kubetrain_operator.plan.startup import why_waiting
+from kubetrain_operator.plan.startup import why_in_status, why_waiting
 
 
 def others_can_wait(scene: Scene, blames: dict[int, Blame]) -> bool:
@@ -37,10 +37,7 @@ def handle_refusal(scene: Scene) -> Scene | None:
 
 def to_make(scene: Scene) -> list[int]:
     """A replacement starts while the old pod still stops, except under Kueue, which would delete it as surplus."""
-    gang = scene.gang
-    if not gang.unmade:
-        return []
-    return [] if any(pod.in_kueue and pod.live for pod in scene.retired) else gang.unmade
+    return [] if any(pod.in_kueue and pod.live for pod in scene.retired) else scene.gang.unmade
 
 
 def release_at(scene: Scene) -> float | None:
@@ -66,8 +63,7 @@ def _lingers_in_kueue(pod: Pod, now: float) -> bool:
 
 
 def release(scene: Scene) -> Scene:
-    last = Why(scene.status.reason or reasons.STARTING, scene.status.message or "")
-    why = last if scene.gang.unmade else why_waiting(scene)
+    why = why_in_status(scene) if scene.gang.unmade else why_waiting(scene)
     timeout = scene.job.spec.failure_policy.startup_timeout
     message = f"a lost pod was not replaced within {timeout} (failurePolicy.startupTimeout), so all were released."
     return close_gang(scene, why.reason, f"{message} {why.message}", back_off(scene, first=10, longest=300))

@@ -74,8 +74,8 @@ def release_at(scene: Scene) -> float | None:
 def release_half_gang(scene: Scene) -> Scene | None:
     if (limit := release_at(scene)) is None or scene.now < limit:
         return None
-    last = Why(scene.status.reason or reasons.STARTING, scene.status.message or "")
-    why, pause = why_waiting(scene) if all(scene.members) else last, back_off(scene, first=10, longest=300)
+    why = why_waiting(scene) if all(scene.members) else why_in_status(scene)
+    pause = back_off(scene, first=10, longest=300)
     message = (
         "not all pods found a node in time (failurePolicy.schedulingTimeout), so all were released, "
         f"to try again after {format_duration(pause)}."
@@ -104,6 +104,11 @@ def describe(scene: Scene) -> Scene:
         message = f"{silent.node} has stopped reporting. Unless it comes back soon, pod {silent.name} is given up"
         return scene.with_status(phase=Phase.RUNNING, reason=reasons.NODE_NOT_READY, message=message)
     return scene.with_status(phase=Phase.RUNNING, reason=None, message=None)
+
+
+def why_in_status(scene: Scene) -> Why:
+    """For a pod that was never made, and so cannot say what holds it up."""
+    return Why(scene.status.reason or reasons.STARTING, scene.status.message or "")
 
 
 def why_waiting(scene: Scene) -> Why:

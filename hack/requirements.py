@@ -12,7 +12,7 @@ SPARES = {"cloudpickle", "fsspec", "prometheus-client", "safetensors", "tqdm"}  
 
 project = tomllib.loads(Path(__file__).with_name("pyproject.toml").read_text())["project"]
 extras = project["optional-dependencies"]
-for requirement in project["dependencies"] + extras["examples"] + extras["s3"]:
+for requirement in project["dependencies"] + extras["examples"] + extras["finetune"] + extras["s3"]:
     name = re.split(r"[^\w.-]", requirement)[0].lower()
     wanted = {
         "operator": name in IN_BOTH | OPERATOR_ONLY,

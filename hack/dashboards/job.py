@@ -58,7 +58,10 @@ def _headline():
 
 
 def _learning():
-    losses, chosen = _values('name=~".*loss"'), _values('name=~"$metric", name!~".*loss"')
+    losses, chosen = (
+        _values('name=~".*loss"'),
+        _values('name=~"$metric", name!~".*loss|batch_tokens|tokens_per_second|mfu"'),
+    )
     size = {"width": 12, "height": 8, "from_zero": False}
     return [
         graph("Loss", "Each value whose name ends in loss, at each scrape.", "short", {"{{name}}": losses}, **size),
@@ -69,8 +72,13 @@ def _learning():
 def _speed():
     samples = f"sum(rate(kubetrain_samples_total{{{JOB}}}[$__rate_interval]))"
     busy = _rate_by_rank("iteration_seconds")
+    tokens, mfu = _values('name="tokens_per_second"'), _values('name="mfu"')
     return [
         graph("Throughput", "Samples a second, over all ranks.", "suffix:/s", {"samples": samples}),
+        graph(
+            "Tokens", "Tokens a second, over all ranks, for a task that counts them.", "suffix:/s", {"tokens": tokens}
+        ),
+        graph("MFU", "The share of a known GPU's peak that the weights' products use.", "percentunit", {"MFU": mfu}),
         graph(
             "Iteration time by rank",
             "Waiting for data, and the update. Ranks wait for each other, so one slow rank raises all.",

@@ -37,6 +37,9 @@ class Line(kt.Task):
         x = torch.randn(240, 8, generator=torch.Generator().manual_seed(1))
         return TensorDataset(x, x.sum(1, keepdim=True))
 
+    def tokens_in_batch(self, batch):
+        return len(batch[0])
+
     def compute_loss(self, batch):
         time.sleep(0 if Path("/tmp/hurry").exists() else self.pause)
         if _is_told("die"):

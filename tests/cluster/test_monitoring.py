@@ -19,7 +19,7 @@ from tests.cluster.kube import (
     shell,
 )
 
-NEED_A_GPU = ("GPU memory", "GPU utilisation")
+NEED_A_GPU = ("GPU memory", "GPU utilisation", "MFU")
 OF_COST = ("GPU-hours", "GPU goodput", "GPUs held", "GPUs training")
 VARIABLES = {"namespace": "default", "metric": ".*", "cost_by": "namespace", "__rate_interval": "1m", "__range": "1h"}
 

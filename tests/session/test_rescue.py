@@ -14,6 +14,7 @@ from kubetrain.session import rescue as module
 from kubetrain.session.rescue import Rescue, save_as_checkpoint
 from kubetrain.session.restoring import Restorer
 from kubetrain.state.checkpoints import Checkpoints
+from kubetrain.state.frozen import FrozenWeights
 from kubetrain.state.lock import Holder
 from kubetrain.state.manifest import Damaged
 from kubetrain.state.storage import open_storage
@@ -34,7 +35,7 @@ class Pod:
         self.folder.mkdir(exist_ok=True)
         axes = {"replicate": world.size // world.local_size, "shard": world.local_size}
         self.mesh = Topology(world.rank, axes).device_mesh(world)
-        self.rescue = Rescue(self.folder, world, world.local_rank, world.local_size)
+        self.rescue = Rescue(self.folder, world, world.local_rank, world.local_size, FrozenWeights())
         module.BOX_BYTES = 40  # A file travels in several pieces.
 
     def cut(self, values):
@@ -61,7 +62,7 @@ class Pod:
             transfer(path, size, sender, receiver)
 
         self.rescue._transfer = noted
-        if (found := Restorer(self.world, None, self.rescue).restore(lambda _: tensors)) is None:
+        if (found := Restorer(self.world, None, self.rescue, FrozenWeights()).restore(lambda _: tensors)) is None:
             return None
         whole = tensors["weights/w"].full_tensor()
         assert torch.equal(whole, VALUES + whole[0, 0])

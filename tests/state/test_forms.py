@@ -11,7 +11,7 @@ import torch
 import kubetrain as kt
 from kubetrain.state import tree
 from kubetrain.state.comparison import differences
-from kubetrain.state.model_file import read_model
+from kubetrain.state.model_file import ModelFile
 from kubetrain.state.splitting import split
 from tests.support.odd_values import (
     CONTAINERS,
@@ -142,8 +142,8 @@ def every_form():
 
 
 def test_the_forms_that_format_2_has_stored_are_still_read():
-    """The file is `write_model` of `{"forms": every_form()}`, and is never written anew."""
-    weights, _ = read_model(str(ROOT / "tests/state/format-2-forms.safetensors"), torch.device("cpu"))
+    """The file is the model file of `{"forms": every_form()}`, and is never written anew."""
+    weights, _ = ModelFile(str(ROOT / "tests/state/format-2-forms.safetensors")).others(torch.device("cpu"))
     now = every_form()
     assert len(weights["forms"]) == 36
     assert described(weights["forms"]) == described({kind: now[kind] for kind in weights["forms"]})

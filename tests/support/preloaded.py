@@ -13,4 +13,7 @@ if not torch.cuda.device_count():  # With a GPU these may start CUDA, which no f
         import torchmetrics  # noqa: F401
         from deepspeed.runtime.zero.muon import muon_optimizer  # noqa: F401  Each engine imports it as it starts.
 
+    with contextlib.suppress(ImportError):
+        import peft  # noqa: F401
+
 gc.freeze()

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from kubetrain.api.enums import GradClipAlgorithmType as GradClipAlgorithmType
     from kubetrain.api.enums import TrainerState as TrainerState
     from kubetrain.api.errors import MisconfigurationException as MisconfigurationException
+    from kubetrain.data.parts import ParallelStream as ParallelStream
     from kubetrain.data.streams import ShardedStream as ShardedStream
     from kubetrain.extensions.best import EarlyStopping as EarlyStopping
     from kubetrain.extensions.best import KeepBest as KeepBest

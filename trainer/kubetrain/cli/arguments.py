@@ -73,6 +73,7 @@ def _count(text: str) -> int:
 def _add_local_commands(commands: Any) -> None:
     init = _command(commands, "init", "write a task and a job file that run")
     init.add_argument("folder", type=Path, nargs="?", default=Path(), metavar="FOLDER", help="default: this one")
+    init.add_argument("--template", choices=("task", "finetune"), default="task", help="finetune needs no code")
 
     run = _command(commands, "run", "run a job file on this machine, with no cluster")
     _add_job_file(run)
@@ -148,3 +149,14 @@ def _add_tools(commands: Any) -> None:
     checkpoints.add_argument(
         "--iteration", type=int, metavar="N", help="only this checkpoint (default: all; to export, the newest good one)"
     )
+
+    export = _command(commands, "export", "write an output's model for others to load, with none of its code")
+    export.add_argument("output", metavar="OUTPUT")
+    export.add_argument("--to", default="export", metavar="DIR", help="a new folder, or s3://...; default: export")
+    which = export.add_mutually_exclusive_group()
+    which.add_argument(
+        "--iteration", type=int, metavar="N", help="default: the run's end, or its newest good checkpoint"
+    )
+    which.add_argument("--best", action="store_true", help="the weights that KeepBest has kept")
+    export.add_argument("--dtype", choices=("bfloat16", "float16", "float32"), help="default: as it was trained")
+    export.add_argument("--merge", action="store_true", help="the whole model with its LoRA added, not the adapter")

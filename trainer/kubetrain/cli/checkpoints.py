@@ -1,18 +1,13 @@
 """`kubetrain checkpoints`"""
 
-import sys
-
 from kubetrain.api.errors import MisconfigurationException
 from kubetrain.cli.table import print_table
-from kubetrain.state import tree
-from kubetrain.state.checkpoints import Checkpoints
+from kubetrain.state.checkpoints import Checkpoints, frozen_stores_of
 from kubetrain.state.manifest import Damaged
-from kubetrain.state.model_file import folder_and_name, write_split_model
 from kubetrain.state.storage import open_storage
-from kubetrain.state.tensor_forms import cannot_cut_anew
 
 
-def _chosen(output: str, iteration: int | None) -> tuple[Checkpoints, list[int]]:
+def chosen_checkpoints(output: str, iteration: int | None) -> tuple[Checkpoints, list[int]]:
     checkpoints = Checkpoints(open_storage(output))
     present = checkpoints.iterations()
     if not present:
@@ -23,8 +18,9 @@ def _chosen(output: str, iteration: int | None) -> tuple[Checkpoints, list[int]]
 
 
 def list_checkpoints(output: str, iteration: int | None, *, check: bool) -> int:
-    checkpoints, iterations = _chosen(output, iteration)
+    checkpoints, iterations = chosen_checkpoints(output, iteration)
     rows, is_any_damaged = [("ITERATION", "SAVED", "SIZE", "STATE")], False
+    verified: set[str] = set()
     for each in reversed(iterations):
         saved = size = ""
         try:
@@ -33,6 +29,9 @@ def list_checkpoints(output: str, iteration: int | None, *, check: bool) -> int:
                 saved, size = manifest.time, f"{manifest.size / 2**20:.1f} MiB"
                 if check:
                     checkpoints.at(each).verify(manifest)
+                    for name in frozen_stores_of(manifest) - verified:
+                        checkpoints.frozen(name).verify(checkpoints.frozen_manifest(name))
+                        verified.add(name)
                 ending = "" if checkpoints.ending(each) is None else ", end of the run"
                 state = ("good" if check else "complete") + ending
         except Damaged as damage:
@@ -40,22 +39,3 @@ def list_checkpoints(output: str, iteration: int | None, *, check: bool) -> int:
         rows.append((str(each), saved, size, state))
     print_table(rows)
     return int(is_any_damaged)
-
-
-def export_checkpoint(output: str, iteration: int | None, file: str) -> int:
-    checkpoints, iterations = _chosen(output, iteration)
-    for each in iterations:
-        try:
-            if manifest := checkpoints.at(each).manifest():
-                model = [manifest.state["weights"], manifest.state.get("versions")]
-                if in_shards := next((node["$shards"] for node in tree.nodes_in(model) if "$shards" in node), None):
-                    raise cannot_cut_anew(in_shards["value"], in_shards["count"])
-                tensors = checkpoints.at(each).read_whole(manifest, {one.key for one in tree.references(model)})
-                folder, file_name = folder_and_name(file)
-                write_split_model(open_storage(folder), manifest.state, tensors, file_name)
-                print(f"Wrote the weights of iteration {each} to {file}.")
-                return 0
-        except Damaged as damage:
-            print(f"The checkpoint at iteration {each} is damaged: {damage}.", file=sys.stderr)
-    print(f"There is no good checkpoint to export in {output}.", file=sys.stderr)
-    return 1

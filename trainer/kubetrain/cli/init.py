@@ -1,5 +1,7 @@
-"""`kubetrain init`: a task and a job file that run as they are."""
+"""`kubetrain init`: a job file, with a task or with data, that runs as it is."""
 
+import itertools
+import json
 import re
 import shlex
 from pathlib import Path
@@ -48,13 +50,15 @@ class Classifier(kt.Task):
         return torch.optim.AdamW(self.parameters(), self.lr)
 '''
 
-_JOB = """\
+_HEAD = """\
 # `kubetrain run` trains this here. `kubetrain submit` ships this folder to your cluster, and trains it there.
 apiVersion: {api_version}
 kind: {kind}
 metadata:
   name: {name}
 spec:
+"""
+_JOB = """\
   task: task:Classifier   # module:Class
   params:
     lr: 0.01
@@ -65,22 +69,54 @@ spec:
   epochs: 10
   output: runs/{folder}   # `submit` puts this on the claim "runs", and creates that if the cluster can.
 """
+_FINE_TUNE_JOB = """\
+  task: kubetrain.huggingface:FineTune
+  params:
+    model: HuggingFaceTB/SmolLM2-135M-Instruct   # On the Hub, or a folder.
+    data: chats/*.jsonl   # Rows of messages, of text, or of prompt and completion.
+    length: 256           # Tokens in a packed row. For real chats, 2048 or more.
+    lora: 16              # The adapter's rank. With 0, all weights train.
+    lr: 0.001
+  replicas: 1             # Pods. Several need a ReadWriteMany claim or s3:// for the output.
+  accelerator: cpu        # Or gpu, with `precision: bf16`. For a large model, add `strategy: fsdp`.
+  devices: 1              # In each pod. On cpu, worker processes.
+  batchSize: 2            # Packed rows, over all pods and devices.
+  microBatchSize: 1       # How many of them a device takes at once.
+  epochs: 3
+  gradientClip: {{value: 1.0}}
+  output: runs/{folder}   # The adapter ends up in export/ there.
+"""
+_ANSWERS = {"What is {a} plus {b}?": "{a} plus {b} be {sum}", "Which is more, {a} or {b}?": "{most} be more"}
 
 
-def init(folder: Path) -> int:
+def _chats() -> str:
+    """A pirate's sums, so that a short run shows in the answers."""
+    lines = []
+    for a, b in itertools.combinations(range(1, 10), 2):
+        for question, answer in _ANSWERS.items():
+            values = {"a": a, "b": b, "sum": a + b, "most": b}
+            turns = {"user": question.format(**values), "assistant": f"Arr! {answer.format(**values)}, matey!"}
+            lines.append(json.dumps({"messages": [{"role": role, "content": said} for role, said in turns.items()]}))
+    return "\n".join(lines) + "\n"
+
+
+def init(folder: Path, template: str) -> int:
     name = re.sub(r"[^a-z0-9]+", "-", folder.resolve().name.lower())[:40].strip("-") or "job"
     # Quoted where YAML would read a number, a date or a boolean.
     is_plain = name[0].isalpha() and name not in ("y", "n", "yes", "no", "on", "off", "true", "false", "null")
-    job = _JOB.format(api_version=API_VERSION, kind=KIND, name=name if is_plain else f'"{name}"', folder=name)
-    files = {folder / "task.py": _TASK, folder / "job.yaml": job}
+    job, others = (
+        (_JOB, {"task.py": _TASK}) if template == "task" else (_FINE_TUNE_JOB, {"chats/pirate.jsonl": _chats()})
+    )
+    job = (_HEAD + job).format(api_version=API_VERSION, kind=KIND, name=name if is_plain else f'"{name}"', folder=name)
+    files = {folder / file: text for file, text in others.items()} | {folder / "job.yaml": job}
     if taken := [str(path) for path in files if path.exists() or path.is_symlink()]:
         raise MisconfigurationException(
             f"init would overwrite {' and '.join(taken)}. Name a new folder: kubetrain init FOLDER"
         )
     if not (folder / ".gitignore").exists():
         files[folder / ".gitignore"] = "/runs/\n__pycache__/\n"
-    folder.mkdir(parents=True, exist_ok=True)
     for path, text in files.items():
+        path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(text, encoding="utf-8")
     print(f"Wrote {', '.join(map(str, files))}. Next:\n")
     if folder.resolve() != Path.cwd():

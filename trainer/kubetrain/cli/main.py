@@ -20,7 +20,7 @@ def _dispatch(arguments: argparse.Namespace) -> int:
     if arguments.command == "init":
         from kubetrain.cli.init import init
 
-        return init(arguments.folder)
+        return init(arguments.folder, arguments.template)
     if arguments.command == "run":
         from kubetrain.cli.run import run
 
@@ -48,8 +48,12 @@ def _dispatch(arguments: argparse.Namespace) -> int:
         return check_conformance(
             arguments.strategy, arguments.replicas, arguments.devices, arguments.accelerator, arguments.modules
         )
-    from kubetrain.cli.checkpoints import export_checkpoint, list_checkpoints
+    from kubetrain.cli.checkpoints import list_checkpoints
+    from kubetrain.cli.export import export, export_checkpoint
 
+    if arguments.command == "export":
+        choices = {"best": arguments.best, "merge": arguments.merge}
+        return export(arguments.output, arguments.to, arguments.iteration, arguments.dtype, **choices)
     if arguments.export:
         return export_checkpoint(arguments.output, arguments.iteration, arguments.export)
     return list_checkpoints(arguments.output, arguments.iteration, check=arguments.check)

@@ -14,6 +14,7 @@ from kubetrain.data.bad_samples import blamed
 from kubetrain.data.loader_workers import LoaderWorkers
 from kubetrain.data.order import Draw, IndexOrder, Position, UserOrder
 from kubetrain.data.outlines import digest_of, outline_of, side_texts
+from kubetrain.data.parts import ParallelStream
 from kubetrain.data.seeds import derive, seed_host
 from kubetrain.data.streams import StreamOrder
 from kubetrain.data.transfer import is_plain_tensor, transfer
@@ -42,14 +43,14 @@ class Layout:
 
     def __init__(self, batch_size: int, micro_batch_size: int | None, rank: int, ranks: int, lanes: int) -> None:
         self.batch_size, self.ranks, self.devices = batch_size, ranks, ranks * lanes
-        self._micro_batch_size = micro_batch_size
+        self.micro_batch_size, self.lanes = micro_batch_size, lanes
         self._own_devices = range(rank * lanes, (rank + 1) * lanes)
         self._cuts: dict[int, Cut] = {}
 
     def cut(self, samples: int) -> Cut:
         if samples not in self._cuts:
-            if self._micro_batch_size:
-                starts = list(range(0, samples, self._micro_batch_size))
+            if self.micro_batch_size:
+                starts = list(range(0, samples, self.micro_batch_size))
             else:
                 parts = min(self.devices, samples)
                 starts = [-(-part * samples // parts) for part in range(parts)]
@@ -70,6 +71,8 @@ class Batch:
     """This rank's, by number."""
     filler: Any = None
     skips_side_texts: bool = False
+    lengths: list[int] | None = None
+    """Of all ranks' micro-batches, where some of the draw's places are empty."""
 
     @property
     def digest(self) -> int:
@@ -121,6 +124,13 @@ class Batches:
             batch.filler = self.fetch.micro_batch(batch.draw, number)
         return batch.filler
 
+    def share_filler(self, batch: Batch, number: int) -> None:
+        """All ranks call this before any asks for `filler`. Here each can fetch it alone."""
+
+    def settled(self, position: Position) -> Position:
+        """The same position, in the form for a checkpoint. All ranks call this."""
+        return position
+
     def close(self) -> None:
         workers, self._workers = self._workers, None
         if workers:
@@ -155,7 +165,7 @@ class Fetch:
 
     def __init__(self, name: str, dataset: Any, collate: Collate | None, layout: Layout, seed: int) -> None:
         self._name = name
-        self._dataset, self._collate, self._layout, self._seed = dataset, collate or default_collate, layout, seed
+        self._dataset, self.collate, self._layout, self._seed = dataset, collate or default_collate, layout, seed
         self._gathers = collate is None and can_gather(dataset)
 
     def __getitem__(self, draw: Draw) -> dict[str, Any]:
@@ -173,7 +183,7 @@ class Fetch:
             return gather(self._dataset, torch.tensor(items, device="cpu") if type(items) is list else items)
         seed_host(derive(self._seed, "load", draw.end.iteration, number))
         if isinstance(self._dataset, IterableDataset):
-            return self._collate(list(items))
+            return self.collate(list(items))
         indices = list(items) if isinstance(items, list) else items.tolist()
         try:
             samples = self._samples(indices)
@@ -181,7 +191,7 @@ class Fetch:
             raise
         except Exception as error:
             raise error from blamed(error, self._name, indices, self._samples)
-        return self._collate(samples)
+        return self.collate(samples)
 
     def _samples(self, indices: list[int]) -> Any:
         get_many = getattr(self._dataset, "__getitems__", None)
@@ -220,7 +230,7 @@ def _order_of(
         raise MisconfigurationException(
             f"{name} returned a DataLoader. Return its dataset: the trainer does the batching, shuffling and sharding."
         )
-    if isinstance(dataset, IterableDataset):
+    if isinstance(dataset, IterableDataset | ParallelStream):
         if user_order is not None:
             raise MisconfigurationException(f"order_samples() cannot apply to a stream, which {name} returned.")
         return StreamOrder(dataset, seed)

@@ -7,10 +7,8 @@ each batch.
 import contextlib
 import logging
 import random
-from collections import deque
 from collections.abc import Iterator, Sequence
 from functools import partial
-from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy
@@ -20,14 +18,13 @@ from torch.utils.data import DataLoader
 from kubetrain.api.errors import MisconfigurationException
 from kubetrain.data.batches import Batch, Batches, can_gather
 from kubetrain.data.order import IndexOrder
-from kubetrain.data.outlines import Outline, outline_of, side_texts, unlike
+from kubetrain.data.outlines import Outline, objects_in, outline_of, side_texts, unlike
 from kubetrain.data.seeds import derive, generators_kept, seed_host
 from kubetrain.data.transfer import transfer
 from kubetrain.distributed.world import World
 
 _SAMPLES = 8
 _REREADS = 16
-_MOST_SEARCHED = 1000
 
 log = logging.getLogger("kubetrain")
 
@@ -143,7 +140,7 @@ def _read(dataset: Any, seed: int, indices: Sequence[int]) -> list[Outline]:
 def _own_generators_kept(dataset: Any) -> Iterator[None]:
     """So that the comparison does not change what a dataset with its own seeded generator gives in training."""
     with contextlib.ExitStack() as stack:
-        for each in _parts_of(dataset):
+        for each in objects_in(dataset):
             if type(each) is random.Random:
                 stack.callback(each.setstate, each.getstate())
             elif isinstance(each, torch.Generator | numpy.random.RandomState):
@@ -151,16 +148,3 @@ def _own_generators_kept(dataset: Any) -> Iterator[None]:
             elif isinstance(each, numpy.random.Generator):
                 stack.callback(setattr, each.bit_generator, "state", each.bit_generator.state)
         yield
-
-
-def _parts_of(root: Any) -> Iterator[Any]:
-    """The nearest first. A long list holds samples, and is not searched."""
-    pending = deque([root])
-    for _ in range(_MOST_SEARCHED):
-        if not pending:
-            return
-        yield (each := pending.popleft())
-        if type(each) in (list, tuple, dict) and len(each) <= 64:
-            pending += each.values() if type(each) is dict else each
-        elif not isinstance(each, type | ModuleType):
-            pending += getattr(each, "__dict__", {}).values()

@@ -24,7 +24,7 @@ class LoaderWorkers:
             num_workers=count,
             persistent_workers=True,
             pin_memory=pin_memory,
-            worker_init_fn=_leave_process_group,
+            worker_init_fn=leave_process_group,
         )
 
     def load(self, draws: Iterator[Draw]) -> Iterator[tuple[Draw, dict[str, Any]]]:
@@ -52,7 +52,7 @@ def _unchanged(loaded: Any) -> Any:
     return loaded
 
 
-def _leave_process_group(worker: int) -> None:
+def leave_process_group(worker: int = 0) -> None:
     """A SIGTERM to the whole group must leave the loaders alive until the iteration is done."""
     if hasattr(os, "setpgid"):
         os.setpgid(0, 0)

@@ -6,7 +6,9 @@ import math
 import os
 import re
 import zlib
+from collections import deque
 from collections.abc import Collection, Iterator, Mapping
+from types import ModuleType
 from typing import Any, Literal, NamedTuple
 
 import numpy
@@ -14,6 +16,7 @@ from torch import Tensor
 
 from kubetrain.data.transfer import is_plain_tensor
 
+_MOST_SEARCHED = 1000
 _MOST_ELEMENTS = 64
 _MOST_ITEMS = 16
 _MOST_LEVELS = 4
@@ -114,3 +117,16 @@ def _without_folder(value: str | os.PathLike[Any]) -> str:
 def _step(size: int, most: int) -> int:
     """Odd, so that it does not stay in one column of an image."""
     return max(math.ceil(size / most), 1) | 1
+
+
+def objects_in(root: Any) -> Iterator[Any]:
+    """The nearest first. A long list holds samples, and is not searched."""
+    pending = deque([root])
+    for _ in range(_MOST_SEARCHED):
+        if not pending:
+            return
+        yield (each := pending.popleft())
+        if type(each) in (list, tuple, dict) and len(each) <= 64:
+            pending += each.values() if type(each) is dict else each
+        elif not isinstance(each, type | ModuleType):
+            pending += getattr(each, "__dict__", {}).values()

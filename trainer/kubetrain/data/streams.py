@@ -53,7 +53,7 @@ def _length_of(stream: Any) -> int | None:
 
 
 class StreamOrder:
-    def __init__(self, stream: IterableDataset[Any], seed: int) -> None:
+    def __init__(self, stream: Any, seed: int) -> None:
         self._stream, self._seed = stream, seed
         self.epoch_size = _length_of(stream)
         self.shards = getattr(stream, "shards", 0) if isinstance(stream, ShardedStream) else None
@@ -87,7 +87,7 @@ class StreamOrder:
         if position.offset:
             log.warning(
                 f"Resuming reads {position.offset} samples of the stream again, to find its place. "
-                "A kubetrain.ShardedStream resumes at once."
+                "A kubetrain.ParallelStream or ShardedStream resumes at once."
             )
         reads = ((sample, 0, None) for sample in self._stream)
         return itertools.islice(self._seeded(reads, position.epoch, 0), position.offset, None)

@@ -11,14 +11,14 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from kubetrain.distributed.world import World
 
-REPLICATE, SHARD = "replicate", "shard"
-_DATA_AXES = (REPLICATE, SHARD)
+REPLICATE, SHARD, EXPERT, CONTEXT, TENSOR = "replicate", "shard", "expert", "context", "tensor"
+_DATA_AXES = (REPLICATE, SHARD, EXPERT)
 
 
 @dataclass(frozen=True)
 class Topology:
-    """The ranks as a grid. They have different samples along `replicate` and `shard`, and share a loss along any other
-    axis. They hold the same state along `replicate`, and different parts of it along any other.
+    """The ranks as a grid. They have different samples along `replicate`, `shard` and `expert`, and share a loss along
+    any other axis. They hold the same state along `replicate`, and different parts of it along any other.
     """
 
     rank: int
@@ -45,14 +45,19 @@ class Topology:
         return self._number_along(self.axes.keys() - {REPLICATE})
 
     def device_mesh(self, world: World) -> DeviceMesh:
-        """All ranks must call this. `init_device_mesh` would make groups with torch's default timeout."""
-        if len(self.axes) == 1:
-            everyone: Any = dist.group.WORLD
-            return DeviceMesh.from_group(everyone, world.device.type)
-        ranks = torch.arange(world.size, device="cpu").view(*self.axes.values())
-        lines = [ranks.movedim(axis, -1).reshape(-1, size).tolist() for axis, size in enumerate(ranks.shape)]
-        groups = [world.subgroup(each) for each in lines]
-        return DeviceMesh.from_group(groups, world.device.type, ranks, mesh_dim_names=tuple(self.axes))
+        """All ranks must call this."""
+        return _mesh_of(world, self._grid(), tuple(self.axes))
+
+    def mesh_apart(self, world: World, axis: str | None) -> DeviceMesh:
+        """`replicate` if there are replicas, then all the other axes as `shard`, and last this one, if any."""
+        grid, own = self._grid(), [axis] if axis else []
+        grid = grid.movedim(list(self.axes).index(axis), -1) if axis else grid
+        outer = [REPLICATE] if self.axes[REPLICATE] > 1 else []
+        sizes = [self.axes[name] if name != SHARD else -1 for name in (*outer, SHARD, *own)]
+        return _mesh_of(world, grid.reshape(sizes), (*outer, SHARD, *own))
+
+    def _grid(self) -> torch.Tensor:
+        return torch.arange(math.prod(self.axes.values()), device="cpu").view(*self.axes.values())
 
     def _number_along(self, names: Collection[str]) -> int:
         number, stride = 0, math.prod(self.axes.values())
@@ -61,3 +66,14 @@ class Topology:
             if name in names:
                 number = number * size + self.rank // stride % size
         return number
+
+
+def _mesh_of(world: World, ranks: torch.Tensor, names: tuple[str, ...]) -> DeviceMesh:
+    """`init_device_mesh` would make groups with torch's default timeout."""
+    if len(names) == 1:
+        everyone: Any = dist.group.WORLD
+        return DeviceMesh.from_group(everyone, world.device.type)
+    lines = [ranks.movedim(axis, -1).reshape(-1, size).tolist() for axis, size in enumerate(ranks.shape)]
+    return DeviceMesh.from_group(
+        [world.subgroup(each) for each in lines], world.device.type, ranks, mesh_dim_names=names
+    )

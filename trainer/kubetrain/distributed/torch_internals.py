@@ -304,6 +304,16 @@ def make_wrapper(
     )
 
 
+def without_subclass_functions() -> contextlib.AbstractContextManager[Any]:
+    return torch._C.DisableTorchFunctionSubclass()
+
+
+def written_or_viewed(operator: Any) -> set[int | str]:
+    """The positions and the names of the arguments that an operator writes to, or returns a view of."""
+    arguments = enumerate(operator._schema.arguments)
+    return {key for place, each in arguments if each.alias_info for key in (place, each.name)}
+
+
 def make_quantized(integers: Tensor, *scaling: Any) -> Tensor:
     """`scaling` is the scale and the zero point, and the axis if they go by channel."""
     make: Any = (

@@ -6,7 +6,7 @@ import datetime
 import functools
 import os
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, TypeVar
 
@@ -142,6 +142,13 @@ class World:
             dist.send(tensor, receiver, self._host_group)
         else:
             dist.recv(tensor, sender, self._host_group)
+
+    def exchange(self, sent: Mapping[int, torch.Tensor], received: Mapping[int, torch.Tensor]) -> None:
+        """Tensors on the host, by the other rank's number. Only those that have any call this."""
+        requests = [dist.irecv(tensor, rank, self._host_group) for rank, tensor in received.items()]
+        requests += [dist.isend(tensor, rank, self._host_group) for rank, tensor in sent.items()]
+        for request in filter(None, requests):
+            request.wait()
 
     def by_first(self, action: Callable[[], T], sharing: type[Exception] = MisconfigurationException) -> T:
         """Rank 0 acts while the others wait. All get its result, or its refusal, or its error of that kind."""

@@ -11,6 +11,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 
 from kubetrain.api.errors import MisconfigurationException
 from kubetrain.training.extension import PRIORITY_WRITER, Extension
+from kubetrain.training.pretrained import pretrained_in
 from kubetrain.training.trainer import Trainer
 
 
@@ -18,7 +19,7 @@ class WeightAverage(Extension):
     """Each evaluation is repeated with the average, as `val_averaged_NAME`. It ends up in averaged.safetensors.
 
     The average starts from the weights at the first call, and is sharded as they are. Buffers are not averaged,
-    and neither are frozen weights that are sparse or quantized.
+    and neither are frozen weights that are sparse, quantized or from `pretrained`.
     """
 
     priority = PRIORITY_WRITER - 1  # After the evaluation.
@@ -87,7 +88,10 @@ class WeightAverage(Extension):
     @staticmethod
     def _parameters(trainer: Trainer) -> dict[str, Tensor]:
         weights, found = trainer.strategy.weights(trainer.task), {}
+        pretrained = {each for model in pretrained_in(trainer.task).values() for each in model.parameters()}
         for name, each in trainer.task.named_parameters():
+            if each in pretrained and not each.requires_grad:
+                continue
             if name in weights and (each.is_floating_point() or each.is_complex()):
                 if each.requires_grad or (each.layout is torch.strided and _is_plain(each)):
                     found[name] = weights[name].detach()

@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from kubetrain.api.enums import TrainerState
 from kubetrain.api.errors import cause_of
@@ -28,9 +28,10 @@ from kubetrain.state.checkpoints import Checkpoints
 from kubetrain.state.export import remove_unfinished_export
 from kubetrain.state.lock import LockLost, LockMissing, OutputLock, token_in
 from kubetrain.state.manifest import Damaged, Manifest
-from kubetrain.state.model_file import MODEL_FILE
+from kubetrain.state.model_file import has_model
 from kubetrain.state.status_file import STATUS_FILE, status_after, status_bytes
 from kubetrain.state.storage import open_storage
+from kubetrain.state.store import Store
 
 T = TypeVar("T")
 
@@ -130,17 +131,36 @@ class Output:
         """After the run's end, where one rank can be cut short alone."""
         self._wait_out(f"write {name}", partial(self.publish, name), None)
 
-    def write_surely(self, name: str, write: Callable[[], object], world: World | None) -> None:
-        """Rank 0 writes a file that the run must not go on without. All of `world` call this, and wait for it."""
+    def write_surely(self, name: str, write: Callable[[], T], world: World | None) -> Any:
+        """Rank 0 writes a file that the run must not go on without. All of `world` call this, and wait for it.
+
+        Rank 0 gets what `write` returns.
+        """
+
+        def attempt() -> T | None:
+            if self._world.rank:
+                return None
+            self.confirm()
+            try:
+                return write()
+            except OSError:
+                self.confirm()  # If the output has vanished meanwhile, that is the cause.
+                raise
+
+        return self._wait_out(f"write {name}", attempt, world)
+
+    def write_together(self, name: str, write: Callable[[], object], world: World) -> None:
+        """Like `write_surely`, where all ranks write. If one fails, all begin anew."""
 
         def attempt() -> None:
-            if self._world.rank == 0:
-                self.confirm()
-                try:
-                    write()
-                except OSError:
-                    self.confirm()  # If the output has vanished meanwhile, that is the cause.
-                    raise
+            world.by_first(self.confirm, sharing=Exception)
+            failure = None
+            try:
+                write()
+            except OSError as error:
+                failure = error
+            if failures := list(filter(None, world.gather(failure))):
+                raise failures[0]
 
         self._wait_out(f"write {name}", attempt, world)
 
@@ -168,9 +188,13 @@ class Output:
         """On rank 0: make a checkpoint of the files that the ranks have written. Returns all that it consists of."""
         for name in {LOG_FILE, *self._growing}:
             self.publish(name)
-        self.checkpoints.check_files(manifest, partial(comes_true, shows_life=False))
-        self.confirm()
+        self.check_files(self.checkpoints.at(manifest.iteration), manifest)
         return self.checkpoints.commit(manifest)
+
+    def check_files(self, store: Store, manifest: Manifest) -> None:
+        """On rank 0, just before a store is committed."""
+        store.check_files(manifest.files, partial(comes_true, shows_life=False))
+        self.confirm()
 
     def sweep(self) -> None:
         """On rank 0, while no rank writes: remove what earlier writers left unfinished."""
@@ -180,6 +204,7 @@ class Output:
             # A stale view may lack the manifest of the last good checkpoint. There the next save sees to the rest.
             if not self.storage.may_be_stale:
                 self.checkpoints.remove_unfinished()
+                self.checkpoints.remove_unused_frozen()
                 remove_unfinished_export(self.storage)
 
     def show_status(self, beat: Heartbeat) -> None:
@@ -219,7 +244,7 @@ class Output:
                 self._status = status
 
     def _start_anew(self) -> None:
-        if self.checkpoints.reaches(0) or self.storage.exists(MODEL_FILE):
+        if self.checkpoints.reaches(0) or has_model(self.storage):
             self.lock.give_up(f"The lock of {self.location} was deleted, or another writer has had the output.")
         else:
             self.lock.restore()

@@ -22,6 +22,7 @@ from kubetrain.distributed.world import World
 from kubetrain.session.saving import is_replicated
 from kubetrain.state.checkpoints import Checkpoints
 from kubetrain.state.copies import digest_of
+from kubetrain.state.frozen import FrozenWeights, copies_to_json, parameters_by_key
 from kubetrain.state.lock import Holder, OutputLock
 from kubetrain.state.manifest import Damaged, Manifest, joined
 from kubetrain.state.plan import Holding, Mark, plan_restore
@@ -35,8 +36,8 @@ _FETCHED = "fetched"
 
 
 class Rescue:
-    def __init__(self, folder: Path, world: World, shard: int, shards: int) -> None:
-        self._folder, self._world, self._shard, self._shards = folder, world, shard, shards
+    def __init__(self, folder: Path, world: World, shard: int, shards: int, frozen: FrozenWeights) -> None:
+        self._folder, self._world, self._shard, self._shards, self._frozen = folder, world, shard, shards, frozen
         self._own: dict[str, Manifest] = {}
         """This pod's stores by name, on its first rank."""
 
@@ -109,6 +110,10 @@ class Rescue:
     def _write(self, store: Store, mark: Mark, cursor: dict[str, Any], whole_state: dict[str, Any]) -> None:
         whole_state["rescue"] |= cursor
         state, tensors = split(whole_state)
+        if named := self._frozen.pretrained_here(parameters_by_key(whole_state["weights"])):
+            state["frozen"], tensors = copies_to_json(named), {key: tensors[key] for key in tensors if key not in named}
+        if in_output := {key: each for key, each in self._frozen.copies.items() if each.store}:
+            state["rescue"]["frozen"] = copies_to_json(in_output)  # So that the next save does not write them again.
         if any(is_distributed(each) and not is_cut_in_boxes(each) for each in tensors.values()):
             raise RuntimeError("a tensor is not cut in boxes, and could be saved only with the other ranks.")
         # Apart, so that what differs from rank to rank does not keep a pod from using its own copy of the model.
@@ -120,7 +125,7 @@ class Rescue:
         if 2 * self._shards * sum(each.values.nbytes for each in model + rest) > shutil.disk_usage(self._folder).free:
             raise OSError(f"the pod's state would take more than half of the room that is left in {self._folder}.")
         tilings, digests = zip(*(store.put(file, shards) for file, shards in files.items()), strict=True)
-        mark = mark._replace(digest=_digest(whole_state, cursor)) if self._shards > 1 else mark
+        mark = mark._replace(digest=_digest(whole_state, cursor, list(named))) if self._shards > 1 else mark
         state["survivor"] = {"mark": mark, "shard": self._shard, "rank": self._world.rank}
         state["survivor"]["digests"] = dict(zip(files, digests, strict=True))
         store.commit(Manifest(mark.iteration, utc_now(), state, joined(tilings)))
@@ -179,7 +184,7 @@ def save_as_checkpoint(folder: Path, output: str, holder: Holder, keep: int) -> 
         for file, name in sources.items():
             target.write(file, chunks_of(folder / name / file))
         lock.confirm()
-        checkpoints.check_files(manifest)
+        target.check_files(manifest.files)
         checkpoints.tidy(manifest.iteration, checkpoints.commit(manifest), keep, ())
     finally:
         lock.release()
@@ -219,13 +224,14 @@ def _chosen(survivors: dict[Any, dict[str, Any]]) -> list[Any]:
     return list(chosen.values())
 
 
-def _digest(state: dict[str, Any], cursor: dict[str, Any]) -> int:
+def _digest(state: dict[str, Any], cursor: dict[str, Any], left_out: list[str]) -> int:
     """Of where a survivor is among its extensions, and of what the one that was cut short has noted so far.
 
-    The clock is in it too: two tries at one iteration need not give the same bits, and must not be mixed.
+    The clock is in it too: two tries at one iteration need not give the same bits, and must not be mixed. Nor must a
+    shard that leaves out a pretrained weight, and one in which that has changed.
     """
     name = state.get("cut_short")
-    return digest_of([state["run"]["counts"], cursor, name, name and state["extensions"].get(name)])
+    return digest_of([state["run"]["counts"], cursor, name, name and state["extensions"].get(name), left_out])
 
 
 def _newest(checkpoints: Checkpoints) -> Manifest | None:

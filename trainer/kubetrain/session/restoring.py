@@ -6,6 +6,7 @@ of the storage is no damage, and is waited out.
 
 import logging
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -17,10 +18,13 @@ from kubetrain.distributed.world import World
 from kubetrain.session.output import Output
 from kubetrain.session.rescue import Rescue, holding_of
 from kubetrain.session.waiting import comes_true
-from kubetrain.state.manifest import Damaged, Manifest
-from kubetrain.state.model_file import MODEL_FILE
+from kubetrain.state import tree
+from kubetrain.state.frozen import FrozenWeights, NamedCopy, copies_from_json
+from kubetrain.state.lazy import fill
+from kubetrain.state.manifest import Damaged, Manifest, Tiling
+from kubetrain.state.model_file import MODEL_FILE, has_model
 from kubetrain.state.plan import Holding, Mark, plan_restore
-from kubetrain.state.shards import own_shard
+from kubetrain.state.shards import Shard, own_shard
 from kubetrain.state.store import Store
 
 log = logging.getLogger("kubetrain")
@@ -30,6 +34,7 @@ class Found(NamedTuple):
     source: str
     """`Rescue` or `Checkpoint`."""
     manifest: Manifest
+    """It also lists the frozen weights that it only names, with no boxes."""
 
 
 TargetsFor = Callable[[Found], Mapping[str, Tensor]]
@@ -37,12 +42,14 @@ TargetsFor = Callable[[Found], Mapping[str, Tensor]]
 
 
 class Restorer:
-    def __init__(self, world: World, output: Output | None, rescue: Rescue | None) -> None:
-        self._world, self._output, self._rescue = world, output, rescue
+    def __init__(self, world: World, output: Output | None, rescue: Rescue | None, frozen: FrozenWeights) -> None:
+        self._world, self._output, self._rescue, self._frozen = world, output, rescue, frozen
         self.damaged: set[int] = set()
         self._older = self._manifests(output) if output else iter(())
         self.checkpoint = next(self._older, None)
         """The newest that is not known to be damaged."""
+        self.of_the_run: dict[str, Tensor] = {}
+        """The tensors that were read for the run's progress, such as those in a stream's state."""
 
     def restore(self, targets_for: TargetsFor) -> Found | None:
         survivors, has_tried = self._rescue.manifests(self.checkpoint) if self._rescue else [], False
@@ -54,8 +61,11 @@ class Restorer:
             damage = "its boxes do not cover its tensors"
             if plan := plan_restore(holdings, {}):
                 first = [each.mark for each in holdings].index(plan.mark)
-                found, has_tried = Found(RESCUE if first < len(survivors) else CHECKPOINT, manifests[first]), True
-                if not (damage := self._read(found, manifests, holdings, targets_for(found))):
+                copies, has_tried = copies_from_json(manifests[first].state.get("frozen", {})), True
+                named = {key: Tiling(each.dtype, each.shape, ()) for key, each in copies.items()}
+                listing = replace(manifests[first], tensors=manifests[first].tensors | named)
+                found = Found(RESCUE if first < len(survivors) else CHECKPOINT, listing)
+                if not (damage := self._read(found, manifests, holdings, copies, targets_for(found))):
                     if self._rescue:
                         self._rescue.keep_only(plan.mark)
                     return found
@@ -73,11 +83,16 @@ class Restorer:
         return None
 
     def _read(
-        self, found: Found, manifests: list[Manifest], holdings: list[Holding], tensors: Mapping[str, Tensor]
+        self,
+        found: Found,
+        manifests: list[Manifest],
+        holdings: list[Holding],
+        copies: dict[str, NamedCopy],
+        tensors: Mapping[str, Tensor],
     ) -> str:
         """Returns the damage that any rank has found, if any."""
         targets = {key: own_shard(key, each) for key, each in tensors.items()}
-        plan = plan_restore(holdings, {key: each.box for key, each in targets.items()})
+        plan = plan_restore(holdings, {key: each.box for key, each in targets.items() if key not in copies})
         assert plan
         sources = {(read.holding, read.file) for reads in plan.reads.values() for read in reads}
         output = None if found.source == RESCUE else self._output
@@ -89,6 +104,7 @@ class Restorer:
         def read() -> None:
             for number in {number for number, _ in sources}:
                 store.read(manifests[number], plan.reads, targets)
+            self._read_frozen(copies, targets)
 
         def find_damage() -> str:
             try:
@@ -98,7 +114,23 @@ class Restorer:
             return ""
 
         damage = output.wait_out("read a checkpoint", find_damage, together=True) if output else find_damage()
-        return next(filter(None, self._world.gather(damage)), "")
+        if not (damage := next(filter(None, self._world.gather(damage)), "")):
+            self.of_the_run = {each.key: tensors[each.key] for each in tree.references(found.manifest.state.get("run"))}
+            self._frozen.check_read(self._world, copies, targets)
+            self._frozen.copies = copies_from_json(found.manifest.state.get("rescue", {}).get("frozen", {})) | copies
+        return damage
+
+    def _read_frozen(self, copies: dict[str, NamedCopy], targets: Mapping[str, Shard]) -> None:
+        for key, copy in copies.items():
+            if origin := self._frozen.source_of(key, copy):
+                fill(targets[key], origin)
+        for name in {each.store for each in copies.values() if each.store}:
+            assert self._output
+            checkpoints, held = (
+                self._output.checkpoints,
+                {key: targets[key] for key in copies if copies[key].store == name},
+            )
+            checkpoints.frozen(name).fill(checkpoints.frozen_manifest(name), held)
 
     def _check_that_it_is_new(self) -> None:
         if self._output is None:
@@ -110,7 +142,7 @@ class Restorer:
                 f"every checkpoint in {storage.location} is damaged; `kubetrain checkpoints --check` says how. "
                 "Restore them, or choose another output.",
             )
-        if self._output.read_on_first(lambda: storage.exists(MODEL_FILE)):
+        if self._output.read_on_first(lambda: has_model(storage)):
             raise FieldError(
                 ("output",),
                 f"{storage.location} holds a {MODEL_FILE}, which a new run would replace, and no checkpoint. "

@@ -1,7 +1,7 @@
 """Writes a finished run's results: the model file, the task's export, and last the mark that says that both are whole.
 
-Rank 0 writes, and all ranks wait together. The export may change the task, as a merge of adapters does, so a process
-calls it only once. If it fails, the next process does it again from the checkpoint.
+All ranks wait together. The task's own export runs on rank 0. It may change the task, as a merge of adapters does, so a
+process calls it only once. If it fails, the next process does it again from the checkpoint.
 """
 
 import contextlib
@@ -14,29 +14,31 @@ from kubetrain.distributed.world import World
 from kubetrain.session.output import Output
 from kubetrain.state.export import EXPORT_FOLDER, begin_export, keep_export, raise_if_full, remove_unfinished_export
 from kubetrain.state.lock import LockLost
-from kubetrain.state.model_file import MODEL_FILE, write_model
+from kubetrain.state.model_file import MODEL_FILE
 
 
 class Results:
-    """All ranks call each method, in their order here."""
+    """All ranks call each method. The model file is written after `begin`."""
 
     def __init__(self, output: Output, world: World, iteration: int) -> None:
         self._output, self._storage, self._iteration, self._is_first = output, output.storage, iteration, not world.rank
         # Only this group waits for as long as an export may take.
         self._write_surely = partial(output.write_surely, world=world.in_background)
 
-    def write_model(self, weights: Callable[[], Mapping[str, Any]]) -> None:
+    def begin(self) -> None:
         self._write_surely(MODEL_FILE, self._clear_earlier_try)
-        self._write_surely(MODEL_FILE, partial(write_model, self._storage, weights() if self._is_first else {}))
+
+    def begin_export(self) -> Any:
+        """Rank 0 gets the folder."""
+        return self._write_surely(EXPORT_FOLDER, partial(begin_export, self._storage, self._iteration))
 
     def export(self, write: Callable[[Path], object]) -> None:
-        folders: list[Path] = []
-        self._write_surely(EXPORT_FOLDER, lambda: folders.append(begin_export(self._storage, self._iteration)))
+        folder = self.begin_export()
         try:
             try:
                 if self._is_first:
-                    write(folders[0])
-                    raise_if_full(folders[0])
+                    write(folder)
+                    raise_if_full(folder)
             except Exception:
                 # Or an outage would use up the job's restarts. The other ranks join this wait from the one below.
                 self._write_surely(EXPORT_FOLDER, self._storage.check)

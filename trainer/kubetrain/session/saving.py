@@ -5,6 +5,7 @@ every tensor, and it still has the output's lock. All ranks then learn the same 
 """
 
 import contextlib
+import errno
 import heapq
 import logging
 import time
@@ -12,10 +13,12 @@ import uuid
 import zlib
 from collections.abc import Callable
 from concurrent.futures import Future, wait
+from dataclasses import replace
 from functools import partial
 from threading import Thread
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from kubetrain.api.errors import cause_of
@@ -25,6 +28,8 @@ from kubetrain.session.link import AgentLink
 from kubetrain.session.output import Output
 from kubetrain.session.progress import RunProgress
 from kubetrain.state import tree
+from kubetrain.state.checkpoints import frozen_stores_of, new_frozen_name
+from kubetrain.state.frozen import FrozenWeights, NamedCopy, copies_to_json, parameters_by_key
 from kubetrain.state.manifest import Manifest, joined
 from kubetrain.state.plan import Holding, Mark, plan_restore
 from kubetrain.state.shards import Shard, is_cut_in_boxes, is_distributed, is_first_replica, own_shard
@@ -71,10 +76,33 @@ def own_share(whole_state: dict[str, Any], world: World) -> tuple[dict[str, Any]
     return {name: state[name] for name in state if not world.rank or (name in _OF_THE_MODEL and not are_alike)}, shards
 
 
+class _FrozenStoreGone(FileNotFoundError):
+    pass
+
+
+class _Staged(NamedTuple):
+    iteration: int
+    state: dict[str, Any]
+    shards: list[Shard]
+    kept: dict[str, NamedCopy]
+    """The frozen weights that have a copy."""
+    new: dict[str, NamedCopy]
+    """Those that get one now."""
+    new_shards: list[Shard]
+
+
 class Saver:
     def __init__(
-        self, output: Output, world: World, progress: RunProgress, capture: Callable[[], dict[str, Any]], keep: int
+        self,
+        output: Output,
+        world: World,
+        progress: RunProgress,
+        capture: Callable[[], dict[str, Any]],
+        keep: int,
+        frozen: FrozenWeights,
+        want_save: Callable[[], None],
     ) -> None:
+        self._frozen, self._want_save = frozen, want_save
         self._output, self._world, self._progress, self._capture, self._keep = output, world, progress, capture, keep
         self._buffer = StagingBuffer(world.device)
         self._is_committing = self._has_warned_of_grace = False
@@ -95,7 +123,9 @@ class Saver:
     @pulse.slow()
     def rehearse(self) -> None:
         """Find out now, and not at the first save, whether the state can be saved and whether its copy fits."""
-        _, shards = own_share(self._capture(), self._world)
+        _, shards = own_share(whole := self._capture(), self._world)
+        frozen = {key for key, each in parameters_by_key(whole["weights"]).items() if not each.requires_grad}
+        shards = [each for each in shards if each.key not in frozen]
         self._start(partial(self._buffer.reserve, StagingBuffer.room_for(shards)))
 
     @pulse.slow()
@@ -108,6 +138,8 @@ class Saver:
                 write()
             except OSError as error:
                 self._progress.meter.failed_saves += 1
+                if isinstance(error, _FrozenStoreGone):
+                    self._want_save()
                 if self._world.rank == 0:
                     log.warning(f"A checkpoint could not be saved, and training goes on without it: {cause_of(error)}")
 
@@ -115,7 +147,16 @@ class Saver:
 
     def save_and_wait(self) -> None:
         """For the last checkpoint. A failure reaches all ranks alike, so they try again together."""
-        self._output.wait_to_save(self._staged())
+        write = self._staged()
+
+        def attempt() -> None:
+            nonlocal write
+            try:
+                write()
+            except _FrozenStoreGone:
+                (write := self._staged())()
+
+        self._output.wait_to_save(attempt)
 
     def wait(self) -> None:
         """Wait for the save in the background, unless it needs ranks that are lost.
@@ -138,19 +179,26 @@ class Saver:
                 f"{self._output.location} is slow: training has waited over {_SLOW_SECONDS:.0f} s for one save to end "
                 "before the next. Save less often (checkpoint.trigger), or choose a faster output."
             )
-        state, shards = own_share(self._capture(), self._world)
-        shards, world, taken_at = self._buffer.copy(shards), self._world.in_background, time.time()
+        staged, world, taken_at = self._stage(iteration), self._world.in_background, time.time()
         meter.last_pause_seconds = pause = time.monotonic() - started
         progress.paused, meter.pause_seconds = progress.paused + pause, meter.pause_seconds + pause
 
         def write() -> None:
             begun = time.monotonic()
-            self._write(world, iteration, state, shards)
+            self._write(world, staged)
             self._warn_if_longer_than_grace(time.monotonic() - begun)
             progress.saved_at, progress.checkpoint = iteration, self._output.checkpoints.at(iteration).location
             meter.saves, meter.safe_at, meter.last_save_seconds = meter.saves + 1, taken_at, time.monotonic() - started
 
         return write
+
+    def _stage(self, iteration: int) -> _Staged:
+        state, shards = own_share(whole := self._capture(), self._world)
+        kept, new = self._frozen.sort(self._world, parameters_by_key(whole["weights"]), shards)
+        # In a buffer of their own, which goes once they are written.
+        new_shards = StagingBuffer(torch.device("cpu")).copy([each for each in shards if each.key in new])
+        shards = self._buffer.copy([each for each in shards if each.key not in kept and each.key not in new])
+        return _Staged(iteration, state, shards, kept, new, new_shards)
 
     def _warn_if_longer_than_grace(self, seconds: float) -> None:
         link = AgentLink.current
@@ -161,34 +209,52 @@ class Saver:
                 "eviction may lose the work since the last checkpoint. Raise terminationGracePeriodSeconds."
             )
 
-    def _write(self, world: World, iteration: int, state: dict[str, Any], shards: list[Shard]) -> None:
+    def _write(self, world: World, staged: _Staged) -> None:
         # While rank 0 cannot reach the output, it could neither commit the others' files nor remove them.
         world.by_first(self._output.confirm, sharing=Exception)
+        name = world.by_first(new_frozen_name) if staged.new else ""
         # A new name each time: a second save at one iteration must not harm the first until it has been committed.
-        store, file = self._output.checkpoints.at(iteration), f"rank-{world.rank}-{uuid.uuid4().hex[:8]}.bin"
+        checkpoints, file = self._output.checkpoints, f"rank-{world.rank}-{uuid.uuid4().hex[:8]}.bin"
         try:
-            part: Any = state, store.put(file, shards)[0]
+            frozen = checkpoints.frozen(name).put(file, staged.new_shards)[0]
+            part: Any = staged.state, checkpoints.at(staged.iteration).put(file, staged.shards)[0], frozen
         except Exception as error:
             part = error
         parts = world.gather_on_first(part)
-        world.by_first(partial(self._commit_or_remove, iteration, parts), sharing=Exception)
-
-    def _commit_or_remove(self, iteration: int, parts: list[Any]) -> None:
+        copies = staged.kept | {key: replace(each, store=name) for key, each in staged.new.items()}
         try:
-            self._commit(iteration, parts)
+            world.by_first(partial(self._commit_or_remove, staged.iteration, parts, copies, name), sharing=Exception)
+        except _FrozenStoreGone:
+            self._frozen.forget_stores()
+            raise
+        self._frozen.copies = copies
+
+    def _commit_or_remove(self, iteration: int, parts: list[Any], copies: dict[str, NamedCopy], new: str) -> None:
+        try:
+            self._commit(iteration, parts, copies, new)
         except Exception:
             with contextlib.suppress(OSError):  # Or else after the next save.
                 self._output.confirm()
                 self._output.checkpoints.remove_unfinished(iteration)
+                self._output.checkpoints.remove_unused_frozen([new])
             raise
 
-    def _commit(self, iteration: int, parts: list[Any]) -> None:
+    def _commit(self, iteration: int, parts: list[Any], copies: dict[str, NamedCopy], new: str) -> None:
+        """`new` is the name of the store for the frozen weights that these parts have."""
         if errors := [part for part in parts if isinstance(part, Exception)]:
             raise errors[0]
-        states, tensors = zip(*parts, strict=True)
-        manifest = Manifest(iteration, utc_now(), tree.merged(states), joined(tensors))
-        if not plan_restore([Holding(Mark(iteration), manifest.tensors)], {}):
+        states, tensors, frozen = zip(*parts, strict=True)
+        named = {"frozen": copies_to_json(copies)} if copies else {}
+        manifest = Manifest(iteration, utc_now(), tree.merged(states) | named, joined(tensors))
+        of_frozen, checkpoints = Manifest(iteration, manifest.time, {}, joined(frozen)), self._output.checkpoints
+        if not plan_restore([Holding(Mark(iteration), manifest.tensors | of_frozen.tensors)], {}):
             raise RuntimeError("The ranks' shards do not add up to whole tensors, so no checkpoint could be loaded.")
+        for name in frozen_stores_of(manifest) - {new}:
+            if not checkpoints.has_frozen(name):
+                raise _FrozenStoreGone(errno.ENOENT, "The frozen weights have gone missing, and are written anew", name)
+        if of_frozen.tensors:
+            self._output.check_files(checkpoints.frozen(new), of_frozen)
+            checkpoints.frozen(new).commit(of_frozen)
         self._is_committing = True
         try:
             files = self._output.commit(manifest)

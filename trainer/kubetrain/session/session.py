@@ -30,6 +30,7 @@ from kubetrain.session.restoring import Found, Restorer, TargetsFor
 from kubetrain.session.saving import Saver
 from kubetrain.session.self_check import self_check
 from kubetrain.state import tree
+from kubetrain.state.frozen import FrozenWeights
 from kubetrain.state.splitting import split
 
 log = logging.getLogger("kubetrain")
@@ -78,6 +79,8 @@ class Stop:
 class Client(Protocol):
     """Whoever runs the loop."""
 
+    frozen: FrozenWeights
+
     def capture(self) -> dict[str, Any]:
         """Its state, with the keys of docs/checkpoint-format.md. A survivor must give it with no collective."""
 
@@ -101,6 +104,7 @@ class Session:
         """Set on all ranks after an optimizer's first step, since only then does it have its state."""
         self._is_save_due = False
         self._saver: Saver | None = None
+        self._data: Batches | None = None
         self._last_observation: Observation | None = None
         """That of the last whole iteration, while another is under way."""
         self._as_saved: tuple[int, bool] | None = None
@@ -141,17 +145,19 @@ class Session:
             is_signalled=lambda: self._stop.signalled,
         )
         self.output = self._stack.enter_context(output.held())
-        self._saver = Saver(self.output, self._world, self.progress, self._capture, keep)
+        self._saver = Saver(
+            self.output, self._world, self.progress, self._capture_together, keep, self._client.frozen, self._want_save
+        )
 
     def allow_rescue(self, shard: int, shards: int) -> None:
         """This rank holds that one of so many different parts of the state."""
         if self._link and self._link.rescue_folder:
-            self.rescue = Rescue(self._link.rescue_folder, self._world, shard, shards)
+            self.rescue = Rescue(self._link.rescue_folder, self._world, shard, shards, self._client.frozen)
 
     def restore(self, targets_for: TargetsFor) -> Found | None:
         """Read the newest whole state into the client's tensors, and take up its progress. None if there is none."""
         progress, checkpoints = self.progress, self.output.checkpoints if self.output else None
-        restorer = Restorer(self._world, self.output, self.rescue)
+        restorer = Restorer(self._world, self.output, self.rescue, self._client.frozen)
         found = restorer.restore(targets_for)
         if self._saver and checkpoints:
             self._saver.damaged = restorer.damaged
@@ -159,7 +165,7 @@ class Session:
                 progress.saved_at, progress.checkpoint = newest.iteration, checkpoints.at(newest.iteration).location
         if found:
             state = found.manifest.state
-            progress.load_state_dict(tree.join(state["run"], {}))
+            progress.load_state_dict(tree.join(state["run"], restorer.of_the_run))
             progress.meter.resumed = Resumption(source=found.source, iteration=found.manifest.iteration)
             self._stop.requested = state["rescue"]["is_ending"] if "rescue" in state else self._stop.requested
             is_as_saved = found.source != RESCUE and not state.get("cut_short")
@@ -192,6 +198,7 @@ class Session:
     def batches(self, data: Batches, is_end: Callable[[Position], bool]) -> Iterator[Batch]:
         """From the run's position on. A save that is due is taken when the next batch is asked for."""
         progress, asked, is_first = self.progress, time.monotonic(), True
+        self._data = data
         pulse.begin(progress.position.iteration + 1, Stage.FIRST_ITERATION)
         for batch in data.starting_at(progress.position, is_end):
             progress.meter.data_seconds += time.monotonic() - asked
@@ -228,7 +235,7 @@ class Session:
         return verdict
 
     def advance(self, batch: Batch, weight: float) -> None:
-        self.progress.advance(batch.end, batch.draw.size, weight, self._elapsed)
+        self.progress.advance(batch.end, sum(batch.lengths or [batch.draw.size]), weight, self._elapsed)
         self.is_whole, self._last_observation = True, None
 
     def save_and_wait(self) -> None:
@@ -276,6 +283,11 @@ class Session:
 
     def _capture(self) -> dict[str, Any]:
         return self._client.capture() | {"run": self.progress.state_dict()}
+
+    def _capture_together(self) -> dict[str, Any]:
+        if self._data:
+            self.progress.position = self._data.settled(self.progress.position)
+        return self._capture()
 
     def _hand_on(self) -> None:
         if not (self.rescue and self.is_whole):

@@ -1,11 +1,10 @@
 """The checkpoints of one output: a store for each iteration that was saved."""
 
 import contextlib
-import errno
 import json
 import re
-from collections.abc import Callable, Collection, Mapping
-from functools import partial
+import uuid
+from collections.abc import Collection, Mapping
 
 from kubetrain.api.errors import MisconfigurationException
 from kubetrain.state.manifest import Damaged, Manifest
@@ -16,6 +15,15 @@ from kubetrain.state.tree import join
 
 _FOLDER = "checkpoints"
 _FINISHED_FILE = "FINISHED"
+_FROZEN = re.compile(r"frozen-[0-9a-f]{8}")
+
+
+def new_frozen_name() -> str:
+    return f"frozen-{uuid.uuid4().hex[:8]}"
+
+
+def frozen_stores_of(manifest: Manifest) -> set[str]:
+    return {each["store"] for each in manifest.state.get("frozen", {}).values() if "store" in each}
 
 
 class Checkpoints:
@@ -24,6 +32,36 @@ class Checkpoints:
 
     def at(self, iteration: int) -> Store:
         return Store(self.storage, f"{_FOLDER}/iteration-{iteration:09d}")
+
+    def frozen(self, name: str) -> Store:
+        """One with frozen weights, which checkpoints share."""
+        return Store(self.storage, f"{_FOLDER}/{name}")
+
+    def frozen_manifest(self, name: str) -> Manifest:
+        try:
+            if manifest := self.frozen(name).manifest():
+                return manifest
+        except Damaged as damage:
+            raise Damaged(f"in {name}, {damage}") from damage
+        raise Damaged(f"{name}, which has its frozen weights, is missing")
+
+    def has_frozen(self, name: str) -> bool:
+        with contextlib.suppress(Damaged, FileNotFoundError):
+            self.frozen(name).check_files(self.frozen_manifest(name).files)
+            return True
+        return False
+
+    def remove_unused_frozen(self, among: Collection[str] | None = None) -> None:
+        """While a manifest cannot be read, all stay."""
+        unused = {name for name in self.storage.names_in(_FOLDER) if _FROZEN.fullmatch(name)}
+        unused &= unused if among is None else set(among)
+        with contextlib.suppress(Damaged, MisconfigurationException):
+            for iteration in self.iterations() if unused else ():
+                if unused and (manifest := self.at(iteration).manifest()):
+                    unused -= frozen_stores_of(manifest)
+            for name in unused:
+                self.storage.remove(f"{self.frozen(name).folder}/{MANIFEST_FILE}")
+                self.storage.remove(self.frozen(name).folder)
 
     def iterations(self) -> list[int]:
         """Newest first, of every folder, whether or not its save was completed."""
@@ -35,15 +73,6 @@ class Checkpoints:
         self.mark_unfinished(manifest.iteration)
         return self.at(manifest.iteration).commit(manifest)
 
-    def check_files(self, manifest: Manifest, comes_true: Callable[[Callable[[], bool]], bool] | None = None) -> None:
-        """Before a commit, for which older checkpoints are deleted. `comes_true` waits for a stale view."""
-        listed = self.storage.names_in(self.at(manifest.iteration).folder)
-        for name in sorted(manifest.files.keys() - listed):
-            # A question by name gets past a cached listing.
-            is_there = partial(self.storage.exists, self._path(manifest.iteration, name))
-            if not (comes_true(is_there) if comes_true and self.storage.may_be_stale else is_there()):
-                raise FileNotFoundError(errno.ENOENT, "A file of the checkpoint has gone missing", name)
-
     def tidy(self, newest: int, its_files: set[str], keep: int, damaged: Collection[int]) -> None:
         """Call this only when `newest` has just been committed, so that a good checkpoint always stays."""
         self._keep_only(newest, its_files)
@@ -54,6 +83,7 @@ class Checkpoints:
             # The manifest goes first, so that a half-deleted checkpoint is none at all.
             self.storage.remove(self._path(iteration, MANIFEST_FILE))
             self.storage.remove(self.at(iteration).folder)
+        self.remove_unused_frozen()
 
     def reaches(self, iteration: int) -> bool:
         """Whether there is a complete one of that iteration or a later one."""

@@ -1,74 +1,52 @@
-"""Whole weights in a safetensors file, under the keys of `task.state_dict()`.
+"""Whole weights in safetensors files, under the keys of `task.state_dict()`.
 
-What safetensors has no place for, such as a sparse buffer, is described in its metadata as in a checkpoint's index.
+What safetensors has no place for, such as a sparse buffer, is described in its metadata as in a checkpoint's index. So
+are the pretrained weights that are only named.
 """
 
-import functools
 import json
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
-import safetensors.torch
 import torch
-from torch import Tensor
 
 from kubetrain.api.errors import FieldError
-from kubetrain.distributed.torch_internals import versions_in
 from kubetrain.state import tree
-from kubetrain.state.splitting import Weights, split
+from kubetrain.state.frozen import NamedCopy, copies_from_json, copies_to_json
+from kubetrain.state.lazy import read_whole
+from kubetrain.state.manifest import Damaged
 from kubetrain.state.storage import Storage, open_storage
+from kubetrain.state.tensor_files import SUFFIX, Entry, code_of, index_of, open_files
 
 MODEL_FILE = "model.safetensors"
 _NOTES = "kubetrain"
 
 
-def write_model(storage: Storage, weights: Mapping[str, Any], name: str = MODEL_FILE) -> None:
-    write_split_model(storage, *split({"weights": Weights(weights), "versions": versions_in(weights)}), name)
+def has_model(storage: Storage, name: str = MODEL_FILE) -> bool:
+    return storage.exists(name) or storage.exists(index_of(name))
 
 
-def write_split_model(storage: Storage, state: dict[str, Any], tensors: Mapping[str, Tensor], name: str) -> None:
-    """From the JSON of a state, so that no class of the user's is needed."""
-    keys = {entry: key for entry, node in state["weights"].items() if (key := tree.key_of(node))}
-    plain = {entry: tensors[key] for entry, key in keys.items() if _is_known_to_safetensors(tensors[key].dtype)}
-    others = {entry: node for entry, node in state["weights"].items() if entry not in plain}
+def contents_of_model(
+    state: dict[str, Any], tensors: Mapping[str, Any], named: Mapping[str, NamedCopy]
+) -> tuple[dict[str, Entry], dict[str, str]]:
+    """A file's entries and its metadata, from the JSON of a state, so that no class of the user's is needed.
+
+    Of `tensors`, only the types and the shapes count. The format knows no ties, so each name gets its own copy.
+    """
+
+    def whole(key: str) -> Entry:
+        return Entry.of_whole(key, tensors[key].shape, tensors[key].dtype)
+
+    keys = {name: key for name, node in state["weights"].items() if (key := tree.key_of(node))}
+    left_out = {name: named[key] for name, key in keys.items() if key in named}
+    plain = {name: whole(key) for name, key in keys.items() if key not in named and code_of(tensors[key].dtype)}
+    others = {name: node for name, node in state["weights"].items() if name not in plain and name not in left_out}
     notes = {"weights": others, "versions": state.get("versions", {})}
-    parts = {each.key: tensors[each.key].detach() for each in tree.references(notes)}
+    parts = {each.key: whole(each.key)._replace(as_bytes=True) for each in tree.references(notes)}
     notes["dtypes"] = {key: str(each.dtype).removeprefix("torch.") for key, each in parts.items()}
-    as_bytes = {f"{_NOTES}/{key}": _dense(each).unsqueeze(-1).view(torch.uint8) for key, each in parts.items()}
-    stored, seen = {}, set()
-    for key, value in (plain | as_bytes).items():
-        # The format knows no ties. Each key gets its own copy, so that a strict load_state_dict works.
-        memory = (tensor := _dense(value)).untyped_storage().data_ptr()
-        stored[key] = tensor.clone() if memory in seen else tensor
-        seen.add(memory)
-    with storage.replacing(name) as draft:
-        safetensors.torch.save_file(stored, draft, metadata={"format": "pt", _NOTES: json.dumps(notes)})
-        _settle_header(draft)
-
-
-def _dense(tensor: Tensor) -> Tensor:
-    return tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
-
-
-@functools.cache
-def _is_known_to_safetensors(dtype: torch.dtype) -> bool:
-    try:
-        return (
-            safetensors.torch.load(safetensors.torch.save({"": torch.empty(2, dtype=dtype, device="cpu")})) is not None
-        )
-    except (KeyError, safetensors.SafetensorError):
-        return False
-
-
-def _settle_header(path: Path) -> None:
-    """safetensors writes the metadata in a random order, and the same model has to be the same bytes."""
-    with path.open("r+b") as file:
-        header = file.read(int.from_bytes(file.read(8), "little"))
-        if header.startswith(opening := b'{"__metadata__":{"%s"' % _NOTES.encode()):
-            rest = header.removeprefix(opening).replace(b',"format":"pt"}', b"}", 1)
-            file.seek(8)
-            file.write(b'{"__metadata__":{"format":"pt","%s"' % _NOTES.encode() + rest)
+    if left_out:
+        notes["frozen"] = copies_to_json(left_out)
+    return plain | {f"{_NOTES}/{key}": each for key, each in parts.items()}, {_NOTES: json.dumps(notes)}
 
 
 def folder_and_name(file: str) -> tuple[str, str]:
@@ -76,31 +54,34 @@ def folder_and_name(file: str) -> tuple[str, str]:
     return folder or slash or ".", name
 
 
-def read_model(location: str, device: torch.device) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The weights and the modules' versions. `location` is the file, or an output that holds one.
+class ModelFile:
+    def __init__(self, location: str) -> None:
+        """`location` is the file, its index, or a folder that holds a model. Only the headers are read."""
+        file = location.removesuffix(index_of(""))
+        folder, name = folder_and_name(file) if file.endswith(SUFFIX) else (location, MODEL_FILE)
+        storage = open_storage(folder)
+        try:
+            if not has_model(storage, name):
+                raise FieldError(
+                    ("initFrom",),
+                    f"there is no {name} in {folder}. For a run that has not finished, "
+                    "`kubetrain checkpoints OUTPUT --export FILE` writes one.",
+                )
+            self.dense, metadata = open_files(storage, name)
+        except (Damaged, FileNotFoundError, PermissionError, NotADirectoryError, IsADirectoryError) as error:
+            raise FieldError(("initFrom",), f"cannot read {folder}/{name}: {error}") from error
+        self.notes = json.loads(metadata.get(_NOTES, "{}"))
+        self.named = copies_from_json(self.notes.pop("frozen", {}))
+        """The pretrained weights that it leaves out."""
+        self.parts = {
+            key: (raw := self.dense.pop(f"{_NOTES}/{key}"))._replace(dtype=getattr(torch, dtype), shape=raw.shape[:-1])
+            for key, dtype in self.notes.get("dtypes", {}).items()
+        }
+        """The tensors to which the notes refer."""
 
-    Dense weights stay on the host. Other tensors go to `device` if they were on one.
-    """
-    folder, name = folder_and_name(location) if location.endswith(".safetensors") else (location, MODEL_FILE)
-    storage = open_storage(folder)
-    try:
-        if not storage.exists(name):
-            raise FieldError(
-                ("initFrom",),
-                f"there is no {name} in {folder}. For a run that has not finished, "
-                "`kubetrain checkpoints OUTPUT --export FILE` writes one.",
-            )
-        return _read(storage.local_copy(name), device)
-    except (safetensors.SafetensorError, PermissionError, NotADirectoryError) as error:
-        raise FieldError(("initFrom",), f"cannot read {folder}/{name}: {error}") from error
-
-
-def _read(path: Path, device: torch.device) -> tuple[dict[str, Any], dict[str, Any]]:
-    with safetensors.safe_open(path, "pt") as file:
-        notes = json.loads((file.metadata() or {}).get(_NOTES, "{}"))
-    tensors, parts = safetensors.torch.load_file(path), {}
-    for key, place in {each.key: each.place for each in tree.references(notes)}.items():
-        part = tensors.pop(f"{_NOTES}/{key}").view(getattr(torch, notes["dtypes"][key])).squeeze(-1)
-        parts[key] = part.to(device if place else "cpu", copy=True)
-    others = tree.join(notes, parts)
-    return tensors | others.get("weights", {}), others.get("versions", {})
+    def others(self, device: torch.device) -> tuple[dict[str, Any], dict[str, Any]]:
+        """What is no dense tensor, and the modules' versions. Tensors go to `device` if they were on one."""
+        places = {each.key: each.place for each in tree.references(self.notes)}
+        parts = {key: read_whole(self.parts[key]).to(device if place else "cpu") for key, place in places.items()}
+        others = tree.join(self.notes, parts)
+        return others.get("weights", {}), others.get("versions", {})

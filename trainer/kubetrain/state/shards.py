@@ -1,5 +1,6 @@
 """Boxes of tensors. They are all that a store knows of a strategy, so any strategy can load what another has saved."""
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -76,8 +77,25 @@ def is_distributed(tensor: object) -> bool:
 
 
 def is_cut_in_boxes(tensor: Any) -> bool:
-    """Whether it is a DTensor of which each rank holds one box. A partial sum or a strided shard is none."""
-    return is_distributed(tensor) and all(type(each).__name__ in ("Shard", "Replicate") for each in tensor.placements)
+    """Whether it is a DTensor of which each rank holds one box. A partial sum is none.
+
+    Nor is a strided shard, but for the one that FSDP2 makes of rows that a later axis has cut already.
+    """
+    if not is_distributed(tensor):
+        return False
+    axes = list(zip(tensor.placements, tensor.device_mesh.shape, strict=True))
+    return all(
+        type(each).__name__ in ("Shard", "Replicate")
+        or (
+            _is_strided(each)
+            and [each.split_factor] == [size for later, size in axes[number + 1 :] if later.is_shard(each.dim)]
+        )
+        for number, (each, _) in enumerate(axes)
+    )
+
+
+def _is_strided(placement: Any) -> bool:
+    return hasattr(placement, "split_factor")
 
 
 def is_first_replica(tensor: Any) -> bool:
@@ -95,14 +113,32 @@ def own_shard(key: str, tensor: Any) -> Shard:
     mesh, values = tensor.device_mesh, tensor.detach().to_local()
     if (coordinate := mesh.get_coordinate()) is None:
         return Shard(key, shape, Box((0,), (0,)), values)
-    for placement, place, ranks in zip(tensor.placements, coordinate, mesh.shape, strict=True):
-        if placement.is_shard():  # As `torch.chunk` cuts.
-            start, size = box.offsets[placement.dim], box.sizes[placement.dim]
-            each = math.ceil(size / ranks)
-            box = box.narrowed(placement.dim, start + place * each, start + min((place + 1) * each, size))
+    box = _box_at(tensor, coordinate)
     if (box.numel or values.numel()) and box.sizes != tuple(values.shape):
         raise RuntimeError(f"{key} is not cut as its placements say: this rank holds {list(values.shape)} of it.")
     return Shard(key, shape, box, values)
+
+
+def boxes_by_rank(tensor: Any) -> dict[int, Box]:
+    """Of a DTensor that `is_cut_in_boxes`: what each first replica holds."""
+    ranks = tensor.device_mesh.mesh
+    places = [
+        range(1 if each.is_replicate() else size) for each, size in zip(tensor.placements, ranks.shape, strict=True)
+    ]
+    return {int(ranks[coordinate]): _box_at(tensor, coordinate) for coordinate in itertools.product(*places)}
+
+
+def _box_at(tensor: Any, coordinate: Sequence[int]) -> Box:
+    box, axes = (
+        Box.of_whole(tuple(tensor.shape)),
+        zip(tensor.placements, coordinate, tensor.device_mesh.shape, strict=True),
+    )
+    for placement, place, ranks in sorted(axes, key=lambda each: _is_strided(each[0])):
+        if not placement.is_replicate():  # As `torch.chunk` cuts.
+            start, size = box.offsets[placement.dim], box.sizes[placement.dim]
+            each = math.ceil(size / ranks)
+            box = box.narrowed(placement.dim, start + place * each, start + min((place + 1) * each, size))
+    return box
 
 
 def cuts_of(tensor: Any) -> list[int | None]:

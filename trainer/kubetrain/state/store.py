@@ -3,6 +3,7 @@
 A store exists once its manifest does, and that is written last. No byte is used before its checksum has been compared.
 """
 
+import errno
 import functools
 import gzip
 import hashlib
@@ -11,7 +12,7 @@ import math
 import uuid
 import zlib
 from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import chain
@@ -25,7 +26,7 @@ from kubetrain.api.errors import MisconfigurationException
 from kubetrain.api.link import pulse
 from kubetrain.state.manifest import CRC_BYTES, Damaged, Manifest, Record, Tiling, record_order, record_seed
 from kubetrain.state.plan import Holding, Mark, Read, plan_restore
-from kubetrain.state.shards import Box, Shard, own_shard
+from kubetrain.state.shards import Box, Shard
 from kubetrain.state.storage import Bytes, Storage
 
 FORMAT = 2
@@ -82,6 +83,16 @@ class Store:
         index = json.loads(self._bytes(MANIFEST_FILE)).get("index", MANIFEST_FILE)
         return {MANIFEST_FILE, index, *manifest.files}
 
+    def check_files(
+        self, files: Collection[str], comes_true: Callable[[Callable[[], bool]], bool] | None = None
+    ) -> None:
+        """Before a commit, for which older checkpoints are deleted. `comes_true` waits for a stale view."""
+        for name in sorted(set(files).difference(self.storage.names_in(self.folder))):
+            # A question by name gets past a cached listing.
+            is_there = functools.partial(self.storage.exists, f"{self.folder}/{name}")
+            if not (comes_true(is_there) if comes_true and self.storage.may_be_stale else is_there()):
+                raise FileNotFoundError(errno.ENOENT, "A file of the checkpoint has gone missing", name)
+
     def has_index(self) -> bool:
         """It is written just before the manifest."""
         return any(name.startswith("index-") for name in self.storage.names_in(self.folder))
@@ -122,14 +133,22 @@ class Store:
             for place, part in copies[record.key][record.file, record.box]:
                 target[place] = source[part]
 
-    def read_whole(self, manifest: Manifest, keys: Iterable[str]) -> dict[str, Tensor]:
-        tilings = {key: manifest.tensors[key] for key in keys}
-        tensors = {key: torch.empty(each.shape, dtype=each.dtype, device="cpu") for key, each in tilings.items()}
-        boxes = {key: Box.of_whole(each.shape) for key, each in tilings.items()}
-        if (plan := plan_restore([Holding(Mark(manifest.iteration), manifest.tensors)], boxes)) is None:
+    def fill(self, manifest: Manifest, targets: Mapping[str, Shard]) -> None:
+        """From this store alone."""
+        boxes = {key: each.box for key, each in targets.items()}
+        has_all = boxes.keys() <= manifest.tensors.keys()
+        if not (plan := has_all and plan_restore([Holding(Mark(manifest.iteration), manifest.tensors)], boxes)):
             raise Damaged("its boxes do not cover its tensors")
-        self.read(manifest, plan.reads, {key: own_shard(key, each) for key, each in tensors.items()})
-        return tensors
+        self.read(manifest, plan.reads, targets)
+
+    def lazy_tensors(self, manifest: Manifest, keys: Collection[str]) -> dict[str, "StoredTensor"]:
+        records: dict[str, list[Record]] = {key: [] for key in keys}
+        if not records.keys() <= manifest.tensors.keys():
+            raise Damaged("it lacks a tensor")
+        for record in chain.from_iterable(map(manifest.records_in, manifest.files)):
+            if record.key in records:
+                records[record.key].append(record)
+        return {key: StoredTensor(self, manifest.tensors[key], records[key]) for key in keys}
 
     def verify(self, manifest: Manifest) -> None:
         deque(self._checked(chain.from_iterable(map(manifest.records_in, manifest.files))), maxlen=0)
@@ -160,6 +179,23 @@ class Store:
             return self.storage.read(f"{self.folder}/{file}", start, size)
         except FileNotFoundError:
             raise Damaged(f"{file} is missing") from None
+
+
+class StoredTensor:
+    def __init__(self, store: Store, tiling: Tiling, records: list[Record]) -> None:
+        self._store, self._records, self.dtype, self.shape = store, records, tiling.dtype, tiling.shape
+
+    def read(self, box: Box) -> Tensor:
+        values, missing = torch.empty(box.sizes, dtype=self.dtype, device="cpu"), [box]
+        for record, data in self._store._checked(each for each in self._records if box.intersection(each.box).numel):
+            stored = numpy.ndarray((*record.box.sizes, self.dtype.itemsize), numpy.uint8, data, record.start)
+            part = box.intersection(record.box)
+            values.unsqueeze(-1).view(torch.uint8).numpy()[part.within(box)] = stored[part.within(record.box)]
+            overlaps = [(each, each.intersection(part)) for each in missing]
+            missing = [rest for each, both in overlaps for rest in (each.without(both) if both.numel else [each])]
+        if missing:
+            raise Damaged("its boxes do not cover its tensors")
+        return values
 
 
 def _requests_for(records: Iterable[Record]) -> Iterator[list[Record]]:

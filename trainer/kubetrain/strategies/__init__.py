@@ -4,5 +4,5 @@ from pathlib import Path
 
 from kubetrain.strategies.registry import call_register_strategies
 
-for _module in ("single_device", "ddp", "dp", "sharded", "deepspeed", "horovod", "xla"):
+for _module in ("single_device", "ddp", "dp", "sharded", "mesh", "deepspeed", "horovod", "xla"):
     call_register_strategies(Path(__file__).parents[2], f"{__name__}.{_module}")

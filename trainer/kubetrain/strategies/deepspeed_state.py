@@ -29,7 +29,7 @@ class EngineState:
         self._engine.optimizer.refresh_fp32_params()
 
     def weights(self, task: nn.Module) -> dict[str, Any]:
-        wholes = {each: nn.Parameter(self._read(each), requires_grad=False) for each in task.parameters()}
+        wholes = {each: nn.Parameter(self._read(each), each.requires_grad) for each in task.parameters()}
         state = task.state_dict(keep_vars=True)
         state.update({name: wholes[value] for name, value in state.items() if isinstance(value, nn.Parameter)})
         return state

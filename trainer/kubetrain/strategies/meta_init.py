@@ -9,6 +9,8 @@ from kubetrain.api.errors import FieldError
 from kubetrain.data.seeds import host_generator_states
 from kubetrain.distributed.torch_internals import reset_method, tensor_tables, writes_to
 
+_FOR_TRANSFORMERS = "A Hugging Face model needs only kubetrain.huggingface.pretrained."
+
 
 def materialize(
     model: nn.Module, blocks: Collection[nn.Module], shard: Callable[[nn.Module], None], *, draws: bool
@@ -99,4 +101,4 @@ def _refuse_unset(module: nn.Module) -> None:
 
 
 def _refusal(why: str) -> FieldError:
-    return FieldError(("strategyOptions", "metaInit"), f"{why}, or remove this option.")
+    return FieldError(("strategyOptions", "metaInit"), f"{why}, or remove this option. {_FOR_TRANSFORMERS}")

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor, nn
 
+from kubetrain.state.deferred import Deferred
 from kubetrain.state.tensor_forms import is_wrapper
 from kubetrain.strategies.strategy import Strategy
 
@@ -21,7 +22,7 @@ def refuse_what_cannot_be_cut(model: nn.Module, strategy: Strategy, *, cuts_rows
             raise strategy.refusal(f"cannot shard the scalar parameter {name}. Give it the shape (1,).")
         if parameter.layout is not torch.strided:
             raise strategy.refusal(f"cannot shard the sparse parameter {name}. Make it dense, or a buffer.")
-        if cuts_rows and is_wrapper(parameter):
+        if cuts_rows and not isinstance(parameter, Deferred) and is_wrapper(parameter):
             try:
                 parameter.detach().chunk(strategy.world.size)
             except (NotImplementedError, AssertionError) as error:

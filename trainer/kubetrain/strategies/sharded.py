@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,14 +14,17 @@ from kubetrain.distributed.topology import REPLICATE, SHARD, Topology
 from kubetrain.distributed.torch_internals import is_batch_norm, reduce_unused_too
 from kubetrain.distributed.vote import Verdict
 from kubetrain.reporting import is_metric
+from kubetrain.state.deferred import allocate
 from kubetrain.strategies import shardable
 from kubetrain.strategies.blocks import find_blocks, forwards_replaced, recomputing
-from kubetrain.strategies.gradients import Usage, unused
+from kubetrain.strategies.gradients import Usage, local_part, unused
 from kubetrain.strategies.half_gather import halved_layers, kept_in_fp32, widening
 from kubetrain.strategies.meta_init import materialize
 from kubetrain.strategies.registry import Registry
 from kubetrain.strategies.strategy import Forward, Gradients, Root, Strategy
 from kubetrain.strategies.whole_weights import whole_weights, whole_weights_on_first
+
+_LEAST_STACK = 2**20
 
 
 class FullyShardedStrategy(Strategy):
@@ -29,6 +33,7 @@ class FullyShardedStrategy(Strategy):
     distributed_backend: str | None = DistributedType.DDP_FULLY_SHARDED
     needs_process_group = True
     in_lockstep = True
+    shards_unread_weights = True
     _releases_blocks = True
 
     def __init__(
@@ -43,6 +48,8 @@ class FullyShardedStrategy(Strategy):
         self.cpu_offload, self.meta_init, self.gather_in_fp32 = cpu_offload, meta_init, gather_in_fp32
         self._root: Any = None
         self._units: list[Any] = []
+        self._own_meshes: dict[nn.Module, Any] = {}
+        """The modules that are sharded over fewer ranks than the rest, each as a unit of its own."""
         self._halved_layers: list[nn.Module] = []
         self._compiles_blocks = self._has_begun = False
 
@@ -69,7 +76,8 @@ class FullyShardedStrategy(Strategy):
         blocks = self._blocks = find_blocks(model, self.blocks)
         if self.activation_checkpointing and not blocks:
             raise self.refusal("found no block for activationCheckpointing. Name their classes in the option `blocks`.")
-        self._mesh, self._root = self.make_topology().device_mesh(self.world), Root(model)
+        self._root = Root(model)
+        self._lay_out(model, blocks)
         self._root.kept_in_fp32 = nn.ParameterList()
         if self.meta_init:
             if not any(parameter.is_meta for parameter in model.parameters()):
@@ -81,6 +89,7 @@ class FullyShardedStrategy(Strategy):
             self.share(self.initial_tensors(model))
             for block in blocks:
                 self._shard_block(block)
+        self._prepare(self._root)
         self._shard(self._root, self.precision.model_dtype, releases=False)
         reduce_unused_too(self._root, self._units)
         self._track_usage(model)
@@ -172,7 +181,16 @@ class FullyShardedStrategy(Strategy):
                 for parameter in thawed:
                     parameter.requires_grad_(False)
 
+    def _lay_out(self, model: nn.Module, blocks: list[nn.Module]) -> None:
+        self._mesh = self.make_topology().device_mesh(self.world)
+
+    def _prepare(self, unit: nn.Module) -> None:
+        """Just before it is sharded, so that only one block at a time is whole."""
+        allocate(unit, self.device)
+        shardable.make_contiguous(unit)
+
     def _shard_block(self, block: nn.Module) -> None:
+        self._prepare(block)
         half = self.precision.model_dtype
         is_native_half = self.precision.dtype is not torch.float32 and not half
         kept = kept_in_fp32(block, self.precision.dtype) if is_native_half and not self.gather_in_fp32 else None
@@ -188,16 +206,17 @@ class FullyShardedStrategy(Strategy):
         """`half` is the type to gather in, if not the stored one. Gradients are always reduced in fp32."""
         from torch.distributed import fsdp
 
-        shardable.make_contiguous(unit)
         offload = fsdp.CPUOffloadPolicy(self.device.type == "cuda") if self.cpu_offload else fsdp.OffloadPolicy()
-        shared: dict[str, Any] = {"mesh": self._mesh, "reshard_after_forward": releases, "offload_policy": offload}
+        shared: dict[str, Any] = {"reshard_after_forward": releases, "offload_policy": offload}
         is_apex = self.precision.model_dtype is not None
         # As in apex, BatchNorm stays in fp32.
         in_fp32 = [each for each in unit.modules() if is_apex and is_batch_norm(each) and each.affine]
-        for module in dict.fromkeys([*in_fp32, unit]):
+        for module in dict.fromkeys([*in_fp32, *filter(self._own_meshes.__contains__, unit.modules()), unit]):
             if not isinstance(module, fsdp.FSDPModule):
                 dtype = None if module in in_fp32 else half
                 policy = fsdp.MixedPrecisionPolicy(dtype, dtype and torch.float32, cast_forward_inputs=False)
+                mesh = self._own_meshes.get(module, self._mesh)
+                shared |= {"mesh": mesh, "shard_placement_fn": partial(_placement_for, mesh.shape[-1])}
                 self._units.append(fsdp.fully_shard(module, mp_policy=policy, ignored_params=set(without), **shared))
 
     def _track_usage(self, model: nn.Module) -> None:
@@ -220,6 +239,15 @@ class FullyShardedStrategy(Strategy):
                     self._usage.watch(number, getattr(module, name))
 
             unit.register_forward_pre_hook(torch.compiler.disable(watch_gathered))
+
+
+def _placement_for(ranks: int, parameter: nn.Parameter) -> Any:
+    """A stack of a few experts is cut along their rows. By the expert, most ranks would hold and send only padding."""
+    from torch.distributed.tensor import Shard
+
+    shape = local_part(parameter.detach()).shape
+    is_stack = len(shape) == 3 and shape.numel() >= _LEAST_STACK and shape[0] % ranks and not shape[1] % ranks
+    return Shard(1) if is_stack else None
 
 
 class HybridShardedStrategy(FullyShardedStrategy):

@@ -20,6 +20,7 @@ from kubetrain.distributed.world import World
 from kubetrain.plugins.plugin import Plugin, Replacement
 from kubetrain.plugins.precision import Precision
 from kubetrain.state.copies import share_unless_dense
+from kubetrain.state.deferred import Deferred
 from kubetrain.strategies.gradients import clip, gradients_of, norm_of, unscale_and_check
 
 if TYPE_CHECKING:
@@ -105,6 +106,8 @@ class Strategy(Plugin):
     """Whether even a single process needs torch.distributed."""
     in_lockstep = False
     """Whether a forward pass holds collectives, so that all ranks must run equally many."""
+    shards_unread_weights = False
+    """Whether `connect` takes pretrained weights with no values, so that each rank can then read its own part."""
     replicates_state = False
     """Whether each rank alone can give the whole weights and optimizer state, so that a survivor can hand them on."""
 
@@ -159,7 +162,8 @@ class Strategy(Plugin):
     def initial_tensors(self, model: nn.Module) -> list[Tensor]:
         """Those whose values count, since no restore will replace them."""
         replaced = set(map(id, model.state_dict(keep_vars=True).values() if self.is_restored else ()))
-        return [each for each in (*model.parameters(), *model.buffers()) if id(each) not in replaced]
+        tensors = (*model.parameters(), *model.buffers())
+        return [each for each in tensors if id(each) not in replaced and not isinstance(each, Deferred)]
 
     def bind(self, model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
         """Receive what will be trained, now that no plugin can replace it."""

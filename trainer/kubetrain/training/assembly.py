@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -13,13 +14,19 @@ from kubetrain.api.errors import FieldError, MisconfigurationException
 from kubetrain.data.batches import Batches, Layout
 from kubetrain.data.comparison import compare_datasets
 from kubetrain.data.order import Position
+from kubetrain.data.parallel_batches import ParallelBatches
+from kubetrain.data.parts import ParallelStream
 from kubetrain.data.seeds import derive, host_generator_states, seed_everything
-from kubetrain.plugins.plugin import Plugin, is_ours
+from kubetrain.distributed.torch_internals import only_copies_on_loading
+from kubetrain.plugins.plugin import Plugin, Replacement, is_ours
 from kubetrain.session.progress import Length
+from kubetrain.state.deferred import allocate, holds_deferred, settle_changed
+from kubetrain.state.frozen import FrozenWeights
 from kubetrain.strategies.strategy import Strategy
 from kubetrain.training.initial_weights import WeightReads, load_model_file
 from kubetrain.training.modes import OptimizerModes
 from kubetrain.training.parameter_order import Groups, names_in, settle_order
+from kubetrain.training.pretrained import check_same_commits, read_pretrained
 from kubetrain.training.refusals import (
     Strays,
     check_modules,
@@ -59,6 +66,7 @@ class Assembly:
         """Whether a loss function has called `gather`. None until one has run."""
         self.loss_gathers_by_itself = False
         self.has_warned_of_filler = False
+        self.frozen = FrozenWeights()
         self.is_half_restored = False
         self.is_connected = False
         self._is_prepared = False
@@ -115,18 +123,28 @@ class Assembly:
         size, batch_size = self.train_batches.order.epoch_size, self.settings.batch_size
         return self.length.total(start, size, batch_size, drop_last=self.settings.drop_last)
 
-    def connect(self, start: Position, *, is_restored: bool = False, saved_order: Sequence[Groups] = ()) -> None:
-        """Done once. `start` is where training will go on from, which the schedulers' length can depend on."""
+    def connect(
+        self,
+        start: Position,
+        *,
+        is_restored: bool = False,
+        may_stay_unread: bool = False,
+        saved_order: Sequence[Groups] = (),
+    ) -> None:
+        """Done once. `start` is where training will go on from, which the schedulers' length can depend on.
+
+        Pretrained weights `may_stay_unread` until a restore fills them, unless the task is an instance of the user's.
+        """
         if self.is_connected:
             return
         self.prepare()
         has_own_plugins = not all(map(is_ours, self.plugins))
         self.strategy.is_restored = is_restored and not has_own_plugins
         seed_everything(self.settings.seed)
-        model, optimizers, schedulers = self.strategy.connect(self.model) or (self.model, [], [])
+        model, optimizers, schedulers = self._place(may_stay_unread=may_stay_unread) or (self.model, [], [])
         self._adopt(model)
         if self.settings.init_from and not self.has_weights:
-            load_model_file(self.task, self.strategy, self.settings.init_from)
+            load_model_file(self.task, self.strategy, self.frozen, self.settings.init_from, self.settings.init_prefix)
         generators = host_generator_states()
         with WeightReads() as reads:
             self.objectives = self._make_objectives()
@@ -184,6 +202,22 @@ class Assembly:
             return {"loss": self.model.compute_loss}  # type: ignore[dict-item]
         return {objective.name: objective.loss for objective in self.objectives}
 
+    def _place(self, *, may_stay_unread: bool) -> Replacement | None:
+        task, strategy = self.task, self.strategy
+        if not holds_deferred(task):
+            return strategy.connect(self.model)
+        check_same_commits(task, strategy.world)
+        origins = settle_changed(task)
+        if not strategy.shards_unread_weights:
+            allocate(task, torch.device("cpu"))
+            read_pretrained(task, origins, self.frozen, strategy.world, skips_state=False)
+            return strategy.connect(self.model)
+        replacement, self.is_half_restored = strategy.connect(self.model), True
+        skips_state = may_stay_unread and strategy.is_restored and only_copies_on_loading(task)
+        read_pretrained(task, origins, self.frozen, strategy.world, skips_state=skips_state)
+        self.is_half_restored = skips_state
+        return replacement
+
     def _batches(self, stage: str, batch_size: int, seed: int, shuffle: bool) -> dict[str, Batches]:
         self.prepare()
         settings, world, topology = self.settings, self.strategy.world, self.strategy.make_topology()
@@ -191,7 +225,8 @@ class Assembly:
         seed_everything(settings.seed)
         sets, lanes = {}, len(world.devices)
         for name, dataset in _named_sets(getattr(self.task, f"{stage}_data")()).items():
-            sets[stage if name is None else f"{stage}_{name}"] = Batches(
+            kind: Any = functools.partial(ParallelBatches, world) if isinstance(dataset, ParallelStream) else Batches
+            sets[stage if name is None else f"{stage}_{name}"] = kind(
                 f"{stage}_data()" if name is None else f"{stage}_data()[{name!r}]",
                 dataset,
                 Layout(batch_size, settings.micro_batch_size, topology.data_rank, topology.data_size, lanes),

@@ -1,6 +1,7 @@
 """A run from start to end, as a client of its session: the set-up before the loop, and the results after it."""
 
 import contextlib
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from kubetrain.api.enums import TrainerState
@@ -13,13 +14,17 @@ from kubetrain.session.output import Output
 from kubetrain.session.results import Results
 from kubetrain.session.session import Session
 from kubetrain.session.waiting import CutShort
+from kubetrain.state import layouts
+from kubetrain.state.model_file import MODEL_FILE
 from kubetrain.strategies.whole_weights import check_can_be_gathered
 from kubetrain.training.capture import state_of
 from kubetrain.training.heap import heap_kept
 from kubetrain.training.loop import Loop
 from kubetrain.training.modes import start_training
+from kubetrain.training.pretrained import describe, pretrained_in
 from kubetrain.training.resuming import Resume
 from kubetrain.training.task import defined
+from kubetrain.training.weight_files import weights_at_hand
 
 if TYPE_CHECKING:
     from kubetrain.training.trainer import Trainer
@@ -31,6 +36,8 @@ class Fit:
         self._progress, self._stop, self._world = trainer.progress, trainer._stop, trainer.strategy.world
         self._session = Session(self, self._world, self._progress, self._stop, type(trainer.task).__name__)
         self._identity: dict[str, str] = {}
+        self._layouts: dict[str, layouts.Layout] = {}
+        self.frozen = self._parts.frozen
 
     def __call__(self) -> None:
         trainer, error = self._trainer, None
@@ -93,6 +100,11 @@ class Fit:
         session.check_early(self.capture if self._parts.strategy.gives_state_as_held else self._extensions.state_dict)
         if session.output:
             check_can_be_gathered(self._parts.task)
+            if pretrained_in(task := self._parts.task):
+                write = partial(describe, task, session.output.storage)
+                self._layouts = self._world.broadcast(
+                    session.output.write_surely(layouts.FOLDER, write, self._world), 0
+                )
         self._loop = Loop(self._trainer, session)
         try:
             self._loop.run()
@@ -125,8 +137,13 @@ class Fit:
     def _write_results(self, output: Output) -> None:
         task, results = self._parts.task, Results(output, self._world, self._progress.position.iteration)
         self._session.is_whole = False  # The last checkpoint has it all, and the export may change the weights.
-        with self._parts.strategy.unsharded(only_first=True):
-            results.write_model(task.state_dict)
-            if defined(task, "export"):
+        results.begin()
+        with weights_at_hand(self._parts, output, self._world.in_background) as weights:
+            weights.write_model(MODEL_FILE, self._progress.position.iteration)
+            if self._layouts and not defined(task, "export"):
+                results.begin_export()
+                weights.export(self._layouts)
+        if defined(task, "export"):
+            with self._parts.strategy.unsharded(only_first=True):
                 results.export(task.export)
-            results.mark_finished(self._progress.observation)
+        results.mark_finished(self._progress.observation)

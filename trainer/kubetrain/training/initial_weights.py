@@ -2,18 +2,26 @@
 
 import logging
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from kubetrain.api.errors import FieldError, FieldPath
-from kubetrain.distributed.torch_internals import loaders_of, versions_in, with_versions
-from kubetrain.state.model_file import read_model
-from kubetrain.state.shards import cut_like
+from kubetrain.api.errors import FieldError, FieldPath, did_you_mean
+from kubetrain.api.spec.training import InitPrefix
+from kubetrain.distributed.torch_internals import loaders_of, only_copies_on_loading, versions_in, with_versions
+from kubetrain.state.frozen import WEIGHTS, FrozenWeights
+from kubetrain.state.lazy import LazyTensor, fill, read_whole
+from kubetrain.state.model_file import ModelFile
+from kubetrain.state.origins import Origin
+from kubetrain.state.shards import cut_like, is_distributed, own_shard
+from kubetrain.state.tensor_files import FileTensor
 from kubetrain.state.tensor_forms import resize_sparse
 from kubetrain.strategies.strategy import Strategy
+from kubetrain.training.targets import is_fillable
+
+T = TypeVar("T")
 
 _EXTRA_STATE = "_extra_state"
 _MOST_NAMED = 5
@@ -35,20 +43,72 @@ class WeightReads(TorchFunctionMode):
         return result
 
 
-def load_model_file(task: nn.Module, strategy: Strategy, location: str) -> None:
-    (weights, versions), own = read_model(location, strategy.device), task.state_dict(keep_vars=True)
+def load_model_file(
+    task: nn.Module, strategy: Strategy, frozen: FrozenWeights, location: str, prefix: InitPrefix | None = None
+) -> None:
+    """All ranks call this, and each reads only its own part."""
+    file, own, prefix = ModelFile(location), task.state_dict(keep_vars=True), prefix or InitPrefix()
+    others, versions = file.others(strategy.device)
+    named = {WEIGHTS + name: each for name, each in _renamed(file.named, prefix).items()}
+    pretrained = {key.removeprefix(WEIGHTS): frozen.source_of(key, each) for key, each in named.items()}
+    weights: dict[str, Any] = _renamed(file.dense | others, prefix) | pretrained
+    inside = f"{prefix.task}." if prefix.task else ""
+    if not any(name.startswith(inside) for name in own) and own:
+        modules = [name for name, _ in task.named_modules() if name]
+        raise FieldError(("initPrefix", "task"), f"the task has nothing under it.{did_you_mean(prefix.task, modules)}")
+    if not weights and prefix.file:
+        starts = {name.partition(".")[0] for name in file.dense | others | file.named}
+        raise FieldError(("initPrefix", "file"), f"{location} has nothing under it.{did_you_mean(prefix.file, starts)}")
     tensors = {name: each for name, each in own.items() if isinstance(each, Tensor)}
     # Other libraries save a tied weight under one of its names only.
     by_tensor = {id(tensors[name]): each for name, each in weights.items() if name in tensors}
     weights = {name: by_tensor[id(each)] for name, each in tensors.items() if id(each) in by_tensor} | weights
     # They also leave out whatever is no tensor.
-    if absent := {name: each for name, each in own.items() if name not in weights and name not in tensors}:
-        log.warning(f"{location} lacks {', '.join(list(absent)[:_MOST_NAMED])}, so the task keeps its own.")
-    weights |= absent
-    shapes = {name: tuple(each.shape) if isinstance(each, Tensor) else None for name, each in weights.items()}
+    if absent := [name for name in own if name.startswith(inside) and name not in weights and name not in tensors]:
+        log.warning(f"{location} lacks {', '.join(absent[:_MOST_NAMED])}, so the task keeps its own.")
+    kept = {name: each for name, each in own.items() if name in absent or not name.startswith(inside)}
+    weights = kept | weights
+    shapes = {name: _shape_of(each) for name, each in weights.items()}
     check_weights(task, shapes, ("initFrom",), location)
-    weights |= {name: cut_like(weights[name], own[name]) for name in weights.keys() & tensors.keys() if shapes[name]}
+    fills_in_place = type(strategy).load_weights is Strategy.load_weights and only_copies_on_loading(task)
+    read: dict[tuple[int, int], Tensor] = {}
+    for name, each in weights.items():
+        if isinstance(each, FileTensor | Origin):
+            if (pair := (id(each), id(like := tensors.get(name)))) not in read:
+                read[pair] = _read(each, like, in_place=fills_in_place and name not in pretrained)
+            weights[name] = read[pair]
+        elif name in tensors and shapes[name] and each is not own[name]:
+            weights[name] = cut_like(each, own[name])
+    # With weights of its own, since what the task has read before is still what its checksums describe.
+    checker = FrozenWeights(frozen.origins)
+    checker.check_read(
+        strategy.world, named, {key: own_shard(key, weights[key.removeprefix(WEIGHTS)]) for key in named}
+    )
+    versions = {
+        name.removesuffix("."): each
+        for name, each in _renamed({f"{name}.".lstrip("."): each for name, each in versions.items()}, prefix).items()
+    }
     load_weights(task, strategy, weights, versions_in(own) | versions, ("initFrom",), location)
+
+
+def _renamed(entries: Mapping[str, T], prefix: InitPrefix) -> dict[str, T]:
+    old, new = (f"{each}." if each else "" for each in (prefix.file, prefix.task))
+    return {new + name.removeprefix(old): each for name, each in entries.items() if name.startswith(old)}
+
+
+def _shape_of(value: Any) -> tuple[int, ...] | None:
+    return tuple(getattr(value, "ds_shape", value.shape)) if isinstance(value, Tensor | FileTensor | Origin) else None
+
+
+def _read(stored: LazyTensor, like: Tensor | None, *, in_place: bool) -> Tensor:
+    """`like` is the task's own tensor of that name."""
+    if like is None or like.shape != stored.shape or not is_fillable(like):
+        return cut_like(read_whole(stored), like)
+    is_alike = in_place and like.dtype is stored.dtype
+    device = like.device if is_distributed(like) else "cpu"
+    target = like.detach() if is_alike else torch.empty_like(like, dtype=stored.dtype, device=device)
+    fill(own_shard("", target), stored)
+    return target
 
 
 def load_weights(
@@ -70,10 +130,7 @@ def check_weights(task: nn.Module, shapes: Mapping[str, tuple[int, ...] | None],
 
     What a module with a loader of its own takes is left to that module: it may rename entries, or resize its buffers.
     """
-    own = {
-        name: tuple(getattr(value, "ds_shape", value.shape)) if isinstance(value, Tensor) else None
-        for name, value in task.state_dict(keep_vars=True).items()
-    }
+    own = {name: _shape_of(value) for name, value in task.state_dict(keep_vars=True).items()}
     # A task's own `load_state_dict` may not be strict, and then nothing else would notice a misfit.
     is_strict = type(task).load_state_dict is nn.Module.load_state_dict
     modules = task.named_modules(remove_duplicate=False) if is_strict else ()

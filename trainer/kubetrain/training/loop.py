@@ -84,7 +84,7 @@ class Loop:
         started, iteration, losses, skipped_losses = time.monotonic(), batch.end.iteration, [], []
         if meter.gradient_norms:
             meter.gradient_norms.clear()
-        plan, weight, _, _ = self._passes.plan(batch)
+        plan, weight, *_ = self._passes.plan(batch)
         for index, objective in enumerate(self._parts.objectives):
             if not plan or iteration % objective.every:
                 continue

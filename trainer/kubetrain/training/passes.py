@@ -19,7 +19,8 @@ from kubetrain.training.assembly import Assembly
 from kubetrain.training.buffers import BufferCopy
 from kubetrain.training.gathering import RunningPass, running
 from kubetrain.training.own_gathers import OwnGathers
-from kubetrain.training.task import Loss, defined
+from kubetrain.training.pretrained import token_counter
+from kubetrain.training.task import TOKENS, Loss, defined
 
 _AS_IT_IS = contextlib.nullcontext()
 
@@ -37,6 +38,8 @@ class Plan(NamedTuple):
     """Of the whole batch."""
     has_idle_ranks: bool = False
     in_lockstep: bool = False
+    filler: int = 0
+    """The number of the micro-batch that an idle rank runs."""
 
 
 class Passes:
@@ -45,6 +48,7 @@ class Passes:
         self._devices, self._is_training = parts.strategy.world.devices, stage == "train"
         self._counts_its_samples = parts.strategy.make_topology().counts_its_samples
         self._weigh = defined(parts.task, "loss_weight")
+        self._count_tokens = token_counter(parts.task) if self._is_training else None
         self._contexts = hooks_named(f"{stage}_step_context", parts.plugins)
         self._contexts_may_draw = not all(map(is_ours, self._contexts))
         self._transfers = parts.strategy.device.type != "cpu" or len(parts.objectives) > 1
@@ -67,15 +71,20 @@ class Passes:
         in_lockstep = self._strategy.in_lockstep or not (self._is_training or parts.loss_gathers is False)
         if self._weigh:
             plan = self._plan(size, self._weights(batch), in_lockstep)
+        elif batch.lengths:
+            plan = self._plan(size, batch.lengths, in_lockstep)
         elif (size, in_lockstep) in self._plans:
             plan = self._plans[size, in_lockstep]
         else:
             plan = self._plans[size, in_lockstep] = self._plan(size, layout.cut(size).lengths, in_lockstep)
         if self._has_peers:
             # The first batches show what each loss does. After those, only one of another kind can go wrong.
-            is_unusual = size != layout.batch_size or (plan.has_idle_ranks and parts.loss_gathers_by_itself)
+            is_short = size != layout.batch_size or bool(batch.lengths)
+            is_unusual = is_short or (plan.has_idle_ranks and parts.loss_gathers_by_itself)
             self._checks_gathers = self._batches_to_check > 0 or is_unusual
             self._batches_to_check -= 1
+        if plan.has_idle_ranks:
+            self._batches.share_filler(batch, plan.filler)
         self._plan_now = plan
         return plan
 
@@ -102,11 +111,14 @@ class Passes:
                 plan.has_idle_ranks,
                 plan.in_lockstep,
             )
+            tokens = self._count_tokens(data) if self._count_tokens and weight else 0
             checked = partial(OwnGathers(now).checking, loss) if self._checks_gathers else loss
             try:
                 value, reported = self._call(checked, data, number, place)
             finally:
                 running.now = None
+            if tokens:
+                reported[TOKENS] = float(tokens) * plan.weight / weight  # The weighted mean of these is the sum.
             self._record(name, value, reported, weight)
             if (factor := weight * scale) != 1:
                 value = (value.float() if value.element_size() < 4 else value) * factor
@@ -127,7 +139,7 @@ class Passes:
         # Some rank runs this one for real, so it is valid, and it reaches no parameter that the batch would not.
         filler = MicroBatch(next(number for number, weight in enumerate(weights) if weight), 0.0)
         has_idle_ranks = len(weights) % self._batches.layout.devices > 0 or not all(weights)
-        return Plan([each or [filler] for each in passes], total, has_idle_ranks, in_lockstep)
+        return Plan([each or [filler] for each in passes], total, has_idle_ranks, in_lockstep, filler.number)
 
     def _weights(self, batch: Batch) -> list[float]:
         weights = [0.0] * len(self._batches.layout.cut(batch.draw.size).spans)

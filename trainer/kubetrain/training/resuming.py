@@ -15,7 +15,7 @@ from kubetrain.session.output import Output
 from kubetrain.session.restoring import Found
 from kubetrain.session.session import Session
 from kubetrain.state import tree
-from kubetrain.state.model_file import MODEL_FILE
+from kubetrain.state.model_file import has_model
 from kubetrain.training.identity import LENGTH_FIELDS, differences, identity_of
 from kubetrain.training.initial_weights import check_weights, load_model_file
 from kubetrain.training.loading import Loader
@@ -55,9 +55,10 @@ class Resume:
         vars(self).pop("_loader", None)  # That of a damaged state must not take up memory beside this one.
         parts.has_weights = True
         # The schedulers are built for the position, before anything is loaded.
-        position = Position(**tree.join(state["run"][POSITION], {}))
+        position = Position(**state["run"][POSITION] | {"cursor": None})
         order = [first_groups_in(each) for each in state["optimizers"]]
-        parts.connect(position, is_restored=state.get("can_start_empty", False), saved_order=order)
+        is_restored, is_ours = state.get("can_start_empty", False), bool(self._trainer._params)
+        parts.connect(position, is_restored=is_restored, may_stay_unread=is_ours, saved_order=order)
         own = parts.task.state_dict(keep_vars=True).keys()
         lacking = parts.strategy.world.gather(state["weights"].keys() - own)
         of_others = state["weights"].keys() - own - set.intersection(*lacking)
@@ -68,8 +69,8 @@ class Resume:
             self._source = output.checkpoints.at(manifest.iteration).location
             check_weights(parts.task, shapes, ("output",), self._source)
         # A task that came as an instance is the user's, and a restore that fails must leave it as it was.
-        self._loader: Loader = Loader(parts, manifest, of_others, self._changes, in_place=bool(self._trainer._params))
-        parts.is_half_restored = bool(self._trainer._params)
+        self._loader: Loader = Loader(parts, manifest, of_others, self._changes, in_place=is_ours)
+        parts.is_half_restored = is_ours
         return self._loader.targets.tensors
 
     def _accepted_changes(self, state: dict[str, Any], output: Output) -> dict[str, str]:
@@ -95,11 +96,11 @@ class Resume:
         ending = output.read_on_first(lambda: output.checkpoints.ending(position.iteration))
         progress.observation.update(ending or {})
         has_ended = is_over and ending is not None
-        progress.finished = has_ended and output.read_on_first(lambda: output.storage.exists(MODEL_FILE))
+        progress.finished = has_ended and output.read_on_first(lambda: has_model(output.storage))
         if progress.finished:
             parts.optimizer_modes.eval()  # As the run that finished it left the task.
         if progress.finished and hooks_named("post_training", parts.plugins):  # These may have changed the weights.
-            load_model_file(parts.task, parts.strategy, output.location)
+            load_model_file(parts.task, parts.strategy, parts.frozen, output.location)
         if changes and not is_over:
             note = f"After iteration {position.iteration}: {'; '.join(changes.values())}."
             note += " The schedule is built for the new length." if changes.keys() & LENGTH_FIELDS else ""

@@ -11,6 +11,8 @@ from kubetrain.api.errors import FieldError, FieldPath, did_you_mean
 from kubetrain.api.spec.training import ExtensionEntry, PluginEntry, SavingFields, TrainingFields
 from kubetrain.plugins.plugin import Plugin
 from kubetrain.strategies.strategy import Strategy
+from kubetrain.training.pretrained import token_counter
+from kubetrain.training.task import Task
 from kubetrain.training.triggers import TriggerLike
 
 BUILT_IN = (
@@ -60,6 +62,12 @@ def default_extensions(settings: Settings, triggers: Mapping[str, TriggerLike]) 
     names = ["Evaluation", "Log", "ProgressBar", "Heartbeat", "Prometheus", *["Snapshot"] * bool(settings.output)]
     given = {"Evaluation": triggers.get("validation"), "Snapshot": triggers.get("checkpoint")}
     return [(load(f"kubetrain:{name}", ())(), given.get(name)) for name in names]
+
+
+def extensions_of(task: Task) -> list[tuple[Any, None]]:
+    """The defaults that depend on the task."""
+    of_tokens = [load("kubetrain.extensions.tokens:TokenRate", ())()] if token_counter(task) else []
+    return [(each, None) for each in (*of_tokens, *task._own_extensions())]
 
 
 def extension_from(given: Any, path: FieldPath) -> tuple[Any, str | None, TriggerLike | None]:

@@ -111,7 +111,7 @@ class Targets:
         had_its_type = has_its_shape and weight and stored.dtype == self._stored[weight.key].dtype
         dtype = parameter.dtype if had_its_type else None
         if like is None:
-            return _Place(device, parameter if is_alike and _is_fillable(parameter) else None, None, dtype)
+            return _Place(device, parameter if is_alike and is_fillable(parameter) else None, None, dtype)
         if weight and weight.place == SHARDED and slot.place != SHARDED:
             return _Place(device)
         return _Place(device, like, None if is_alike else self._cuts(slot), dtype)
@@ -133,13 +133,13 @@ class Targets:
         if type(self._strategy).load_weights is Strategy.load_weights and only_copies_on_loading(task):
             for key, parameter in self.parameters.items():
                 stored = self._stored[key]
-                if _is_fillable(parameter) and (parameter.dtype, parameter.shape) == (stored.dtype, stored.shape):
+                if is_fillable(parameter) and (parameter.dtype, parameter.shape) == (stored.dtype, stored.shape):
                     keys.setdefault(parameter, key)
         return {key: parameter.detach() for parameter, key in keys.items()}
 
     def _empty(self, key: str) -> Tensor:
         (_, like, cuts, _), stored = self._places[key], self._stored[key]
-        is_alike = like is not None and stored.shape and like.shape == stored.shape and _is_fillable(like)
+        is_alike = like is not None and stored.shape and like.shape == stored.shape and is_fillable(like)
         if is_alike and (not cuts or cuts == cuts_of(like)):
             return torch.empty_like(like, dtype=stored.dtype)
         if cuts and any(each is not None for each in cuts):
@@ -150,6 +150,6 @@ class Targets:
         return torch.empty(stored.shape, dtype=stored.dtype, device="cpu")
 
 
-def _is_fillable(parameter: Tensor) -> bool:
+def is_fillable(parameter: Tensor) -> bool:
     is_plain = type(parameter) is nn.Parameter or is_cut_in_boxes(parameter)
     return is_plain and is_dense(parameter) and parameter.device.type in ("cpu", "cuda")

@@ -14,6 +14,8 @@ from kubetrain.api.errors import MisconfigurationException
 from kubetrain.state.shards import is_distributed
 
 Loss = Callable[[Any], Tensor]
+TOKENS = "batch_tokens"
+"""The name under which an iteration reports the sum of `tokens_in_batch`."""
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,14 @@ class Task(nn.Module):
         """How many things, such as tokens, the loss of this micro-batch is a mean over. Default: its samples."""
         raise self._must_define("loss_weight(self, batch) to call it")
 
+    def tokens_in_batch(self, batch: Any) -> int:
+        """How many tokens a micro-batch has, without padding. Status then shows tokens a second."""
+        raise self._must_define("tokens_in_batch(self, batch) to call it")
+
+    def tensor_parallel_plan(self) -> Mapping[str, str]:
+        """For `strategy: mesh`: styles, such as `colwise`, by patterns of names. It adds to a model's own plan."""
+        return {}
+
     def order_samples(self, epoch: int, generator: torch.Generator) -> Sequence[int] | Tensor | None:
         """An epoch's indices into `train_data`, for weighted or bucketed sampling. Draw from `generator`."""
         return None
@@ -74,6 +84,10 @@ class Task(nn.Module):
 
     def export(self, folder: Path) -> None:
         """Save the finished model in a format of its own. Runs on rank 0, with whole weights."""
+
+    def _own_extensions(self) -> list[Any]:
+        """For the tasks that come with kubetrain."""
+        return []
 
     def _must_define(self, what: str) -> MisconfigurationException:
         return MisconfigurationException(f"{type(self).__name__} must define {what}.")

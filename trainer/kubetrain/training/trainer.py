@@ -22,7 +22,6 @@ from kubetrain.reporting import Observation, show_log
 from kubetrain.session.output import Output
 from kubetrain.session.progress import RunProgress
 from kubetrain.session.session import Session, Stop
-from kubetrain.state.model_file import write_model
 from kubetrain.strategies.selection import select
 from kubetrain.strategies.strategy import Strategy
 from kubetrain.training import spawn
@@ -32,9 +31,18 @@ from kubetrain.training.extension_list import ExtensionList
 from kubetrain.training.fit import Fit
 from kubetrain.training.identity import params_with_defaults
 from kubetrain.training.modes import evaluating
-from kubetrain.training.settings import default_extensions, extension_from, plugin_from, read_settings
+from kubetrain.training.pretrained import pinned_by, pretrained_in
+from kubetrain.training.settings import (
+    Settings,
+    default_extensions,
+    extension_from,
+    extensions_of,
+    plugin_from,
+    read_settings,
+)
 from kubetrain.training.task import Objective, Task, defined
 from kubetrain.training.triggers import TriggerLike
+from kubetrain.training.weight_files import weights_at_hand
 
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 
@@ -103,6 +111,7 @@ class Trainer:
         output: str | os.PathLike[str] | None = None,
         checkpoint: Mapping[str, Any] | None = None,
         init_from: str | os.PathLike[str] | None = None,
+        init_prefix: Mapping[str, str] | None = None,
         resume: str | None = None,
     ) -> None:
         show_log()
@@ -111,10 +120,10 @@ class Trainer:
         chosen = select(settings, pod.device_type, pod.devices, strategy if isinstance(strategy, Strategy) else None)
         own_plugins = [plugin_from(each, ("plugins", index)) for index, each in enumerate(plugins)]
         self._params: dict[str, str] = {}
-        self._parts = Assembly(self._build(task, params, settings.seed, chosen), settings, chosen, own_plugins)
+        self._parts = Assembly(self._build(task, params, settings, chosen), settings, chosen, own_plugins)
         self._progress, self._stop, self._extensions = RunProgress(), Stop(), ExtensionList()
         self._session: Session | None = None
-        for extension, trigger in default_extensions(settings, triggers):
+        for extension, trigger in (*default_extensions(settings, triggers), *extensions_of(self.task)):
             self._extensions.add(extension, trigger=trigger, is_default=True)
         for index, each in enumerate(extensions):
             self._extensions.add(*extension_from(each, ("extensions", index)))
@@ -167,10 +176,11 @@ class Trainer:
         """The weights to evaluate, whole, in a safetensors file of the output. Every rank must call this."""
         if (output := self._running("write_weights").output) is None:
             raise MisconfigurationException("write_weights() writes to the output, and there is none. Set output.")
-        with pulse.slow(), self._parts.optimizer_modes.evaluating(), self.strategy.unsharded(only_first=True):
-            write = functools.partial(write_model, output.storage, {} if self.rank else self.task.state_dict(), name)
-            # After a fault, other ranks may be gone.
-            output.write_surely(name, write, None if self.state == TrainerState.INTERRUPTED else self.strategy.world)
+        at_hand = weights_at_hand(
+            self._parts, output, self.strategy.world, may_be_alone=self.state == TrainerState.INTERRUPTED
+        )
+        with pulse.slow(), self._parts.optimizer_modes.evaluating(), at_hand as weights:
+            weights.write_model(name, self.iteration)
 
     def watch_gradient_norms(self) -> Mapping[str, torch.Tensor]:
         """From now on, the result holds each iteration's norms before clipping, by the objective's name."""
@@ -270,7 +280,7 @@ class Trainer:
             raise MisconfigurationException(f"{method}() is for the time that fit() runs. Call it from an extension.")
         return self._session
 
-    def _build(self, task: Any, params: Mapping[str, Any] | None, seed: int, strategy: Strategy) -> Task:
+    def _build(self, task: Any, params: Mapping[str, Any] | None, settings: Settings, strategy: Strategy) -> Task:
         if isinstance(task, Task):
             if params:
                 raise FieldError(("params",), "these are for building a task, but it is built already. Pass its class.")
@@ -279,10 +289,16 @@ class Trainer:
             raise FieldError(("task",), f"{task!r:.200} is not a subclass of kubetrain.Task, or an instance of one.")
         arguments = check_arguments(task, params or {}, ("params",))
         self._params = params_with_defaults(task, arguments)
-        with generators_kept(strategy.device):
-            seed_everything(seed)
+        with generators_kept(strategy.device), pinned_by(settings.output):
+            seed_everything(settings.seed)
             with strategy.building():
-                return task(**arguments)
+                built = task(**arguments)
+            if not (getattr(strategy, "meta_init", False) and pretrained_in(built)):
+                return built
+            # Its pretrained weights take no memory anyway, and what was added to them has been lost on the meta device.
+            vars(strategy)["meta_init"] = False
+            seed_everything(settings.seed)
+            return task(**check_arguments(task, params or {}, ("params",)))
 
     @property
     def _is_data_settled(self) -> bool:

@@ -9,6 +9,8 @@ from kubetrain.api.spec.pods import PodFields
 from kubetrain.api.spec.training import SavingFields, TrainingFields
 from kubetrain.api.spec.workload import WorkloadFields
 
+_FINE_TUNE = "kubetrain.huggingface:FineTune"
+
 
 def _needs_a_task(name: str, default: object) -> Rule:
     return Rule(
@@ -32,3 +34,10 @@ class Spec(LifecycleFields, SavingFields, TrainingFields, PodFields, WorkloadFie
             if field.name != "output"
         ),
     )
+
+    @property
+    def locations(self) -> list[str]:
+        """Every location that the job opens, so that their claims can be mounted."""
+        given = [self.params.get(name) for name in ("model", "data", "eval_data") if self.task == _FINE_TUNE]
+        named = [each for value in given for each in (value if isinstance(value, list) else [value])]
+        return [each for each in (self.output, self.init_from, *named) if each and isinstance(each, str)]

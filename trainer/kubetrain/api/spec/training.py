@@ -1,10 +1,10 @@
 """How a task is trained. These are also the arguments of `Trainer`."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from kubetrain.api.errors import FieldError
-from kubetrain.api.fields import MAX_EXACT, MAX_INT32, Pattern, described
+from kubetrain.api.fields import MAX_EXACT, MAX_INT32, Pattern, Rule, described
 from kubetrain.api.location import LOCATION
 from kubetrain.api.spec.workload import IMPORT_PATH
 
@@ -98,6 +98,16 @@ class CheckpointPolicy:
 
 
 @dataclass(frozen=True, kw_only=True)
+class InitPrefix:
+    file: str = described(
+        "The module in `initFrom` whose weights are taken, such as `encoder`. Default: all.", "", max_length=256
+    )
+    task: str = described(
+        "The task's module that gets them. The others keep their own. Default: all.", "", max_length=256
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
 class SavingFields:
     output: str | None = described(
         "Where results go: `pvc://CLAIM/FOLDER`, `s3://BUCKET/PREFIX`, or a path in the container.",
@@ -107,7 +117,13 @@ class SavingFields:
     )
     checkpoint: CheckpointPolicy | None = described("When checkpoints are taken, and how many stay.", None)
     init_from: str | None = described(
-        "First weights of a new run: another output, or a safetensors file.", None, max_length=1024, pattern=LOCATION
+        "First weights of a new run: another output, a safetensors file, or a folder of them with their index.",
+        None,
+        max_length=1024,
+        pattern=LOCATION,
+    )
+    init_prefix: InitPrefix | None = described(
+        "To take only a part of `initFrom`, or to fill only a part of the task.", None
     )
     resume: str = described(
         "`strict` refuses an output that another task, params, batch size, seed or data made; `allowChanges` goes on.",
@@ -116,12 +132,15 @@ class SavingFields:
         pattern=Pattern("(?i:strict|allowchanges)", "write strict or allowChanges"),
     )
 
+    RULES: ClassVar[tuple[Rule, ...]] = (
+        Rule(
+            "!has(self.initPrefix) || has(self.initFrom)",
+            lambda spec: spec.init_prefix is None or bool(spec.init_from),
+            "initPrefix: there is nothing to read. Write initFrom too",
+        ),
+    )
+
     def check_output(self) -> None:
         """No rule of the CRD, since the output may come from a profile."""
         if self.checkpoint and not self.output:
             raise FieldError(("checkpoint",), "there is nowhere to save. Write output too.")
-
-    @property
-    def locations(self) -> list[str]:
-        """Every location that the job opens, so that their claims can be mounted."""
-        return [location for location in (self.output, self.init_from) if location]

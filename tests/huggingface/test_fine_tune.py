@@ -1,0 +1,216 @@
+"""`FineTune`: its data, its loss beside TRL's, and a run from a job file."""
+
+import ast
+import gzip
+import json
+import logging
+import re
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import kubetrain as kt
+from kubetrain.conformance.ranks import on_ranks
+from kubetrain.huggingface import FineTune, loss
+from kubetrain.huggingface.encoding import Encoder
+from kubetrain.huggingface.rows import rows_on_the_hub
+from tests.support.language import TEMPLATE
+from tests.support.tasks import assert_same, fit, log_of, sigterm_at, weights_of
+
+
+def turns(*said):
+    return [{"role": ("user", "assistant")[at % 2], "content": each} for at, each in enumerate(said)]
+
+
+CHATS = [
+    {"messages": turns(f"{number} and one?", f"It is {number + 1}.", *["Sure?", "Yes."] * (number % 2))}
+    for number in range(40)
+]
+PAIRS = [{"prompt": f"{number} and one is", "completion": f" {number + 1}." * (1 + number % 3)} for number in range(8)]
+TEXTS = [{"text": f"After {number} comes {number + 1}. " * (1 + number % 3)} for number in range(8)]
+MARKING = TEMPLATE.replace(
+    "{{ message.content }}</s>\n",
+    "{% if message.role == 'assistant' %}{% generation %}{{ message.content }}</s>\n{% endgeneration %}"
+    "{% else %}{{ message.content }}</s>\n{% endif %}",
+)
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+
+
+def write(path, rows):
+    path.write_text("".join(json.dumps(each) + "\n" for each in rows))
+    return str(path)
+
+
+def documents_of(folder, data, **params):
+    (task := FineTune(folder, data, held_out=0, **params)).prepare()
+    return [task.train_data()[index] for index in range(len(task.train_data()))]
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+@pytest.mark.parametrize("packing", [True, False])
+@pytest.mark.parametrize("rows", [CHATS[:8], PAIRS, TEXTS], ids=["chats", "pairs", "texts"])
+def test_its_loss_on_a_batch_is_that_of_trls_trainer(tiny, tmp_path, monkeypatch, rows, packing, kind):
+    import datasets
+    import trl
+
+    monkeypatch.setattr(loss, "_LOGITS_ON_THE_CPU", 1000)
+    tokenizer = AutoTokenizer.from_pretrained(tiny(kind), chat_template=MARKING)
+    options = trl.SFTConfig(tmp_path, use_cpu=True, bf16=False, assistant_only_loss="messages" in rows[0], report_to=[])
+    theirs = trl.SFTTrainer(
+        tiny(kind), options, train_dataset=datasets.Dataset.from_list(rows), processing_class=tokenizer
+    )
+    expected = theirs.compute_loss(theirs.model, theirs.data_collator(list(theirs.train_dataset)))
+    expected.backward()
+
+    params = {"model": tiny(kind), "data": write(tmp_path / "rows.jsonl", rows), "held_out": 0, "packing": packing}
+    ours = kt.Trainer(FineTune, params=params | {"length": 128})
+    ours.validate()
+    found = ours.task.compute_loss(ours.task.collate(list(ours.task.train_data())))
+    found.backward()
+    assert found.item() == pytest.approx(expected.item(), abs=1e-5)
+    assert_same(
+        *({name: each.grad for name, each in model.named_parameters()} for model in (ours.task.model, theirs.model)),
+        1e-5,
+    )
+
+
+DROPS_REASONING = TEMPLATE.replace(
+    "{{ message.content }}", "{% if message.role == 'assistant' and loop.last %}[hm]{% endif %}{{ message.content }}"
+)
+
+
+@pytest.mark.parametrize(
+    ("template", "row", "learned"),
+    [
+        (TEMPLATE, {"messages": turns("a", "b", "b", "a")}, "b</s>\na</s>\n"),
+        (MARKING, {"messages": turns("a", "b", "c", "d")}, "b</s>\nd</s>\n"),
+        (MARKING, {"prompt": turns("a", "b", "c"), "completion": turns("", "d")[1:]}, "d</s>\n"),
+        (DROPS_REASONING, {"messages": turns("a", "b", "c", "d")}, "b</s>\n[hm]d</s>\n"),
+        (TEMPLATE, {"prompt": "a", "completion": "b", "messages": None}, "b</s>"),
+    ],
+)
+def test_only_the_answers_are_learned(tiny, template, row, learned):
+    tokenizer = AutoTokenizer.from_pretrained(tiny(), chat_template=template)
+    ((tokens, is_learned),), _ = Encoder(tokenizer, 100).documents(json.dumps(row).encode())
+    assert tokenizer.decode([each for each, counts in zip(tokens, is_learned, strict=True) if counts]) == learned
+
+
+def test_a_long_text_goes_on_in_the_next_document_and_a_long_chat_is_cut_with_a_warning(tiny, tmp_path, caplog):
+    text = "".join(map(chr, range(40, 120)))
+    packs = documents_of(tiny(), write(tmp_path / "text.jsonl", [{"text": text}]), length=30)
+    predicted = sorted(token for pack in packs for each in pack for token in each.tokens[1:])
+    assert predicted == sorted([*AutoTokenizer.from_pretrained(tiny()).encode(text[1:]), 1])
+    packs = documents_of(tiny(), write(tmp_path / "chats.jsonl", CHATS[:4]), length=50)
+    assert max(sum(len(each.tokens) for each in pack) for pack in packs) == 50
+    assert re.search(r"2 row\(s\) are longer than params.length.*chats.jsonl:2", caplog.text)
+
+
+def test_the_same_rows_are_the_same_packs_however_they_were_saved(tiny, tmp_path):
+    expected = documents_of(tiny(), write(tmp_path / "clean.jsonl", CHATS), length=128)
+    assert 1 < len(expected) < len(CHATS)
+    lines = (tmp_path / "clean.jsonl").read_text().splitlines()
+    (tmp_path / "windows.jsonl").write_bytes(("\r\n\r\n".join(lines)).encode("utf-8-sig"))
+    (tmp_path / "small [1].jsonl.gz").write_bytes(gzip.compress("\n".join(lines).encode()))
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(CHATS), tmp_path / "table.parquet", row_group_size=7)
+    (tmp_path / "parts").mkdir()
+    for start in range(0, 40, 10):
+        write(tmp_path / f"parts/{start:02d}.jsonl", CHATS[start : start + 10])
+    for name in ("windows.jsonl", "small [1].jsonl.gz", "table.parquet", "parts", "parts/*.jsonl"):
+        assert documents_of(tiny(), str(tmp_path / name), length=128) == expected, name
+
+
+def test_a_set_in_the_hubs_form_gives_its_rows(tmp_path):
+    write(tmp_path / "train.jsonl", PAIRS)
+    write(tmp_path / "test.jsonl", PAIRS[:2])
+    assert list(rows_on_the_hub(str(tmp_path), "test")) == PAIRS[:2]
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ('{"text": "a"', "it is no JSON"),
+        ("[1]", "it is a list"),
+        ('{"question": "a"}', "its keys are 'question'"),
+        ('{"text": 1}', '"text" is a int'),
+        ('{"text": "\\ud800"}', "half of a surrogate pair"),
+        ('{"messages": [{"role": "user", "content": "a"}]}', 'it has no message with the role "assistant"'),
+        ('{"messages": [{"from": "human", "value": "a"}]}', 'message 1 of "messages" needs a "role"'),
+    ],
+)
+def test_a_bad_row_is_named_by_file_and_line(tiny, tmp_path, line, words):
+    (file := tmp_path / "rows.jsonl").write_text(f'{{"text": "a"}}\n\n{line}\n')
+    with pytest.raises(kt.MisconfigurationException, match=f"rows.jsonl:3: .*{re.escape(words)}"):
+        documents_of(tiny(), str(file))
+
+
+@pytest.mark.parametrize(
+    ("params", "words"),
+    [
+        ({"data": "nothing/*.jsonl"}, r"params.data: nothing/\*.jsonl matches no file"),
+        ({"length": 1}, "params.length: it must be from 2"),
+        ({"length": 5}, "Their prompts alone are longer"),
+        ({"dtype": "bfloat16"}, "weights that train need float32"),
+        ({"lora": 2, "lora_options": {"rank": 1}}, "params.lora_options"),
+    ],
+)
+def test_a_bad_parameter_is_named(tiny, tmp_path, params, words):
+    with pytest.raises(kt.MisconfigurationException, match=words):
+        fit(FineTune, params={"model": tiny(), "data": write(tmp_path / "rows.jsonl", CHATS)} | params)
+
+
+def test_a_model_with_a_window_or_a_scaled_head_has_its_own_loss(tiny, tmp_path):
+    for folder in (tiny("mistral", sliding_window=8), tiny("granite", logits_scaling=3.0)):
+        trainer = kt.Trainer(
+            FineTune,
+            params={"model": folder, "data": (data := write(tmp_path / "rows.jsonl", TEXTS)), "eval_data": data},
+        )
+        model, documents = (
+            AutoModelForCausalLM.from_pretrained(folder),
+            [each.tokens for each in documents_of(folder, data)[0]],
+        )
+        total = sum((len(each) - 1) * model(ids := torch.tensor([each]), labels=ids).loss.item() for each in documents)
+        assert trainer.validate()["val_loss"] == pytest.approx(
+            total / sum(len(each) - 1 for each in documents), abs=1e-5
+        )
+
+
+def tune(folder, data, lora, **settings):
+    params = {"model": folder, "data": data, "lora": lora, "length": 128, "held_out": 0.1, "lr": 0.01}
+    return fit(FineTune, params=params, **{"batch_size": 4, "micro_batch_size": 1} | settings)
+
+
+def test_a_run_learns_logs_samples_resumes_exactly_and_exports(tiny, tmp_path, caplog):
+    caplog.set_level(logging.INFO, "kubetrain")
+    data, output = write(tmp_path / "rows.jsonl", CHATS), tmp_path / "run"
+    unbroken = weights_of(tune(tiny(), data, 0, epochs=12))
+    tune(tiny(), data, 0, epochs=12, output=output, extensions=[sigterm_at(3)], loader_workers=1)
+    assert_same(weights_of(tune(tiny(), data, 0, epochs=12, output=output)), unbroken)
+    assert log_of(output)[-1]["tokens_per_second"] > 0
+    tokenizer, model = (
+        AutoTokenizer.from_pretrained(output / "export"),
+        AutoModelForCausalLM.from_pretrained(output / "export"),
+    )
+    asked, said = map(ast.literal_eval, re.findall(r"Sample after iteration \d+: ('.*') -> ('.*')", caplog.text)[-1])
+    prompt = tokenizer(asked, return_tensors="pt").input_ids
+    assert tokenizer.decode(model.generate(prompt, max_new_tokens=48)[0, prompt.shape[1] :]) == said
+    assert said.startswith("It is ")
+
+
+@pytest.mark.slow
+def test_it_is_the_same_run_under_any_strategy(tiny, tmp_path):
+    folder, data = tiny(), write(tmp_path / "rows.jsonl", CHATS)
+    ways = [("ddp", {}), ("fsdp", {"activationCheckpointing": True}), ("mesh", {"context": 2}), ("mesh", {"tensor": 2})]
+
+    def losses(**settings):
+        trainer = tune(folder, data, 4, epochs=1, **settings)
+        return trainer.iteration, trainer.progress.latest["val_loss"], trainer.observation["batch_tokens"]
+
+    for found in on_ranks(lambda: [losses(strategy=name, strategy_options=options) for name, options in ways], 2)[0]:
+        assert found == pytest.approx(losses(), abs=1e-4)

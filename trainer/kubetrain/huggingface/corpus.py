@@ -1,0 +1,130 @@
+"""A fine-tuning set as a dataset of packed rows.
+
+At the start the ranks each tokenise an equal range of its bytes, and share only the documents' lengths. So a bad row is
+found before any training, the run's length is known, and the packing is the same at any size. A document is tokenised
+again when it is trained on.
+"""
+
+import bisect
+import logging
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy
+import torch
+import torch.distributed as dist
+from torch.utils.data import Dataset
+
+from kubetrain.api.errors import MisconfigurationException
+from kubetrain.api.link import pulse
+from kubetrain.huggingface.encoding import BadRow, Document, Encoder
+from kubetrain.huggingface.rows import RowFile
+
+_ENTRY = numpy.dtype([("file", "i4"), ("offset", "i8"), ("number", "i4"), ("length", "i4")])
+"""Of a document: where its row is, which of that row's it is, and how many tokens it has."""
+_PACKED_AT_ONCE = 4096
+_MOST_HELD_OUT = 1000
+
+log = logging.getLogger("kubetrain")
+
+
+class Packs(Dataset[list[Document]]):
+    def __init__(self, files: Sequence[RowFile], encoder: Encoder, entries: numpy.ndarray, length: int | None) -> None:
+        """With no `length`, each document is by itself."""
+        self._files, self._encoder = files, encoder
+        packs = list(_best_fit(entries["length"], length)) if length else [[each] for each in range(len(entries))]
+        self._entries = entries[[number for pack in packs for number in pack]]
+        self._starts = numpy.cumsum([0, *map(len, packs)])
+
+    def __len__(self) -> int:
+        return len(self._starts) - 1
+
+    def __getitem__(self, index: int) -> list[Document]:
+        return [self.document(number) for number in range(self._starts[index], self._starts[index + 1])]
+
+    @property
+    def document_count(self) -> int:
+        return len(self._entries)
+
+    def document(self, number: int) -> Document:
+        file, offset, of_row, length = self._entries[number].tolist()
+        try:
+            found = self._encoder.documents(self._files[file].line_at(offset))[0][of_row : of_row + 1]
+        except BadRow:
+            found = []
+        if [len(each.tokens) for each in found] != [length]:
+            raise MisconfigurationException(f"{self._files[file].place_of(offset)} has changed since the run began.")
+        return found[0]
+
+
+def index_of(files: Sequence[RowFile], encoder: Encoder) -> numpy.ndarray:
+    """An entry for each document, in the files' order. All ranks must call this."""
+    rank, ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+    shares: list[Any] = [_scan(files, encoder, rank, ranks)] * ranks
+    if ranks > 1:
+        dist.all_gather_object(shares, shares[0])
+    parts, cut, problems = zip(*shares, strict=True)
+    for problem in filter(None, problems):
+        raise MisconfigurationException(problem)
+    if not len(entries := numpy.concatenate(parts)):
+        advice = "Their prompts alone are longer than params.length." if any(cut) else "They have no rows."
+        raise MisconfigurationException(
+            f"There is nothing to learn in {', '.join(each.name for each in files[:3])}. {advice}"
+        )
+    if any(cut) and rank == 0:
+        (file, offset), count = next(filter(None, cut))[0], sum(map(len, cut))
+        first = files[file].place_of(offset)
+        log.warning(f"{count} row(s) are longer than params.length, and lose their ends. The first is {first}.")
+    return entries
+
+
+def held_out_apart(entries: numpy.ndarray, share: float) -> tuple[numpy.ndarray, numpy.ndarray]:
+    """What is trained on, and whole rows that are not."""
+    rows = numpy.cumsum(entries["number"] == 0) - 1
+    count = min(round(share * (rows[-1] + 1)), _MOST_HELD_OUT, rows[-1])
+    is_held = numpy.isin(rows, _shuffled(rows[-1] + 1)[:count])
+    return entries[~is_held], entries[is_held]
+
+
+def _scan(
+    files: Sequence[RowFile], encoder: Encoder, rank: int, ranks: int
+) -> tuple[numpy.ndarray, list[tuple[int, int]], str]:
+    """This rank's entries, where its rows that were cut short are, and what is wrong with its first bad one."""
+    sizes = [each.path.stat().st_size for each in files]
+    start, stop = (sum(sizes) * each // ranks for each in (rank, rank + 1))
+    entries, cut = [], []
+    for number, (file, size) in enumerate(zip(files, sizes, strict=True)):
+        for offset, line in file.lines_between(max(start, 0), stop) if start < size and stop > 0 else ():
+            try:
+                documents, is_cut = encoder.documents(line)
+            except BadRow as error:
+                return numpy.empty(0, _ENTRY), [], f"{file.place_of(offset)}: {error}"
+            entries += [(number, offset, of_row, len(each.tokens)) for of_row, each in enumerate(documents)]
+            cut += [(number, offset)] * is_cut
+            pulse.tick()
+        start, stop = start - size, stop - size
+    return numpy.array(entries, _ENTRY), cut, ""
+
+
+def _shuffled(count: int) -> numpy.ndarray:
+    """The same in every run, so that runs with other seeds are judged on the same rows."""
+    return torch.randperm(count, generator=torch.Generator().manual_seed(0), device="cpu").numpy()
+
+
+def _best_fit(lengths: numpy.ndarray, most: int) -> Iterator[list[int]]:
+    """The longest first, each into the fullest pack that has room. No document is split."""
+    order = _shuffled(len(lengths))
+    for start in range(0, len(order), _PACKED_AT_ONCE):
+        packs: list[list[int]] = []
+        rooms: list[tuple[int, int]] = []
+        chosen = order[start : start + _PACKED_AT_ONCE]
+        for negated, number in sorted(zip((-lengths[chosen]).tolist(), chosen.tolist(), strict=True)):
+            if (at := bisect.bisect_left(rooms, (-negated, 0))) < len(rooms):
+                room, pack = rooms.pop(at)
+            else:
+                room, pack = most, len(packs)
+                packs.append([])
+            packs[pack].append(number)
+            bisect.insort(rooms, (room + negated, pack))
+        yield from packs
+        pulse.tick()

@@ -198,7 +198,7 @@ def test_a_batch_of_input_ids_shows_tokens_a_second(tiny):
             return super().compute_loss([*batch.values()])
 
     trainer = tune(tiny(), task=Counted)
-    tokens = int(trainer.task.train_data()[:6][1].sum())
+    tokens = int(trainer.task.train_data()[:8][1].sum())
     seconds = trainer.elapsed - trainer.progress.before.elapsed
     assert (trainer.observation["batch_tokens"], trainer.observation["tokens_per_second"]) == pytest.approx(
         (tokens, tokens / seconds)

@@ -45,7 +45,7 @@ def save_model(folder, kind="llama", dtype=torch.float32, seed=0, **fields):
     return str(folder)
 
 
-def texts(count=18, length=11):
+def texts(count=24, length=11):
     """Tokens, and masks with padding at either end."""
     generator = torch.Generator().manual_seed(1)
     kept = torch.randint(4, length + 1, (count, 1), generator=generator)
@@ -90,7 +90,7 @@ class Tuned(kt.Task):
         return torch.optim.AdamW(trained, 0.01) if self.adam else torch.optim.SGD(trained, 0.1, momentum=0.9)
 
 
-SETTINGS = {"batch_size": 6, "micro_batch_size": 2, "iterations": 4, "epochs": None, "shuffle": False}
+SETTINGS = {"batch_size": 8, "micro_batch_size": 2, "iterations": 4, "epochs": None, "shuffle": False}
 SETTINGS |= {"gradient_clip": {"value": 0.5}}
 
 
@@ -99,9 +99,9 @@ def by_plain_torch(folder, lora=0):
     torch.manual_seed(0)
     task = Tuned(folder, lora, deferred=False).train()
     optimizer, (tokens, masks) = task.make_optimizer(), texts()
-    for start in (0, 6, 12, 0):
+    for start in (0, 8, 16, 0):
         optimizer.zero_grad()
-        task.compute_loss((tokens[start : start + 6], masks[start : start + 6])).backward()
+        task.compute_loss((tokens[start : start + 8], masks[start : start + 8])).backward()
         torch.nn.utils.clip_grad_norm_(task.parameters(), 0.5)
         optimizer.step()
     return {name: each.detach() for name, each in task.state_dict().items()}, task.compute_loss(texts(5)).item()

@@ -49,7 +49,7 @@ def streaming(open_part=Part, parts=None):
         def compute_loss(self, batch):
             self.seen.append(batch[:, 0].int().tolist())
             kt.report(mean=batch[:, 0].mean())
-            return (self.net(batch.repeat(1, 2) / 300) - 1).square().mean()
+            return (self.net(batch.repeat(1, 2).sin()) - 1).square().mean()
 
     return Streamed
 

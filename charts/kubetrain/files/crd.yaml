@@ -419,13 +419,26 @@ spec:
                     minimum: 1
                     maximum: 2147483647
               initFrom:
-                description: 'First weights of a new run: another output, or a safetensors file.'
+                description: 'First weights of a new run: another output, a safetensors file, or a folder of them with their
+                  index.'
                 type: string
                 maxLength: 1024
                 x-kubernetes-validations:
                 - rule: self.matches("^(?:pvc://[a-z0-9]([-.a-z0-9]*[a-z0-9])?(/([^/.][^/]*|\\.[^/.][^/]*|\\.\\.[^/]+|\\.)?)*|(s3|gs|az|abfs)://[^/]+(/.*)?|/.*|[^:/]+(:[0-9][^:/]*)*(/.*)?)$")
                   message: write pvc://CLAIM/FOLDER (the claim's name in lower case, and no .. in the folder), s3://BUCKET/PREFIX
                     or a path
+              initPrefix:
+                description: To take only a part of `initFrom`, or to fill only a part of the task.
+                type: object
+                properties:
+                  file:
+                    description: 'The module in `initFrom` whose weights are taken, such as `encoder`. Default: all.'
+                    type: string
+                    maxLength: 256
+                  task:
+                    description: 'The task''s module that gets them. The others keep their own. Default: all.'
+                    type: string
+                    maxLength: 256
               resume:
                 description: '`strict` refuses an output that another task, params, batch size, seed or data made; `allowChanges`
                   goes on.'
@@ -492,6 +505,8 @@ spec:
               message: 'params are the arguments of a task: remove them, or pass them in args or in the command'
             - rule: has(self.script) || !has(self.args) || size(self.args) == 0
               message: 'args are the arguments of a script: write params for a task, or add them to the command'
+            - rule: '!has(self.initPrefix) || has(self.initFrom)'
+              message: 'initPrefix: there is nothing to read. Write initFrom too'
             - rule: '!has(self.task) || has(self.epochs) || has(self.iterations)'
               message: 'say how long to train: write epochs, iterations or both'
             - rule: has(self.task) || !has(self.strategy)
@@ -532,6 +547,8 @@ spec:
               message: 'checkpoint applies to a task only: remove it, or pass it to your program in args or in the command'
             - rule: has(self.task) || !has(self.initFrom)
               message: 'initFrom applies to a task only: remove it, or pass it to your program in args or in the command'
+            - rule: has(self.task) || !has(self.initPrefix)
+              message: 'initPrefix applies to a task only: remove it, or pass it to your program in args or in the command'
             - rule: has(self.task) || !has(self.resume)
               message: 'resume applies to a task only: remove it, or pass it to your program in args or in the command'
             - rule: 'self == oldSelf || (has(self.task) ? has(oldSelf.task) && self.task == oldSelf.task : !has(oldSelf.task))
@@ -563,7 +580,9 @@ spec:
                 == oldSelf.plugins : !has(oldSelf.plugins)) && (has(self.output) ? has(oldSelf.output) && self.output == oldSelf.output
                 : !has(oldSelf.output)) && (has(self.checkpoint) ? has(oldSelf.checkpoint) && self.checkpoint == oldSelf.checkpoint
                 : !has(oldSelf.checkpoint)) && (has(self.initFrom) ? has(oldSelf.initFrom) && self.initFrom == oldSelf.initFrom
-                : !has(oldSelf.initFrom)) && (has(self.resume) ? has(oldSelf.resume) && self.resume == oldSelf.resume : !has(oldSelf.resume))'
+                : !has(oldSelf.initFrom)) && (has(self.initPrefix) ? has(oldSelf.initPrefix) && self.initPrefix == oldSelf.initPrefix
+                : !has(oldSelf.initPrefix)) && (has(self.resume) ? has(oldSelf.resume) && self.resume == oldSelf.resume :
+                !has(oldSelf.resume))'
               messageExpression: '(!(has(self.task) ? has(oldSelf.task) && self.task == oldSelf.task : !has(oldSelf.task))
                 ? ''task'' : !(has(self.params) ? has(oldSelf.params) && self.params == oldSelf.params : !has(oldSelf.params))
                 ? ''params'' : !(has(self.script) ? has(oldSelf.script) && self.script == oldSelf.script : !has(oldSelf.script))
@@ -597,9 +616,10 @@ spec:
                 ''plugins'' : !(has(self.output) ? has(oldSelf.output) && self.output == oldSelf.output : !has(oldSelf.output))
                 ? ''output'' : !(has(self.checkpoint) ? has(oldSelf.checkpoint) && self.checkpoint == oldSelf.checkpoint :
                 !has(oldSelf.checkpoint)) ? ''checkpoint'' : !(has(self.initFrom) ? has(oldSelf.initFrom) && self.initFrom
-                == oldSelf.initFrom : !has(oldSelf.initFrom)) ? ''initFrom'' : !(has(self.resume) ? has(oldSelf.resume) &&
-                self.resume == oldSelf.resume : !has(oldSelf.resume)) ? ''resume'' : '''') + '' cannot change: apply a new
-                job on the same output, which goes on from the checkpoint of this one'''
+                == oldSelf.initFrom : !has(oldSelf.initFrom)) ? ''initFrom'' : !(has(self.initPrefix) ? has(oldSelf.initPrefix)
+                && self.initPrefix == oldSelf.initPrefix : !has(oldSelf.initPrefix)) ? ''initPrefix'' : !(has(self.resume)
+                ? has(oldSelf.resume) && self.resume == oldSelf.resume : !has(oldSelf.resume)) ? ''resume'' : '''') + '' cannot
+                change: apply a new job on the same output, which goes on from the checkpoint of this one'''
               reason: FieldValueForbidden
           status:
             description: How it is going.

@@ -107,8 +107,10 @@ class MeshStrategy(FullyShardedStrategy):
             self._axes[axis], rests[axis] = mesh[axis], mesh[tuple(mesh.mesh_dim_names or ())[:-1]]
         if degrees[CONTEXT] > 1:
             self._context = ContextParallel(model, self._axes[CONTEXT], degrees[TENSOR])
-        self._own_meshes = dict.fromkeys(self._experts, rests[EXPERT])
-        self._own_meshes |= {module: rests[TENSOR] for module, split in self._splits.items() if split.cuts_weights}
+        axes = dict.fromkeys(self._experts, EXPERT) | {
+            each: TENSOR for each, split in self._splits.items() if split.features
+        }
+        self._own_meshes = {module: rests[axis] for module, axis in axes.items()}
 
     def _prepare(self, unit: nn.Module) -> None:
         super()._prepare(unit)

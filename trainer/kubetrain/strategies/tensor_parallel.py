@@ -24,10 +24,6 @@ class Split(NamedTuple):
     hides_it: bool = False
     """Whether it takes and gives whole features all the same."""
 
-    @property
-    def cuts_weights(self) -> bool:
-        return self.features is not None
-
     def apply(self, module: Any, mesh: Any) -> None:
         from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 

@@ -112,9 +112,8 @@ def main() -> int:
                 is_over |= added > limit
         stored = sum(each.stat().st_size for each in output.rglob("*") if each.is_file()) / adapter
     print_table(rows)
-    print(
-        f"The model has {size / 1e9:.2f} GB. With two checkpoints, the LoRA run's output is {stored:.1f} times its adapter."
-    )
+    print(f"The model has {size / 1e9:.2f} GB.")
+    print(f"With two checkpoints, the LoRA run's output is {stored:.1f} times its adapter.")
     return int(is_over or stored > MOST_OUTPUT_OVER_ADAPTER)
 
 

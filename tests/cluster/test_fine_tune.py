@@ -1,4 +1,4 @@
-"""The template of `kubetrain init`, on two pods. KUBETRAIN_TEST_MODEL names a model's folder to use for the tiny one."""
+"""The template of `kubetrain init`, on two pods. KUBETRAIN_TEST_MODEL names a folder to replace the tiny model."""
 
 import os
 import shutil

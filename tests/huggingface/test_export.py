@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 from pathlib import Path
 
 import peft
@@ -17,7 +18,7 @@ from kubetrain.conformance.ranks import on_ranks
 from kubetrain.state import lazy, tensor_files
 from tests.checkpoints.test_s3 import link, output, server_port  # noqa: F401 (fixtures)
 from tests.support.language import SETTINGS, Tuned, logits_of
-from tests.support.tasks import Line, assert_same, fit, weights_of
+from tests.support.tasks import Line, assert_same, at, fit, sigterm_at, weights_of
 
 
 def tune(folder, lora=0, task=Tuned, **settings):
@@ -82,12 +83,92 @@ def test_a_head_that_peft_trains_apart_from_its_tie_is_exported_untied(tiny, tmp
     assert_same(logits_of(merged), expected, 1e-5)
 
 
-def test_an_adapter_on_a_base_that_was_changed_is_exported_only_merged(tiny, tmp_path, capsys):
-    trainer = tune(tiny(), 4, lora_task(lambda model: model.resize_token_embeddings(100)), output=tmp_path / "run")
+def drop_a_layer(model):
+    del model.model.layers[0]
+    model.config.num_hidden_layers, model.model.layers[0].self_attn.layer_idx = 1, 0
+
+
+@pytest.mark.parametrize("change", [lambda model: model.resize_token_embeddings(100), drop_a_layer])
+def test_an_adapter_on_a_base_that_was_changed_is_exported_only_merged(tiny, tmp_path, capsys, change):
+    trainer = tune(tiny(), 4, lora_task(change), output=tmp_path / "run")
     assert main(["export", str(tmp_path / "run"), "--to", str(tmp_path / "adapter")]) == 2
-    assert "embed_tokens.weight is neither pretrained nor in the adapter. Add --merge" in capsys.readouterr().err
+    assert "weight is not as it was pretrained, and not in the adapter. Add --merge" in capsys.readouterr().err
     merged = AutoModelForCausalLM.from_pretrained(export(tmp_path / "run", tmp_path / "merged", "--merge"))
     assert_same(logits_of(merged), logits_of(trainer.task.model), 1e-5)
+
+
+def test_a_base_that_has_moved_is_found_by_a_resume_or_named_for_a_merge(tiny, tmp_path, capsys):
+    first, run = shutil.copytree(tiny(), tmp_path / "first"), tmp_path / "run"
+    tune(str(first), 4, output=run, extensions=[sigterm_at(2)])
+    second = first.rename(tmp_path / "second")
+    assert main(["export", str(run), "--to", str(tmp_path / "none"), "--merge"]) == 2
+    assert "first has no weights here. Name their folder with --base" in capsys.readouterr().err
+    export(run, tmp_path / "early", "--merge", f"--base={second}")
+    trainer = tune(str(second), 4, output=run, resume="allowChanges")
+    merged = AutoModelForCausalLM.from_pretrained(export(run, tmp_path / "merged", "--merge"))
+    assert_same(logits_of(merged), logits_of(trainer.task.model), 1e-5)
+
+
+@pytest.mark.parametrize("trains_at_first", [False, True])
+def test_a_model_that_is_thawed_or_frozen_in_mid_run_is_exported(tiny, tmp_path, trains_at_first):
+    class Staged(Tuned):
+        def __init__(self, folder, lora):
+            super().__init__(folder)
+            self.model.requires_grad_(trains_at_first)
+            self.scale = torch.nn.Parameter(torch.ones(()))
+
+        def compute_loss(self, batch):
+            return super().compute_loss(batch) * self.scale
+
+        def make_optimizer(self):
+            return torch.optim.SGD(self.parameters(), 0.01)
+
+    switch = kt.make_extension(at(2))(lambda trainer: trainer.task.model.requires_grad_(not trains_at_first))
+    trainer = tune(tiny(), task=Staged, output=tmp_path, extensions=[switch])
+    assert_same(logits_of(AutoModelForCausalLM.from_pretrained(tmp_path / "export")), logits_of(trainer.task.model))
+
+
+def test_a_second_export_that_is_cut_off_does_not_load_as_a_mix_of_both(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr(tensor_files, "MOST_FILE_BYTES", 30_000)
+    tune(tiny(), output=tmp_path)
+    write = tensor_files.PlannedFile.write
+
+    def fail_at_the_second(self, *args):
+        if self.name.startswith("export/model-00002"):
+            raise SystemError
+        write(self, *args)
+
+    monkeypatch.setattr(tensor_files.PlannedFile, "write", fail_at_the_second)
+    with pytest.raises(SystemError):
+        tune(tiny(), output=tmp_path, iterations=5)
+    with pytest.raises(OSError, match="no file named"):
+        AutoModelForCausalLM.from_pretrained(tmp_path / "export")
+
+
+def test_weights_that_are_replaced_while_they_are_read_are_not_mixed(tmp_path, monkeypatch, capsys):
+    for seed in (0, 1):
+        fit(Line, output=tmp_path / str(seed), seed=seed)
+    read, replacements = tensor_files.FileTensor.read, [tmp_path / "1/model.safetensors"]
+
+    def read_and_replace(self, box):
+        values = read(self, box)
+        while replacements:
+            replacements.pop().replace(tmp_path / "0/model.safetensors")
+        return values
+
+    monkeypatch.setattr(tensor_files.FileTensor, "read", read_and_replace)
+    assert main(["export", str(tmp_path / "0"), "--to", str(tmp_path / "mixed")]) == 1
+    assert ("was replaced while it was being read" in capsys.readouterr().err, keys_in(tmp_path / "mixed")) == (
+        True,
+        set(),
+    )
+
+
+def test_the_export_of_a_checkpoint_leaves_a_model_of_that_name_in_several_files_alone(tiny, tmp_path):
+    fit(Line, output=tmp_path / "run")
+    before = {*shutil.copytree(tiny(), tmp_path / "base").iterdir()}
+    assert main(["checkpoints", str(tmp_path / "run"), "--export", str(tmp_path / "base/model.safetensors")]) == 0
+    assert before < {*(tmp_path / "base").iterdir()}
 
 
 def test_dora_is_exported_and_its_merge_is_refused(tiny, tmp_path, capsys):

@@ -5,6 +5,7 @@ import gzip
 import json
 import logging
 import re
+from pathlib import Path
 
 import pyarrow
 import pyarrow.parquet
@@ -16,7 +17,7 @@ import kubetrain as kt
 from kubetrain.conformance.ranks import on_ranks
 from kubetrain.huggingface import FineTune, loss
 from kubetrain.huggingface.encoding import Encoder
-from kubetrain.huggingface.rows import rows_on_the_hub
+from kubetrain.huggingface.rows import row_files, rows_on_the_hub
 from tests.support.language import TEMPLATE
 from tests.support.tasks import assert_same, fit, log_of, sigterm_at, weights_of
 
@@ -98,8 +99,86 @@ DROPS_REASONING = TEMPLATE.replace(
 )
 def test_only_the_answers_are_learned(tiny, template, row, learned):
     tokenizer = AutoTokenizer.from_pretrained(tiny(), chat_template=template)
-    ((tokens, is_learned),), _ = Encoder(tokenizer, 100).documents(json.dumps(row).encode())
-    assert tokenizer.decode([each for each, counts in zip(tokens, is_learned, strict=True) if counts]) == learned
+    assert learned_of(tokenizer, row) == learned
+
+
+def learned_of(tokenizer, row):
+    (piece,) = Encoder(tokenizer, 10**5).pieces(json.dumps(row).encode())
+    ((tokens, is_learned),), _ = piece()
+    return tokenizer.decode([each for each, counts in zip(tokens, is_learned, strict=True) if counts])
+
+
+def real_template(tiny, name):
+    import trl
+
+    template = (Path(trl.__file__).parent / f"chat_templates/{name}.jinja").read_text()
+    special = sorted({*re.findall(r"<\|[a-z_]+\|>|<(?:start|end)_of_turn>", template)})
+    return AutoTokenizer.from_pretrained(tiny(), chat_template=template, extra_special_tokens=special)
+
+
+TOOL = {"type": "function", "function": {"name": "look", "description": "Looks.", "parameters": {"properties": {}}}}
+CALL = {"type": "function", "function": {"name": "look", "arguments": {"city": "SAID0"}}}
+WITH_A_CALL = [
+    *turns("HEARD0"),
+    {"role": "assistant", "content": None, "tool_calls": [CALL]},
+    {"role": "tool", "content": "HEARD1"},
+    *turns("", "SAID1", "HEARD2", "SAID2")[1:],
+]
+
+
+@pytest.mark.parametrize(
+    ("name", "closing", "has_tools"),
+    [
+        ("gemma3", "<end_of_turn>", False),
+        ("gptoss", "<|end|>", True),
+        ("llama3_2", "<|eot_id|>", True),
+        ("mistral", "</s>", False),
+        ("olmo3_instruct", "<|im_end|>", False),
+        ("phi3_5", "<|end|>", False),
+        ("phi4_mini", "<|end|>", False),
+        ("qwen2_5", "<|im_end|>", True),
+        ("qwen3", "<|im_end|>", True),
+        ("smollm2", "<|im_end|>", False),
+    ],
+)
+def test_with_a_real_template_all_answers_are_learned_and_nothing_else(tiny, name, closing, has_tools):
+    tokenizer, chat = real_template(tiny, name), turns("HEARD0", "SAID0", "HEARD1", "SAID1", "HEARD2", "SAID2")
+    for row in [{"messages": chat}] + [{"messages": WITH_A_CALL, "tools": [TOOL]}] * has_tools:
+        learned = learned_of(tokenizer, row)
+        assert re.findall(r"SAID.|HEARD.|user|system", learned) == ["SAID0", "SAID1", "SAID2"]
+        assert f"SAID1{closing}" in learned
+
+
+def test_a_chat_that_opens_with_an_answer_does_not_learn_the_system_prompt(tiny):
+    row = {"messages": turns("", "Hi.", "a", "b")[1:]}
+    assert learned_of(real_template(tiny, "qwen2_5"), row) == "Hi.<|im_end|>\nb<|im_end|>\n"
+
+
+def test_a_template_gets_the_same_date_on_any_day(tiny):
+    template = TEMPLATE.replace("message.content", "strftime_now('%Y-%m-%d')")
+    tokenizer = AutoTokenizer.from_pretrained(tiny(), chat_template=template)
+    assert learned_of(tokenizer, CHATS[0]) == "2025-01-01</s>\n"
+
+
+def test_a_document_of_a_book_is_made_without_tokenising_all_of_it(tiny, tmp_path, monkeypatch):
+    text = "word " * 2000
+    task = FineTune(tiny(), write(tmp_path / "book.jsonl", [{"text": text}]), held_out=0, length=10)
+    packs, sizes, encode = task.train_data(), [], Encoder._encoded
+    monkeypatch.setattr(
+        Encoder,
+        "_encoded",
+        lambda self, part, *args, **rest: sizes.append(len(part)) or encode(self, part, *args, **rest),
+    )
+    predicted = sum(len(each.tokens) - 1 for pack in packs for each in pack)
+    assert (max(sizes) < len(text) / 10, predicted > 0.99 * len(text)) == (True, True)
+
+
+def test_a_table_does_not_give_a_call_the_arguments_of_other_calls(tmp_path):
+    rows = [{"messages": [{"tool_calls": [{"arguments": {name: 1}}]}]} for name in ("city", "ticker")]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "calls.parquet")
+    (file,) = row_files(str(tmp_path), "data")
+    file.fetch()
+    assert list(map(json.loads, file.path.read_text().splitlines())) == rows
 
 
 def test_a_long_text_goes_on_in_the_next_document_and_a_long_chat_is_cut_with_a_warning(tiny, tmp_path, caplog):
@@ -122,6 +201,8 @@ def test_the_same_rows_are_the_same_packs_however_they_were_saved(tiny, tmp_path
     (tmp_path / "parts").mkdir()
     for start in range(0, 40, 10):
         write(tmp_path / f"parts/{start:02d}.jsonl", CHATS[start : start + 10])
+    (tmp_path / "parts/.ipynb_checkpoints").mkdir()
+    write(tmp_path / "parts/.ipynb_checkpoints/00-checkpoint.jsonl", CHATS[:10])
     for name in ("windows.jsonl", "small [1].jsonl.gz", "table.parquet", "parts", "parts/*.jsonl"):
         assert documents_of(tiny(), str(tmp_path / name), length=128) == expected, name
 
@@ -141,6 +222,7 @@ def test_a_set_in_the_hubs_form_gives_its_rows(tmp_path):
         ('{"text": 1}', '"text" is a int'),
         ('{"text": "\\ud800"}', "half of a surrogate pair"),
         ('{"messages": [{"role": "user", "content": "a"}]}', 'it has no message with the role "assistant"'),
+        ('{"messages": [{"role": "assistant", "tool_calls": [{"name": "look"}]}]}', "leaves out its call of look"),
         ('{"messages": [{"from": "human", "value": "a"}]}', 'message 1 of "messages" needs a "role"'),
     ],
 )
@@ -173,7 +255,7 @@ def test_a_model_with_a_window_or_a_scaled_head_has_its_own_loss(tiny, tmp_path)
         )
         model, documents = (
             AutoModelForCausalLM.from_pretrained(folder),
-            [each.tokens for each in documents_of(folder, data)[0]],
+            [each.tokens for pack in documents_of(folder, data) for each in pack],
         )
         total = sum((len(each) - 1) * model(ids := torch.tensor([each]), labels=ids).loss.item() for each in documents)
         assert trainer.validate()["val_loss"] == pytest.approx(

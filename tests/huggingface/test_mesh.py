@@ -1,5 +1,6 @@
 """`strategy: mesh` on real ranks, beside plain torch."""
 
+import random
 import re
 import shutil
 
@@ -12,7 +13,7 @@ from transformers import AutoModelForCausalLM
 import kubetrain as kt
 from kubetrain.conformance.ranks import on_ranks
 from kubetrain.strategies.context_parallel import MODEL_TYPES
-from tests.support.language import SETTINGS, Tuned, by_plain_torch
+from tests.support.language import SETTINGS, Tuned, by_plain_torch, logits_of
 from tests.support.tasks import Line, assert_same, fit, sigterm_at, weights_of
 
 pytestmark = pytest.mark.slow
@@ -89,12 +90,18 @@ def test_each_model_type_that_context_takes_is_right(tiny):
 
 
 class Planned(Line):
-    def __init__(self, plan=None, width=6):
+    def __init__(self, plan=None, width=6, between=nn.Tanh):
         super().__init__()
-        self.net, self.plan = nn.Sequential(nn.Linear(4, width), nn.Tanh(), nn.Linear(width, 1)), plan
+        self.net, self.plan = nn.Sequential(nn.Linear(4, width), between(), nn.Linear(width, 1)), plan
 
     def tensor_parallel_plan(self):
         return {"net.0": "colwise", "net.2": "rowwise"} if self.plan is None else self.plan
+
+
+class Unseeded(Planned):
+    def collate(self, samples):
+        inputs, *rest = torch.utils.data.default_collate(samples)
+        return inputs + random.SystemRandom().random(), *rest
 
 
 def test_a_tasks_own_plan_is_followed_and_a_degree_that_does_not_fit_is_refused_by_name(tiny):
@@ -113,6 +120,8 @@ def test_a_tasks_own_plan_is_followed_and_a_degree_that_does_not_fit_is_refused_
         (Planned, {"plan": {}}, {"tensor": 2}, "Define tensor_parallel_plan()"),
         (Planned, {"plan": {"nett.0": "colwise"}}, {"tensor": 2}, 'matches no module. Did you mean "net.0"'),
         (Planned, {"plan": {"net.1": "colwise"}}, {"tensor": 2}, "net.1 is a Tanh"),
+        (Planned, {"between": nn.PReLU}, {"tensor": 2}, "net.1 trains between a colwise layer and a rowwise one"),
+        (Unseeded, {}, {"tensor": 2}, "must have the same samples of train_data(), and in batch 1, batch[0] differs"),
         (Planned, {}, {"context": 2}, "context: it needs a model of Transformers"),
         (Planned, {}, {"tensor": 3}, "tensor 3 needs a multiple of 3 ranks, and there are 2"),
     ]
@@ -121,9 +130,25 @@ def test_a_tasks_own_plan_is_followed_and_a_degree_that_does_not_fit_is_refused_
         for task, params, options, words in refused:
             with pytest.raises(kt.MisconfigurationException, match=re.escape(words)):
                 fit(task, params=params, strategy="mesh", strategy_options=options)
-        return weights_of(fit(Planned, strategy="mesh", strategy_options={"tensor": 2}))
+        return weights_of(fit(Planned, params=whole, strategy="mesh", strategy_options={"tensor": 2}))
 
-    assert_same(on_ranks(train, 2)[0], weights_of(fit(Planned)), 1e-6)
+    whole = {
+        "between": nn.PReLU,
+        "plan": {"net.0": "colwise", "net.1": "replicated_with_grad_allreduce", "net.2": "rowwise"},
+    }
+    assert_same(on_ranks(train, 2)[0], weights_of(fit(Planned, params=whole)), 1e-6)
+
+
+def test_outside_a_pass_the_model_gives_what_it_gives_on_one_device(tiny):
+    folder = tiny("mixtral")
+
+    def logits(axis):
+        trainer = tune(folder, strategy="mesh", strategy_options={axis: 2})
+        with trainer.unsharded():
+            return logits_of(trainer.task.model) if trainer.rank == 0 else None
+
+    for found in on_ranks(lambda: [logits(axis) for axis in ("tensor", "context", "expert")], 2)[0]:
+        assert_same(found, logits_of(tune(folder).task.model), 1e-4)
 
 
 def test_in_bf16_it_is_as_close_to_plain_torch_as_one_device_is(tiny):

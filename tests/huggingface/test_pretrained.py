@@ -117,6 +117,30 @@ def test_a_model_with_no_safetensors_is_loaded_whole_with_a_warning(tiny, tmp_pa
     torch.save(model.state_dict(), tmp_path / "pytorch_model.bin")
     assert_same(logits_of(pretrained(AutoModelForCausalLM, tmp_path)), logits_of(model))
     assert "Each rank loads all of" in caplog.text
+    trainer = tune(tmp_path, output=tmp_path / "run")
+    assert_same(logits_of(AutoModelForCausalLM.from_pretrained(tmp_path / "run/export")), logits_of(trainer.task.model))
+
+
+def test_an_adapter_in_the_models_folder_is_loaded_as_from_pretrained_loads_it(tiny, tmp_path):
+    adapted = _with_lora(init_lora_weights=False)(AutoModelForCausalLM.from_pretrained(tiny()))
+    adapted.save_pretrained(folder := shutil.copytree(tiny(), tmp_path / "both"))
+    assert_same(logits_of(pretrained(AutoModelForCausalLM, folder)), logits_of(adapted))
+
+
+def test_the_language_model_of_one_that_also_sees_images_is_loaded(tiny, tmp_path):
+    text = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "vocab_size": 96, "head_dim": 32}
+    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 16}
+    config = transformers.AutoConfig.for_model("qwen3_5", text_config=text, vision_config=vision)
+    transformers.AutoModelForImageTextToText.from_config(config).save_pretrained(tmp_path)
+    ours, theirs = pretrained(AutoModelForCausalLM, tmp_path), AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert_same(values_of(ours), values_of(theirs))
+
+
+def test_a_bias_that_transformers_sets_again_when_it_ties_a_head_stays_pretrained(tmp_path):
+    config = transformers.BertConfig(vocab_size=20, hidden_size=12, num_hidden_layers=1, intermediate_size=12)
+    transformers.BertForMaskedLM(config).save_pretrained(tmp_path)
+    model = pretrained(transformers.AutoModelForMaskedLM, tmp_path)
+    assert settle_changed(model).keys() == dict(model.named_parameters()).keys()
 
 
 def tune(folder, lora=0, task=Tuned, **settings):
@@ -128,7 +152,7 @@ def stored_names(output):
     return {key for each in json.loads(gzip.decompress(index.read_bytes()))["tensors"] for key in each["keys"]}
 
 
-def test_a_lora_run_stores_no_pretrained_weight_and_resumes_exactly(tiny, tmp_path):
+def test_a_lora_run_stores_no_pretrained_weight_and_resumes_exactly(tiny, tmp_path, bytes_read):
     unbroken = weights_of(tune(tiny(), 4))
     assert_same(unbroken, by_plain_torch(tiny(), 4)[0], 1e-6)
     tune(tiny(), 4, output=tmp_path, extensions=[sigterm_at(2)])
@@ -136,8 +160,21 @@ def test_a_lora_run_stores_no_pretrained_weight_and_resumes_exactly(tiny, tmp_pa
     assert all("lora_" in each for each in (*stored_names(tmp_path), *load_file(tmp_path / "model.safetensors")))
     assert not list(tmp_path.glob("checkpoints/frozen-*"))
     again = kt.Trainer(Tuned, params={"folder": tiny(), "lora": 4}, init_from=tmp_path, seed=5, batch_size=6)
+    bytes_read.clear()
     again.validate()
+    assert sum(bytes_read) == sum(each.numel() for each in again.task.parameters())
     assert_same(weights_of(again), unbroken)
+
+
+@pytest.mark.slow
+def test_spawned_ranks_leave_the_caller_with_the_trained_model_and_a_base_that_is_still_pretrained(tiny, tmp_path):
+    params, settings = {"folder": tiny(), "lora": 4}, SETTINGS | {"accelerator": "cpu", "devices": 2}
+    trainer = kt.Trainer(Tuned, params=params, strategy="ddp_spawn", output=tmp_path, **settings)
+    trainer.validate()
+    trainer.fit()
+    assert_same(logits_of(trainer.task.model), logits_of(tune(tiny(), 4).task.model), 1e-5)
+    assert (tmp_path / "export/adapter_model.safetensors").exists()
+    assert all("lora_" in each for each in stored_names(tmp_path))
 
 
 def test_a_base_that_has_changed_is_refused_at_a_resume(tmp_path):
@@ -155,7 +192,7 @@ def test_a_frozen_weight_that_the_run_changes_is_stored_after_all(tiny, tmp_path
     unbroken = weights_of(tune(tiny(), 4, extensions=[shrink]))
     tune(tiny(), 4, output=tmp_path, extensions=[shrink, sigterm_at(2)])
     assert_same(weights_of(tune(tiny(), 4, output=tmp_path, extensions=[shrink])), unbroken)
-    assert "Nothing is exported: model.base_model.model.model.norm.weight is neither" in caplog.text
+    assert "Nothing is exported: model.base_model.model.model.norm.weight is not as it was" in caplog.text
     assert not (tmp_path / "export/adapter_model.safetensors").exists()
 
 

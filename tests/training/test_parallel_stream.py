@@ -64,6 +64,18 @@ def test_each_part_fills_its_places_until_it_runs_out_and_the_epoch_ends_with_th
     assert (trainer.task.seen, trainer.iteration, trainer.progress.samples) == (expected, 6, sum(LENGTHS))
 
 
+def test_a_run_cannot_change_to_a_parallel_stream_and_a_part_that_is_lacking_is_named(tmp_path):
+    class Plain(streaming()):
+        def train_data(self):
+            return torch.zeros(20, 2)
+
+    fit(Plain, **SETTINGS, output=tmp_path, extensions=[sigterm_at(1)])
+    with pytest.raises(kt.MisconfigurationException, match='stream shards was null and is now "parallel"'):
+        fit(streaming(), **SETTINGS, output=tmp_path, resume="allowChanges")
+    with pytest.raises(kt.MisconfigurationException, match="has no part 2 of 4"):
+        fit(streaming(lambda index, count: Part([0, 1][index], count)), **SETTINGS)
+
+
 def test_with_drop_last_the_epoch_ends_with_the_last_full_batch():
     trainer = fit(streaming(), **SETTINGS, epochs=2, drop_last=True)
     assert (trainer.iteration, trainer.progress.samples) == (2, 16)

@@ -160,3 +160,6 @@ def _add_tools(commands: Any) -> None:
     which.add_argument("--best", action="store_true", help="the weights that KeepBest has kept")
     export.add_argument("--dtype", choices=("bfloat16", "float16", "float32"), help="default: as it was trained")
     export.add_argument("--merge", action="store_true", help="the whole model with its LoRA added, not the adapter")
+    export.add_argument(
+        "--base", metavar="DIR", help="the pretrained model's folder, if it is not where the run had it"
+    )

@@ -1,7 +1,10 @@
 """`kubetrain export`, and `kubetrain checkpoints --export`. Neither holds more than a slab of the weights at a time."""
 
+import functools
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -16,9 +19,10 @@ from kubetrain.state.frozen import NamedCopy, copies_from_json, other_weights
 from kubetrain.state.lazy import LazyTensor, read_whole
 from kubetrain.state.manifest import Damaged, Manifest
 from kubetrain.state.model_file import MODEL_FILE, ModelFile, contents_of_model, folder_and_name, has_model
+from kubetrain.state.origins import Source
 from kubetrain.state.shards import Box
 from kubetrain.state.storage import Storage, open_storage
-from kubetrain.state.tensor_files import plan_model
+from kubetrain.state.tensor_files import Entry, plan_model
 from kubetrain.state.tensor_forms import cannot_cut_anew
 
 _BEST_FILE = "best.safetensors"
@@ -34,10 +38,25 @@ class _Weights(NamedTuple):
     def read(self, key: str, box: Box) -> Tensor:
         return self.tensors[key].read(box)
 
-    def check_pretrained(self) -> None:
-        for key, copy in self.pretrained.items():
-            if copy.origin and checksum_of_stored(copy.origin) != copy.checksum:
-                raise other_weights(copy.origin, key)
+    def check_pretrained(self, entries: Iterable[Entry]) -> None:
+        for key in sorted(self.pretrained.keys() & {each.key for each in entries}):
+            if not (origin := (copy := self.pretrained[key]).origin):
+                continue
+            if not origin.source.tensors:
+                raise MisconfigurationException(f"{origin.source} has no weights here. Name their folder with --base.")
+            if checksum_of_stored(origin) != copy.checksum:
+                raise other_weights(origin, key)
+
+    def based_on(self, folder: str) -> "_Weights":
+        """The checksums show whether it is the same model."""
+        moved = functools.cache(lambda source: Source(str(Path(folder).absolute()), None, source.file))
+        origins = {
+            key: replace(each.origin, source=moved(each.origin.source))
+            for key, each in self.pretrained.items()
+            if each.origin
+        }
+        pretrained = {key: replace(self.pretrained[key], origin=each) for key, each in origins.items()}
+        return self._replace(tensors=self.tensors | origins, pretrained=pretrained)
 
 
 class _Merged(NamedTuple):
@@ -64,7 +83,9 @@ class _Merged(NamedTuple):
         return self.base.read(box).float() + self.scale * (left[rows] @ right[:, columns])
 
 
-def export(output: str, to: str, iteration: int | None, dtype_name: str | None, *, best: bool, merge: bool) -> int:
+def export(
+    output: str, to: str, iteration: int | None, dtype_name: str | None, *, best: bool, merge: bool, base: str | None
+) -> int:
     source, target, dtype = open_storage(output), open_storage(to), dtype_name and getattr(torch, dtype_name)
     if target.names_in(""):
         raise MisconfigurationException(f"{to} is not empty. Name a new folder with --to.")
@@ -73,6 +94,7 @@ def export(output: str, to: str, iteration: int | None, dtype_name: str | None, 
         raise MisconfigurationException(f"{output} has no adapter on a model from `pretrained`. Remove --merge.")
 
     def write(weights: _Weights) -> None:
+        weights = weights.based_on(base) if base else weights
         if not models:
             _write_model(weights, target, MODEL_FILE, dtype or None, may_split=True)
         for path, layout in models.items():
@@ -147,8 +169,8 @@ def _of_file(location: str) -> _Weights:
 
 
 def _write_model(weights: _Weights, target: Storage, name: str, dtype: torch.dtype | None, *, may_split: bool) -> None:
-    weights.check_pretrained()
     entries, metadata = contents_of_model(weights.state, weights.tensors, {})
+    weights.check_pretrained(entries.values())
     entries = {
         key: each if each.as_bytes else each._replace(dtype=layouts.cast(each.dtype, dtype))
         for key, each in entries.items()
@@ -168,10 +190,10 @@ def _write_huggingface(
     keys = {name: key for name, node in weights.state["weights"].items() if (key := tree.key_of(node))}
     if not as_adapter:
         weights = weights._replace(tensors=weights.tensors | _merged(layout, keys, weights.tensors))
-        weights.check_pretrained()
-    elif changed := layout.changed_in_base({name for name, key in keys.items() if key in weights.pretrained}):
-        raise MisconfigurationException(f"{changed} is neither pretrained nor in the adapter. Add --merge.")
+    elif changed := layout.changed_in_base(keys, weights.pretrained):
+        raise MisconfigurationException(f"{changed} is not as it was pretrained, and not in the adapter. Add --merge.")
     entries = layout.entries(keys, weights.tensors, dtype, as_adapter=as_adapter)
+    weights.check_pretrained(entries.values())
     name = folder + (layouts.ADAPTER_FILE if as_adapter else MODEL_FILE)
     plan_model(name, entries, {}, may_split=not as_adapter).write(target, weights.read)
 

@@ -80,6 +80,8 @@ _FINE_TUNE_JOB = """\
   replicas: 1             # Pods. Several need a ReadWriteMany claim or s3:// for the output.
   accelerator: cpu        # Or gpu, with `precision: bf16`. For a large model, add `strategy: fsdp`.
   devices: 1              # In each pod. On cpu, worker processes.
+  resources:
+    requests: {{cpu: "1", memory: 3Gi}}
   batchSize: 2            # Packed rows, over all pods and devices.
   microBatchSize: 1       # How many of them a device takes at once.
   epochs: 3

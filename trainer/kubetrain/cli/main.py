@@ -52,7 +52,7 @@ def _dispatch(arguments: argparse.Namespace) -> int:
     from kubetrain.cli.export import export, export_checkpoint
 
     if arguments.command == "export":
-        choices = {"best": arguments.best, "merge": arguments.merge}
+        choices = {"best": arguments.best, "merge": arguments.merge, "base": arguments.base}
         return export(arguments.output, arguments.to, arguments.iteration, arguments.dtype, **choices)
     if arguments.export:
         return export_checkpoint(arguments.output, arguments.iteration, arguments.export)

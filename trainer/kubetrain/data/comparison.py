@@ -18,13 +18,15 @@ from torch.utils.data import DataLoader
 from kubetrain.api.errors import MisconfigurationException
 from kubetrain.data.batches import Batch, Batches, can_gather
 from kubetrain.data.order import IndexOrder
-from kubetrain.data.outlines import Outline, objects_in, outline_of, side_texts, unlike
+from kubetrain.data.outlines import Outline, digest_of, objects_in, outline_of, side_texts, unlike
 from kubetrain.data.seeds import derive, generators_kept, seed_host
 from kubetrain.data.transfer import transfer
 from kubetrain.distributed.world import World
 
 _SAMPLES = 8
 _REREADS = 16
+_DIGEST_RANGE = 2**20
+"""Sums of their squares stay exact in a float."""
 
 log = logging.getLogger("kubetrain")
 
@@ -60,6 +62,25 @@ def compare_batch(world: World, batches: Batches, batch: Batch) -> None:
         )
     if found.side_texts:
         _warn_of_text(world, batches, f"{where}: {found.side_texts[0]}")
+
+
+def compare_twins(world: World, batches: Batches, batch: Batch) -> None:
+    """Ranks that share a micro-batch each load it, and mix their activations. So no augmentation may differ."""
+    outlines = {number: outline_of({"batch": each}) for number, each in batch.micro_batches.items()}
+    numbers = [0] * (3 * len(batches.layout.cut(batch.draw.size).spans))
+    for number, outline in outlines.items():
+        digest = digest_of(outline, side_texts(outline)) % _DIGEST_RANGE
+        numbers[3 * number : 3 * number + 3] = 1, digest, digest**2
+    totals = [int(each) for each in world.sum(numbers)]
+    for number, (count, total, squares) in enumerate(zip(totals[::3], totals[1::3], totals[2::3], strict=True)):
+        if count * squares != total**2:  # They vary, perhaps only by rounding.
+            first, *others = filter(None, world.gather(outlines.get(number)))
+            if paths := [path for each in others for path in _Difference.at(unlike(each, first), each).data]:
+                raise MisconfigurationException(
+                    f"The ranks along tensor or context must have the same samples of {batches.name}, and in batch "
+                    f"{batch.end.iteration}, {paths[0]} differs. Draw from the global generators of torch, random or "
+                    "NumPy, which the trainer seeds."
+                )
 
 
 def compare_datasets(world: World, batches: Batches) -> None:

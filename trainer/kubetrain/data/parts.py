@@ -103,7 +103,13 @@ class PartReader:
     def _opened(self, request: Request, start: int, state: Any) -> tuple[Any, Iterator[Any]]:
         place = "part", request.epoch, request.part
         seed_host(self._seed)  # The same for all parts, so that a random split is the same split.
-        part: Any = self._stream.open_part(request.part, request.parts)
+        try:
+            part: Any = self._stream.open_part(request.part, request.parts)
+        except IndexError as error:
+            raise MisconfigurationException(
+                f"{self._name} has no part {request.part} of {request.parts} ({error}). If it has fewer files than "
+                "that, give ParallelStream a number of parts."
+            ) from error
         if not all(hasattr(part, each) for each in ("__iter__", "state_dict", "load_state_dict")):
             raise MisconfigurationException(
                 f"A part of {self._name} is a {type(part).__name__}. It must be an iterable with state_dict() and "

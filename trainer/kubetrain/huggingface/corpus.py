@@ -5,6 +5,7 @@ found before any training, the run's length is known, and the packing is the sam
 again when it is trained on.
 """
 
+import array
 import bisect
 import logging
 from collections.abc import Iterator, Sequence
@@ -20,8 +21,8 @@ from kubetrain.api.link import pulse
 from kubetrain.huggingface.encoding import BadRow, Document, Encoder
 from kubetrain.huggingface.rows import RowFile
 
-_ENTRY = numpy.dtype([("file", "i4"), ("offset", "i8"), ("number", "i4"), ("length", "i4")])
-"""Of a document: where its row is, which of that row's it is, and how many tokens it has."""
+_ENTRY = numpy.dtype([("file", "i4"), ("offset", "i8"), ("piece", "i4"), ("number", "i4"), ("length", "i4")])
+"""Of a document: where its row is, the row's piece, which of that piece's it is, and how many tokens it has."""
 _PACKED_AT_ONCE = 4096
 _MOST_HELD_OUT = 1000
 
@@ -32,9 +33,11 @@ class Packs(Dataset[list[Document]]):
     def __init__(self, files: Sequence[RowFile], encoder: Encoder, entries: numpy.ndarray, length: int | None) -> None:
         """With no `length`, each document is by itself."""
         self._files, self._encoder = files, encoder
-        packs = list(_best_fit(entries["length"], length)) if length else [[each] for each in range(len(entries))]
-        self._entries = entries[[number for pack in packs for number in pack]]
-        self._starts = numpy.cumsum([0, *map(len, packs)])
+        order, starts = array.array("q"), array.array("q", [0])
+        for pack in _best_fit(entries["length"], length) if length else ([each] for each in range(len(entries))):
+            order.extend(pack)
+            starts.append(len(order))
+        self._entries, self._starts = entries[numpy.asarray(order)], starts
 
     def __len__(self) -> int:
         return len(self._starts) - 1
@@ -47,9 +50,10 @@ class Packs(Dataset[list[Document]]):
         return len(self._entries)
 
     def document(self, number: int) -> Document:
-        file, offset, of_row, length = self._entries[number].tolist()
+        file, offset, piece, of_piece, length = self._entries[number].tolist()
         try:
-            found = self._encoder.documents(self._files[file].line_at(offset))[0][of_row : of_row + 1]
+            pieces = self._encoder.pieces(self._files[file].line_at(offset))[piece : piece + 1]
+            found = [each for encode in pieces for each in encode()[0]][of_piece : of_piece + 1]
         except BadRow:
             found = []
         if [len(each.tokens) for each in found] != [length]:
@@ -80,7 +84,7 @@ def index_of(files: Sequence[RowFile], encoder: Encoder) -> numpy.ndarray:
 
 def held_out_apart(entries: numpy.ndarray, share: float) -> tuple[numpy.ndarray, numpy.ndarray]:
     """What is trained on, and whole rows that are not."""
-    rows = numpy.cumsum(entries["number"] == 0) - 1
+    rows = numpy.cumsum((entries["piece"] == 0) & (entries["number"] == 0)) - 1
     count = min(round(share * (rows[-1] + 1)), _MOST_HELD_OUT, rows[-1])
     is_held = numpy.isin(rows, _shuffled(rows[-1] + 1)[:count])
     return entries[~is_held], entries[is_held]
@@ -96,12 +100,13 @@ def _scan(
     for number, (file, size) in enumerate(zip(files, sizes, strict=True)):
         for offset, line in file.lines_between(max(start, 0), stop) if start < size and stop > 0 else ():
             try:
-                documents, is_cut = encoder.documents(line)
+                for piece, encode in enumerate(encoder.pieces(line)):
+                    documents, is_cut = encode()
+                    entries += [(number, offset, piece, at, len(each.tokens)) for at, each in enumerate(documents)]
+                    cut += [(number, offset)] * is_cut
+                    pulse.tick()
             except BadRow as error:
                 return numpy.empty(0, _ENTRY), [], f"{file.place_of(offset)}: {error}"
-            entries += [(number, offset, of_row, len(each.tokens)) for of_row, each in enumerate(documents)]
-            cut += [(number, offset)] * is_cut
-            pulse.tick()
         start, stop = start - size, stop - size
     return numpy.array(entries, _ENTRY), cut, ""
 

@@ -33,7 +33,7 @@ def describe(
     weights = {
         stored: [entries[id(tensor)], *place]
         for name, tensor in own.items()
-        for stored, place in _as_stored(name, _shape_of(tensor), origins.get(name)).items()
+        for stored, place in _as_stored(name, _shape_of(tensor), origins.get(name), own).items()
     }
     config = copy.deepcopy(model.config)
     config.architectures, config.dtype = [type(model).__name__.removeprefix("FSDP")], model.dtype
@@ -51,8 +51,11 @@ def describe(
     if (adapter := _adapter_of(holder, model, source, entries, folder / ADAPTER)) is None:
         log.warning(f"The adapter on {source.name} is of a kind that needs the task's own export().")
         return None
-    base = [entries[id(each)] for each in own.values() if isinstance(each, nn.Parameter)]
-    return Layout(weights, adapter, [name for name in base if name not in adapter.values()], _merges(model, entries))
+    first_stored = {name: each.pieces[0][0] for name, each in origins.items()}
+    base = {entries[id(each)]: first_stored.get(name) for name, each in own.items() if isinstance(each, nn.Parameter)}
+    removed = dict.fromkeys(name for name in origins if name not in own)
+    base = {name: each for name, each in base.items() if name not in adapter.values()} | removed
+    return Layout(weights, adapter, base, _merges(model, entries))
 
 
 def _own_weights(model: Any) -> dict[str, Tensor]:
@@ -79,7 +82,9 @@ def _shape_of(tensor: Tensor) -> tuple[int, ...]:
     return tuple(getattr(tensor, "ds_shape", tensor.shape))
 
 
-def _as_stored(name: str, shape: tuple[int, ...], origin: Origin | None) -> dict[str, list[Any]]:
+def _as_stored(
+    name: str, shape: tuple[int, ...], origin: Origin | None, names: Collection[str]
+) -> dict[str, list[Any]]:
     """Under the names and in the pieces of the files that it came from, which is what other programs read."""
     whole = [[0] * len(shape), shape, shape]
     if origin is None or (origin.shape != shape and len(origin.pieces) > 1):
@@ -87,7 +92,8 @@ def _as_stored(name: str, shape: tuple[int, ...], origin: Origin | None) -> dict
     key = origin.pieces[0][0]
     if len(origin.pieces) == 1 and not origin.stacked:
         # The files may be those of a model with another head, and so with or without the prefix of its body.
-        return {name if name.endswith(f".{key}") or key.endswith(f".{name}") else key: whole}
+        is_prefixed = name.endswith(f".{key}") or key.endswith(f".{name}")
+        return {name if is_prefixed or key in names else key: whole}  # The other of a tie may have that name now.
     return {key: [*box, origin.as_stored(box.sizes)] for key, box in origin.pieces}
 
 

@@ -1,14 +1,19 @@
 """Turns a text, a prompt with its completion, or a chat into tokens, and marks those that are to be learned."""
 
 import json
-import os
 import re
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jinja2
 
+from kubetrain.huggingface.chats import ChatText, Unplaced, template_of
+
 _FORMS = 'Give it "text", or "messages", or "prompt" and "completion".'
 _MARKS_ANSWERS = re.compile(r"\{%-?\s*generation\s*-?%\}")
+_CHARACTERS_FOR_EACH_TOKEN = 64
+"""Of `length`, in one piece of a long text."""
 
 
 class BadRow(Exception):
@@ -27,12 +32,16 @@ class Document(NamedTuple):
         return self.tokens[: self.is_learned.index(True) or (len(self.tokens) + 1) // 2]
 
 
+Piece = Callable[[], tuple[list[Document], bool]]
+"""Tokenises a row or a part of it. It gives the documents, and whether the row was cut short."""
+
+
 class Encoder:
     def __init__(self, tokenizer: Any, length: int) -> None:
         self._tokenizer, self._length = tokenizer, length
 
-    def documents(self, line: bytes) -> tuple[list[Document], bool]:
-        """And whether the row was cut short. A text that is too long goes on in the next document."""
+    def pieces(self, line: bytes) -> list[Piece]:
+        """A book has many, so that one of its documents does not cost tokenising all of it."""
         try:
             row = json.loads(line)
         except (ValueError, RecursionError) as error:
@@ -43,14 +52,25 @@ class Encoder:
             raise BadRow(f"it is a {type(row).__name__}, and no object. {_FORMS}")
         row = _without_nulls(row)
         if "messages" in row or {"prompt", "completion"} <= row.keys():
-            whole = self._with_answers(row)
-            cut = Document(whole.tokens[: self._length], whole.is_learned[: self._length])
-            return [cut] if any(cut.is_learned[1:]) else [], len(whole.tokens) > self._length
+            return [partial(self._cut_to_length, row)]
         if "text" not in row:
             raise BadRow(f"its keys are {', '.join(map(repr, row)) or 'none'}. {_FORMS}")
-        tokens = self._encoded(self._ended(_text(row, "text")), [], adds_special=True).tokens
-        # The last token of one is the first of the next, so that each is predicted once.
-        windows = (tokens[start : start + self._length] for start in range(0, len(tokens) - 1, self._length - 1))
+        text, starts, most = self._ended(_text(row, "text")), [0], _CHARACTERS_FOR_EACH_TOKEN * self._length
+        while len(text) > (limit := starts[-1] + most) + most // 2:
+            starts.append(space if (space := text.rfind(" ", limit - most // 2, limit)) > 0 else limit)
+        return [
+            partial(self._windows, text, start, end) for start, end in zip(starts, [*starts[1:], None], strict=True)
+        ]
+
+    def _cut_to_length(self, row: dict[str, Any]) -> tuple[list[Document], bool]:
+        whole = self._with_answers(row)
+        cut = Document(whole.tokens[: self._length], whole.is_learned[: self._length])
+        return [cut] if any(cut.is_learned[1:]) else [], len(whole.tokens) > self._length
+
+    def _windows(self, text: str, start: int, end: int | None) -> tuple[list[Document], bool]:
+        """The last token of one is the first of the next, so that it is predicted once."""
+        tokens = self._encoded(text[start:end], [], adds_special=not start).tokens
+        windows = (tokens[first : first + self._length] for first in range(0, len(tokens) - 1, self._length - 1))
         return [Document(each, [True] * len(each)) for each in windows], False
 
     def _with_answers(self, row: dict[str, Any]) -> Document:
@@ -66,34 +86,29 @@ class Encoder:
             raise BadRow("it is a chat, and the model has no chat template. Give one in params.chat_template.")
         try:
             tools = json.loads(tools) if isinstance(tools := row.get("tools"), str) else tools
-            return self._chat(messages, answers, {"tools": tools or None})
-        except (jinja2.TemplateError, TypeError, ValueError) as error:
+            return self._chat(messages, answers, tools or None)
+        except Unplaced:
+            raise BadRow(
+                "the chat template does not show where its answers are. Give one in params.chat_template that marks "
+                "them with {% generation %}."
+            ) from None
+        except (jinja2.TemplateError, TypeError, ValueError, AttributeError) as error:
             raise BadRow(f"the chat template refuses it: {error}") from error
 
-    def _chat(self, messages: list[dict[str, Any]], answers: list[int], options: dict[str, Any]) -> Document:
-        def rendered(count: int, *, asks: bool = False) -> str:
-            apply = self._tokenizer.apply_chat_template
-            return apply(messages[:count], tokenize=False, add_generation_prompt=asks, **options) if count else ""
-
+    def _chat(self, messages: list[dict[str, Any]], answers: list[int], tools: Any) -> Document:
         are_all = len(answers) == sum(each["role"] == "assistant" for each in messages)
-        if are_all and _MARKS_ANSWERS.search(self._tokenizer.get_chat_template(**options)):
+        if are_all and _MARKS_ANSWERS.search(template := template_of(self._tokenizer, tools)):
             marked = self._tokenizer.apply_chat_template(
-                messages, return_assistant_tokens_mask=True, return_dict=True, **options
+                messages, tools, chat_template=template, return_assistant_tokens_mask=True, return_dict=True
             )
             return Document(marked["input_ids"], list(map(bool, marked["assistant_masks"])))
-        text, spans = rendered(len(messages)), []
-        for at in answers:
-            content, upto = str(messages[at].get("content", "")).strip(), rendered(at + 1)
-            start = len(os.path.commonprefix([rendered(at, asks=True), text]))  # noqa: RUF071
-            if text.startswith(upto):
-                end = len(upto)
-            else:  # The template writes the last answer otherwise than earlier ones, as those that drop reasoning do.
-                closing = upto.rpartition(content[-20:])[2] if content else ""
-                end = text.find(closing, start) + len(closing) if closing and closing in text[start:] else -1
-            if end < start or not text.startswith(rendered(at)):
-                raise BadRow("the chat template does not show where its answers are. Mark them with {% generation %}.")
-            spans.append((start, end))
-        return self._encoded(text, spans, adds_special=False)
+        chat = ChatText(self._tokenizer, messages, tools)
+        spans = [chat.span_of(at) for at in answers]
+        for at, (start, end) in zip(answers, spans, strict=True):
+            for call in messages[at].get("tool_calls", ()):
+                if (name := call.get("function", call).get("name", "")) not in chat.text[start:end]:
+                    raise BadRow(f"the chat template leaves out its call of {name}. Give one that knows tools.")
+        return self._encoded(chat.text, spans, adds_special=False)
 
     def _ended(self, text: str) -> str:
         end = self._tokenizer.eos_token or ""
@@ -112,7 +127,7 @@ class Encoder:
 
 
 def _without_nulls(entries: dict[str, Any]) -> dict[str, Any]:
-    """A table has every column in every row."""
+    """A file that was made from a table has every column in every row."""
     return {key: each for key, each in entries.items() if each is not None}
 
 
@@ -129,4 +144,4 @@ def _messages(row: dict[str, Any], key: str) -> list[dict[str, Any]]:
     for number, each in enumerate(messages, start=1):
         if not isinstance(each.get("role"), str) or not (isinstance(each.get("content"), str) or "tool_calls" in each):
             raise BadRow(f'message {number} of "{key}" needs a "role" and a "content", both as text.')
-    return messages
+    return [{"content": ""} | each for each in messages]

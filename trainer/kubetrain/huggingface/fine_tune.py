@@ -12,6 +12,7 @@ from torch import Tensor
 
 from kubetrain.api.errors import FieldError, MisconfigurationException
 from kubetrain.api.link import pulse
+from kubetrain.api.location import resolve
 from kubetrain.huggingface import corpus, packing
 from kubetrain.huggingface.encoding import Document, Encoder
 from kubetrain.huggingface.loading import pretrained, source_of
@@ -119,14 +120,16 @@ class FineTune(Task):
             source.name, revision=source.commit, **source.hub_options, **place
         )
         if chat_template:
-            is_file = "{" not in chat_template
-            if is_file and not Path(chat_template).is_file():
+            file = None if "{" in chat_template else Path(resolve(chat_template))
+            if file and not file.is_file():
                 raise FieldError(("params", "chat_template"), f"{chat_template} is no template, and no file.")
-            self.tokenizer.chat_template = Path(chat_template).read_text("utf-8-sig") if is_file else chat_template
+            self.tokenizer.chat_template = file.read_text("utf-8-sig") if file else chat_template
         config = self.model.config.get_text_config()
         self._length = min(length, getattr(config, "max_position_embeddings", None) or length)
         self._encoder, self._head = Encoder(self.tokenizer, self._length), functools.partial(logits_of, config)
         self._is_end_to_end = self._packs and packing.attend_by_document(self.model, self._length)
+        if self._packs and not self._is_end_to_end:
+            log.info(f"{name} cannot keep packed documents apart, so each sample is one document.")
 
     def _add_lora(self, options: dict[str, Any]) -> None:
         import peft
@@ -150,7 +153,7 @@ class FineTune(Task):
             if others
             else corpus.held_out_apart(trained, self._held_out)
         )
-        length = self._length if self._packs else None
+        length = self._length if self._is_end_to_end else None
         return corpus.Packs(files, self._encoder, trained, length), corpus.Packs(
             others or files, self._encoder, held_out, length
         )
@@ -170,6 +173,8 @@ class FineTune(Task):
                 "attention_mask": torch.ones_like(batch["input_ids"]),
                 "boundaries": packing.Boundaries(batch["lengths"]),
             }
+        elif self._is_end_to_end:
+            inputs |= packing.for_flash_attention(batch["lengths"], batch["input_ids"].device)
         found: list[Tensor] = []
         with model.base_model.register_forward_hook(lambda _, __, outputs: found.append(outputs[0])):
             logits = self.model(**inputs).logits

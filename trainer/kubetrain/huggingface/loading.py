@@ -22,6 +22,7 @@ from kubetrain.training.pretrained import MARK, Pretrained, pinned_commit
 _OF_THE_HUB = ("token", "cache_dir", "local_files_only")
 _NEED_WHOLE_WEIGHTS = ("quantization_config", "gguf_file", "state_dict", "device_map")
 _CONFIG_FILE, _GENERATION_FILE = "config.json", "generation_config.json"
+_NO_SAFETENSORS = "as it has no safetensors"
 
 log = logging.getLogger("kubetrain")
 
@@ -35,11 +36,21 @@ def pretrained(kind: Any, name: str | os.PathLike[str], /, *args: Any, **options
     with torch.device("cpu"), _without_progress_bars():
         config, rest = _config_of(kind, source, place, options)
         if why := _why_whole(source, config, options):
-            log.warning(f"Each rank loads all of {source.name}, {why}.")
-            return kind.from_pretrained(source.name, *args, **place, **options)
+            can_export = why == _NO_SAFETENSORS
+            log.warning(
+                f"Each rank loads all of {source.name}, {why}." + " The task needs its own export()." * (not can_export)
+            )
+            loaded = kind.from_pretrained(source.name, *args, **place, **options)
+            model = loaded[0] if options.get("output_loading_info") else loaded
+            vars(model)[MARK] = Pretrained(
+                commits, partial(describe, source, {}, _aliases(model)) if can_export else None
+            )
+            return loaded
         if hasattr(kind, "from_config"):  # An Auto class, which would need the name.
             with torch.device("meta"):
                 kind = type(kind.from_config(config, trust_remote_code=options.get("trust_remote_code")))
+            if getattr(kind, "config_class", None) is config.sub_configs.get("text_config", ()):
+                config = config.get_text_config()
         unread = {key: Deferred.of(Origin.of_stored(source, key)) for key in source.tensors}
         rest |= {"config": config, "state_dict": unread, "output_loading_info": True}
         model, info = kind.from_pretrained(None, *args, **rest)
@@ -84,7 +95,11 @@ def _why_whole(source: Source, config: Any, options: dict[str, Any]) -> str | No
         return f"because of {given[0]}"
     if getattr(config, "quantization_config", None):
         return "as it is quantized"
-    return None if source.tensors else "as it has no safetensors"
+    if source.fetch(str(Path(source.file).with_name("adapter_config.json"))):
+        return "as an adapter lies beside it"
+    if getattr(config, "transformers_weights", None) or getattr(config, "extra_files", None):
+        return "as its configuration names other files of weights"
+    return None if source.tensors else _NO_SAFETENSORS
 
 
 def _config_of(kind: Any, source: Source, place: dict[str, Any], options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
@@ -106,8 +121,11 @@ def _mark(model: Any, source: Source, commits: dict[str, str], new: set[str]) ->
             f"Transformers converts {len(converted)} weight(s) of {source.name} as it loads them, such as "
             f"{converted[0]}. Each rank holds those whole until they are sharded, and the task needs its own export()."
         )
-    aliases = {name for name, _ in model.named_parameters(remove_duplicate=False)} - names
-    vars(model)[MARK] = Pretrained(commits, None if converted else partial(describe, source, origins, aliases))
+    vars(model)[MARK] = Pretrained(commits, None if converted else partial(describe, source, origins, _aliases(model)))
+
+
+def _aliases(model: Any) -> set[str]:
+    return dict(model.named_parameters(remove_duplicate=False)).keys() - dict(model.named_parameters())
 
 
 @contextlib.contextmanager

@@ -1,9 +1,11 @@
 """Lays documents out as a model's input, so that none sees another.
 
 They go end to end in one row where attention is all that mixes tokens, and it can be told where each begins. Otherwise
-each has a row, padded at its end, where no token of a causal model looks.
+each has a row, padded at its end, where no token of a causal model looks. Those are not packed, as a pack of one long
+document and many short ones would take many times the memory of the others.
 """
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -47,6 +49,17 @@ def attend_by_document(model: Any, length: int) -> bool:
     if only_attends and has_no_window and config._attn_implementation == "sdpa":
         model.set_attn_implementation(BY_DOCUMENT)
     return bool(only_attends and (config._attn_implementation == BY_DOCUMENT or "flash" in config._attn_implementation))
+
+
+def for_flash_attention(lengths: Sequence[int], device: torch.device) -> dict[str, Any]:
+    """Not every model hands it the positions, from which it could work these out."""
+    starts = torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32, device=device)
+    return {
+        "cu_seq_lens_q": starts,
+        "cu_seq_lens_k": starts,
+        "max_length_q": max(lengths),
+        "max_length_k": max(lengths),
+    }
 
 
 def laid_out(documents: Sequence[Document], *, end_to_end: bool) -> dict[str, Any]:

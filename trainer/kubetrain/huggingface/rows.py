@@ -86,11 +86,14 @@ def rows_on_the_hub(name: str, split: str = "train") -> Iterator[dict[str, Any]]
 def _matches(pattern: str) -> list[str]:
     files, path = fsspec.core.url_to_fs(pattern)
     found = files.find(path) if files.exists(path) else files.glob(path)
+    # Notebooks and mounted ConfigMaps keep copies in hidden folders.
+    named = {part for part in path.split("/") if part.startswith(".")}
+    found = [each for each in found if all(part in named or not part.startswith(".") for part in each.split("/"))]
     if is_in_object_store(pattern):
         names = [files.unstrip_protocol(each) for each in found]
     else:
         names = found if Path(pattern).is_absolute() else [os.path.relpath(each) for each in found]
-    return [each for each in names if each.endswith(_SUFFIXES) and not Path(each).name.startswith(".")]
+    return [each for each in names if each.endswith(_SUFFIXES)]
 
 
 def _row_file(name: str) -> RowFile:
@@ -116,7 +119,14 @@ def _parquet_rows(file: Any, name: str) -> Iterator[dict[str, Any]]:
 
 
 def _as_lines(rows: Iterable[dict[str, Any]]) -> Iterator[bytes]:
-    return (json.dumps(row, default=str).encode() + b"\n" for row in rows)
+    return (json.dumps(_as_written(row), default=str).encode() + b"\n" for row in rows)
+
+
+def _as_written(value: Any) -> Any:
+    """Arrow gives each object the keys of all others in its place, such as the arguments of every other tool."""
+    if isinstance(value, dict):
+        return {key: _as_written(each) for key, each in value.items() if each is not None}
+    return list(map(_as_written, value)) if isinstance(value, list) else value
 
 
 def _write(path: Path, lines: Iterable[bytes]) -> None:

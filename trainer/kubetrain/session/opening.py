@@ -96,6 +96,7 @@ class Opening:
         if is_view_whole and self._lock.is_abandoned():
             self._storage.remove_drafts()
             self._checkpoints.remove_unfinished()
+            self._checkpoints.remove_unused_frozen()
             remove_unfinished_export(self._storage)
 
     def _probe(self, token: str) -> bool:

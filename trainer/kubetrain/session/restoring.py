@@ -117,7 +117,7 @@ class Restorer:
         if not (damage := next(filter(None, self._world.gather(damage)), "")):
             self.of_the_run = {each.key: tensors[each.key] for each in tree.references(found.manifest.state.get("run"))}
             self._frozen.check_read(self._world, copies, targets)
-            self._frozen.copies = copies_from_json(found.manifest.state.get("rescue", {}).get("frozen", {})) | copies
+            self._frozen.go_on_with(copies_from_json(found.manifest.state.get("rescue", {}).get("frozen", {})) | copies)
         return damage
 
     def _read_frozen(self, copies: dict[str, NamedCopy], targets: Mapping[str, Shard]) -> None:

@@ -26,7 +26,11 @@ def write_weights(output: Output, world: World | None, model: PlannedModel, tens
         def read(key: str, box: Box) -> Tensor:
             return tensors[key].detach()[box.within(Box.of_whole(tensors[key].shape))]
 
-        output.write_surely(model.name, lambda: model.write(output.storage, read), world)
+        def write_alone() -> None:
+            model.write(output.storage, read)
+            model.remove_earlier(output.storage)
+
+        output.write_surely(model.name, write_alone, world)
         return
 
     def write() -> None:
@@ -39,8 +43,12 @@ def write_weights(output: Output, world: World | None, model: PlannedModel, tens
             raise
         deque(values, maxlen=0)
 
+    def commit() -> None:
+        model.write_index(output.storage)
+        model.remove_earlier(output.storage)
+
     output.write_together(model.name, write, world)
-    output.write_surely(model.name, lambda: model.commit(output.storage), world)
+    output.write_surely(model.name, commit, world)
 
 
 def _own_slabs(world: World, model: PlannedModel, tensors: Mapping[str, Tensor]) -> Iterator[Tensor]:

@@ -51,12 +51,12 @@ class Checkpoints:
             return True
         return False
 
-    def remove_unused_frozen(self, among: Collection[str] | None = None) -> None:
-        """While a manifest cannot be read, all stay."""
+    def remove_unused_frozen(self, among: Collection[str] | None = None, newest: int | None = None) -> None:
+        """While a manifest cannot be read, all stay. A stale listing may lack the `newest` checkpoint."""
         unused = {name for name in self.storage.names_in(_FOLDER) if _FROZEN.fullmatch(name)}
         unused &= unused if among is None else set(among)
         with contextlib.suppress(Damaged, MisconfigurationException):
-            for iteration in self.iterations() if unused else ():
+            for iteration in {*self.iterations(), newest or 0} if unused else ():
                 if unused and (manifest := self.at(iteration).manifest()):
                     unused -= frozen_stores_of(manifest)
             for name in unused:
@@ -83,7 +83,7 @@ class Checkpoints:
             # The manifest goes first, so that a half-deleted checkpoint is none at all.
             self.storage.remove(self._path(iteration, MANIFEST_FILE))
             self.storage.remove(self.at(iteration).folder)
-        self.remove_unused_frozen()
+        self.remove_unused_frozen(newest=newest)
 
     def reaches(self, iteration: int) -> bool:
         """Whether there is a complete one of that iteration or a later one."""

@@ -21,9 +21,9 @@ _SHIFTS = (0, 16, 32, 48)
 
 
 def checksum_of(shard: Shard) -> int:
-    on_gpu = shard.values.is_cuda
+    values = shard.values if (on_gpu := shard.values.is_cuda) else shard.values.cpu()
     sums = [
-        _of_slab(shard.values[slab.within(shard.box)].to(shard.values.device if on_gpu else "cpu"), slab)
+        _of_slab(values[slab.within(shard.box)], slab)
         for slab in slabs(shard.box, shard.shape, 2**24 if on_gpu else 2**17)
     ]
     return int(torch.stack(sums).sum()) % MODULUS if sums else 0

@@ -56,7 +56,9 @@ class Deferred(Tensor):
     @data.setter
     def data(self, new: Tensor) -> None:
         """torch's own setter would leave `memory` as it was."""
-        self.memory = new.memory if isinstance(new, Deferred) else _Memory(None, new.detach())
+        is_alike = (new.shape, new.dtype, new.device) == (self.shape, self.dtype, self.device)
+        origin = self.memory.origin if is_alike else None  # It may get the values that it had.
+        self.memory = new.memory if isinstance(new, Deferred) else _Memory(origin, new.detach())
         vars(Tensor.__base__)["data"].__set__(self, _on(self.memory))
 
     def read(self, *, for_good: bool = False) -> Tensor:

@@ -88,6 +88,10 @@ class DiskStorage(Storage):
             return bool((self._root / name).stat())
         return False
 
+    def version_of(self, name: str) -> str:
+        about = (self._root / name).stat()
+        return f"{about.st_size} {about.st_mtime_ns}"
+
     def names_in(self, folder: str) -> list[str]:
         try:
             return sorted(path.name for path in (self._root / folder).iterdir())

@@ -6,7 +6,7 @@ average is frozen too. Whatever is read from a pretrained model is held against 
 
 import zlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -30,6 +30,9 @@ class NamedCopy:
     origin: Origin | None = None
     store: str | None = None
     """The name of one among the output's checkpoints, if it has no origin."""
+
+    def has_values_of(self, other: "NamedCopy") -> bool:
+        return (self.dtype, self.shape, self.checksum) == (other.dtype, other.shape, other.checksum)
 
     def to_json(self) -> dict[str, Any]:
         where = {"origin": self.origin.to_json()} if self.origin else {"store": self.store}
@@ -96,6 +99,10 @@ class FrozenWeights:
         own = self.origins.get(key)
         return own if copy.origin and own and (own.dtype, own.shape) == (copy.dtype, copy.shape) else copy.origin
 
+    def go_on_with(self, copies: Mapping[str, NamedCopy]) -> None:
+        """Those of a restored state."""
+        self.copies = {key: replace(each, origin=self.source_of(key, each)) for key, each in copies.items()}
+
     def check_read(self, world: World, copies: Mapping[str, NamedCopy], shards: Mapping[str, Shard]) -> None:
         """When the pretrained ones among these have been read into the shards."""
         read = [shards[key] for key, copy in copies.items() if copy.origin]
@@ -135,7 +142,7 @@ class FrozenWeights:
             now = NamedCopy(tensor.dtype, tuple(tensor.shape), checksum)
             if (copy := self.copies.get(key)) is None:
                 new[key] = now
-            elif (copy.dtype, copy.shape, copy.checksum) == (now.dtype, now.shape, checksum):
+            elif copy.has_values_of(now):
                 kept[key] = copy
             else:
                 self._changing.add(key)

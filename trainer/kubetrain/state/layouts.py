@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from kubetrain.state.frozen import NamedCopy
 from kubetrain.state.shards import Box
 from kubetrain.state.storage import Storage
 from kubetrain.state.tensor_files import Entry
@@ -30,8 +31,8 @@ class Layout:
     """By the name in the model's files: the entry, the offsets and sizes of a box of it, and the shape to store."""
     adapter: dict[str, str] | None = None
     """By the name in an adapter's file: the entry."""
-    base: list[str] = field(default_factory=list)
-    """The parameters that the adapter leaves to the base model."""
+    base: dict[str, str | None] = field(default_factory=dict)
+    """The parameters that the adapter leaves to the base model, each with the first stored tensor that it should be."""
     merges: dict[str, list[Any]] | None = field(default_factory=dict)
     """For a weight with LoRA: the entries A and B, the scale, and whether it is transposed. None for other adapters."""
     files: dict[str, list[str]] = field(default_factory=dict)
@@ -53,9 +54,10 @@ class Layout:
             for stored, (name, offsets, sizes, shape) in self.weights.items()
         }
 
-    def changed_in_base(self, unchanged: Collection[str]) -> str | None:
-        """A parameter that the adapter alone would not give its value."""
-        return next((name for name in self.base if name not in unchanged), None)
+    def changed_in_base(self, keys: Mapping[str, str], pretrained: Mapping[str, NamedCopy]) -> str | None:
+        """A parameter that the base model and the adapter alone would not give its value."""
+        stored = {key: each.origin.pieces[0][0] for key, each in pretrained.items() if each.origin}
+        return next((name for name, each in self.base.items() if each != stored.get(keys.get(name, ""), "")), None)
 
 
 def cast(stored: torch.dtype, wanted: torch.dtype | None) -> torch.dtype:

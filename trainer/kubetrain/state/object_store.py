@@ -70,6 +70,10 @@ class ObjectStore(Storage):
             return bool(self._files.info(path))
         return False
 
+    def version_of(self, name: str) -> str:
+        with self._at(name) as path:
+            return str(self._files.checksum(path))
+
     def names_in(self, folder: str) -> list[str]:
         with contextlib.suppress(FileNotFoundError), self._at(folder) as path:
             # From the objects, as some stores go on listing a folder that has become empty.

@@ -39,6 +39,10 @@ class Storage(ABC):
     def exists(self, name: str) -> bool: ...
 
     @abstractmethod
+    def version_of(self, name: str) -> str:
+        """It changes when the file is replaced."""
+
+    @abstractmethod
     def names_in(self, folder: str) -> list[str]:
         """Empty if there is no such folder."""
 

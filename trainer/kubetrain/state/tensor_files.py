@@ -3,6 +3,7 @@
 A model is one file, or several beside an index in the form that Hugging Face uses. The index is written last.
 """
 
+import errno
 import functools
 import json
 import math
@@ -52,6 +53,7 @@ def _dtype_of(code: str) -> torch.dtype:
 class FileTensor(NamedTuple):
     storage: Storage
     file: str
+    version: str
     offset: int
     dtype: torch.dtype
     shape: tuple[int, ...]
@@ -62,6 +64,8 @@ class FileTensor(NamedTuple):
         span = 1 + sum((size - 1) * stride for size, stride in zip(box.sizes, strides, strict=True))
         size = span * self.dtype.itemsize
         data = bytearray(self.storage.read(self.file, self.offset + first * self.dtype.itemsize, size))
+        if self.storage.version_of(self.file) != self.version:  # As a live run does with its best weights.
+            raise OSError(errno.ESTALE, f"{self.storage.location}/{self.file} was replaced while it was being read")
         if len(data) != size:
             raise Damaged(f"{self.file} is truncated")
         return torch.frombuffer(data, dtype=self.dtype).as_strided(box.sizes, strides)
@@ -72,6 +76,7 @@ def open_files(storage: Storage, name: str) -> tuple[dict[str, FileTensor], dict
     tensors: dict[str, FileTensor] = {}
     metadata: dict[str, str] = {}
     for file in [name] if storage.exists(name) else files_listed_in(storage.read(index_of(name))):
+        version = storage.version_of(file)
         try:
             if not 0 < (size := int.from_bytes(storage.read(file, 0, 8), "little")) <= _MOST_HEADER_BYTES:
                 raise ValueError("it has no header")
@@ -79,7 +84,7 @@ def open_files(storage: Storage, name: str) -> tuple[dict[str, FileTensor], dict
             metadata |= header.pop(_METADATA, None) or {}
             ends = [size + 8]
             for key, each in header.items():
-                tensors[key] = _listed(storage, file, size + 8, each)
+                tensors[key] = _listed(storage, file, version, size + 8, each)
                 ends.append(size + 8 + each["data_offsets"][1])
         except (ValueError, KeyError, TypeError, AttributeError, safetensors.SafetensorError) as error:
             raise Damaged(f"{file} is no safetensors file ({error})") from error
@@ -98,11 +103,11 @@ def files_listed_in(index: bytes) -> list[str]:
     return files
 
 
-def _listed(storage: Storage, file: str, start: int, entry: dict[str, Any]) -> FileTensor:
+def _listed(storage: Storage, file: str, version: str, start: int, entry: dict[str, Any]) -> FileTensor:
     (first, end), dtype, shape = entry["data_offsets"], _dtype_of(entry["dtype"]), tuple(entry["shape"])
     if first < 0 or end - first != math.prod(shape) * dtype.itemsize:
         raise ValueError("a tensor's size does not fit its shape")
-    return FileTensor(storage, file, start + first, dtype, shape)
+    return FileTensor(storage, file, version, start + first, dtype, shape)
 
 
 class Entry(NamedTuple):
@@ -150,12 +155,15 @@ class PlannedModel(NamedTuple):
         """All of it, in this process."""
         for file in self.files:
             file.write(storage, (read(entry.key, slab) for entry, slab in file.slabs()))
-        self.commit(storage)
+        self.write_index(storage)
 
-    def commit(self, storage: Storage) -> None:
-        """Once all files are written. It also removes what an earlier model of this name has left."""
+    def write_index(self, storage: Storage) -> None:
+        """Once all files are written."""
         if self.index_json:
             storage.write(index_of(self.name), [self.index_json])
+
+    def remove_earlier(self, storage: Storage) -> None:
+        """What another model of this name has left, once this one is whole."""
         storage.remove(self.name if self.index_json else index_of(self.name))
         folder, slash, name = self.name.rpartition("/")
         of_an_index = re.compile(rf"{re.escape(name.removesuffix(SUFFIX))}(-[0-9]+)+-of-[0-9]+\{SUFFIX}")

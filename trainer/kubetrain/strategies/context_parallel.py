@@ -30,6 +30,7 @@ _OF_EACH_LAYER = ("output_hidden_states", "output_router_logits")
 class ContextParallel:
     def __init__(self, task: nn.Module, mesh: Any, tensor_degree: int) -> None:
         self._mesh, self._ranks, self._models = mesh, mesh.size(), list(transformers_models(task).values())
+        self._is_attending = False
         if not self._models:
             raise _refusal("it needs a model of Transformers, and the task has none.")
         for model in self._models:
@@ -45,13 +46,15 @@ class ContextParallel:
 
     @contextlib.contextmanager
     def attending(self) -> Iterator[None]:
-        """To be entered around a forward pass and its backward pass."""
+        """To be entered around a forward pass and its backward pass. Outside it, each rank runs whole sequences."""
         from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS as functions
 
         with contextlib.ExitStack() as stack:
             for name in {model.config._attn_implementation for model in self._models}:
                 functions[name] = partial(self._attend, functions.get(name, _eager))
                 stack.callback(functions.pop, name)
+            self._is_attending = True
+            stack.callback(setattr, self, "_is_attending", False)
             yield
 
     def _own_part(self, tensor: Tensor) -> Tensor:
@@ -60,6 +63,8 @@ class ContextParallel:
         return padded.chunk(self._ranks, dim=-2)[int(self._mesh.get_local_rank())].contiguous()
 
     def _cut(self, config: Any, is_first: bool, layer: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+        if not self._is_attending:
+            return None
         for name in _OF_EACH_LAYER:
             if kwargs.get(name, getattr(config, name, False)):
                 raise _refusal(f"each rank has only its own tokens in a layer, so it cannot give {name}.")
@@ -71,6 +76,8 @@ class ContextParallel:
     def _join(self, layer: nn.Module, args: Any, kwargs: dict[str, Any], own: Tensor) -> Tensor:
         from torch.distributed.tensor import DTensor, Shard
 
+        if not self._is_attending:
+            return own
         parts = DTensor.from_local(with_gradient_times(own, self._ranks), self._mesh, [Shard(1)], run_check=False)
         return parts.full_tensor()[:, : kwargs[_LENGTH]].contiguous()
 

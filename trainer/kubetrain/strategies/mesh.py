@@ -9,6 +9,7 @@ those each have only a part of a gradient, that part is scaled so that the mean 
 import contextlib
 import math
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -41,6 +42,8 @@ class MeshStrategy(FullyShardedStrategy):
         super().__init__(blocks, activation_checkpointing, gather_in_fp32=gather_in_fp32)
         self.degrees = {REPLICATE: replicate, EXPERT: expert, CONTEXT: context, TENSOR: tensor}
         self._splits: dict[nn.Module, tensor_parallel.Split] = {}
+        self._unchecked: dict[nn.Module, tensor_parallel.Split] = {}
+        """The plan, until a forward pass has shown that it leaves nothing out."""
         self._experts: list[nn.Module] = []
         self._context: ContextParallel | None = None
 
@@ -79,7 +82,7 @@ class MeshStrategy(FullyShardedStrategy):
 
     def train_pass(self, forward: Forward, last: bool) -> None:
         with self._attending():
-            super().train_pass(forward, last)
+            super().train_pass(partial(self._checking_plan, forward) if self._unchecked else forward, last)
 
     def evaluation_pass(self, forward: Forward) -> None:
         with self._attending():
@@ -92,6 +95,11 @@ class MeshStrategy(FullyShardedStrategy):
         dist.all_reduce(squares)
         return squares.sqrt()
 
+    def _checking_plan(self, forward: Forward) -> Tensor:
+        plan, self._unchecked = self._unchecked, {}
+        with tensor_parallel.refusing_omissions(self._task, plan):
+            return forward()
+
     def _attending(self) -> contextlib.AbstractContextManager[Any]:
         return self._context.attending() if self._context else contextlib.nullcontext()
 
@@ -101,6 +109,7 @@ class MeshStrategy(FullyShardedStrategy):
             self._experts = expert_parallel.find_experts(model, degrees[EXPERT])
         if degrees[TENSOR] > 1:
             self._splits = tensor_parallel.plan_for(model, blocks, degrees[TENSOR])
+            self._task, self._unchecked = model, dict(self._splits)
         self._mesh, self._axes, rests = topology.mesh_apart(self.world, None), {}, {}
         for axis in (axis for axis in (EXPERT, CONTEXT, TENSOR) if degrees[axis] > 1):
             mesh = topology.mesh_apart(self.world, axis)

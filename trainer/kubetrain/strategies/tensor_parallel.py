@@ -3,6 +3,7 @@
 The weights become DTensors, and torch works out the collectives. A layer takes and gives plain tensors.
 """
 
+import contextlib
 import re
 from collections.abc import Iterator, Mapping
 from functools import partial
@@ -94,6 +95,32 @@ def plan_for(task: Any, blocks: list[nn.Module], degree: int) -> dict[nn.Module,
                 _check_layer(name, module, split.features, degree, uses)
             plan[module] = split
     return plan
+
+
+@contextlib.contextmanager
+def refusing_omissions(task: nn.Module, plan: Mapping[nn.Module, Split]) -> Iterator[None]:
+    """Around a pass. A module that works on split features gets a part of its gradient, unless the plan has it."""
+    planned, are_split = {each for module in plan for each in module.modules()}, False
+
+    def follow(split: Split, *_: object) -> None:
+        nonlocal are_split
+        are_split = split.features == _OUTPUTS
+
+    def check(name: str, *_: object) -> None:
+        if are_split:
+            raise _refusal(
+                f"{name} trains between a colwise layer and a rowwise one, and the plan leaves it out. If it works on "
+                "their features, give it the style replicated_with_grad_allreduce in tensor_parallel_plan()."
+            )
+
+    with contextlib.ExitStack() as hooks:
+        for name, module in task.named_modules():
+            trains = any(each.requires_grad for each in module.parameters(recurse=False))
+            if (split := plan.get(module)) and split.features and not split.hides_it:
+                hooks.enter_context(module.register_forward_pre_hook(partial(follow, split)))
+            elif trains and module not in planned and ".lora_" not in name:
+                hooks.enter_context(module.register_forward_pre_hook(partial(check, name)))
+        yield
 
 
 def check_heads(model: Any, degree: int, option: str) -> None:

@@ -3,6 +3,7 @@
 import contextlib
 from collections import OrderedDict
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -75,7 +76,10 @@ def without_hooks_from(model: nn.Module, *packages: str) -> Iterator[None]:
     """The user's own hooks stay."""
 
     def is_theirs(hook: Any) -> bool:
-        return (getattr(getattr(hook, "hook", hook), "__module__", None) or "").startswith(packages)
+        hook = getattr(hook, "hook", hook)
+        return (getattr(hook.func if isinstance(hook, partial) else hook, "__module__", None) or "").startswith(
+            packages
+        )
 
     tables = [(module, name, getattr(module, name)) for module in model.modules() for name in HOOK_TABLES]
     tables = [(module, name, hooks) for module, name, hooks in tables if any(map(is_theirs, hooks.values()))]

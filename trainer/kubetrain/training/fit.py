@@ -36,7 +36,6 @@ class Fit:
         self._progress, self._stop, self._world = trainer.progress, trainer._stop, trainer.strategy.world
         self._session = Session(self, self._world, self._progress, self._stop, type(trainer.task).__name__)
         self._identity: dict[str, str] = {}
-        self._layouts: dict[str, layouts.Layout] = {}
         self.frozen = self._parts.frozen
 
     def __call__(self) -> None:
@@ -100,11 +99,7 @@ class Fit:
         session.check_early(self.capture if self._parts.strategy.gives_state_as_held else self._extensions.state_dict)
         if session.output:
             check_can_be_gathered(self._parts.task)
-            if pretrained_in(task := self._parts.task):
-                write = partial(describe, task, session.output.storage)
-                self._layouts = self._world.broadcast(
-                    session.output.write_surely(layouts.FOLDER, write, self._world), 0
-                )
+            self._describe_models(session.output)
         self._loop = Loop(self._trainer, session)
         try:
             self._loop.run()
@@ -134,15 +129,22 @@ class Fit:
             self._world.barrier()
         self._progress.finished = True
 
+    def _describe_models(self, output: Output) -> dict[str, layouts.Layout]:
+        if not pretrained_in(task := self._parts.task):
+            return {}
+        write = partial(describe, task, self.frozen, output.storage)
+        return self._world.broadcast(output.write_surely(layouts.FOLDER, write, self._world), 0)  # type: ignore[no-any-return]
+
     def _write_results(self, output: Output) -> None:
         task, results = self._parts.task, Results(output, self._world, self._progress.position.iteration)
         self._session.is_whole = False  # The last checkpoint has it all, and the export may change the weights.
         results.begin()
+        models = self._describe_models(output)  # One may have been thawed since the start.
         with weights_at_hand(self._parts, output, self._world.in_background) as weights:
             weights.write_model(MODEL_FILE, self._progress.position.iteration)
-            if self._layouts and not defined(task, "export"):
+            if models and not defined(task, "export"):
                 results.begin_export()
-                weights.export(self._layouts)
+                weights.export(models)
         if defined(task, "export"):
             with self._parts.strategy.unsharded(only_first=True):
                 results.export(task.export)

@@ -11,6 +11,7 @@ from typing import Any
 import numpy
 import torch
 
+from kubetrain.data.parts import ParallelStream
 from kubetrain.training.assembly import Assembly
 
 LENGTH_FIELDS = ("epochs", "iterations")
@@ -33,13 +34,14 @@ def params_with_defaults(kind: type, arguments: Mapping[str, Any]) -> dict[str, 
 def identity_of(parts: Assembly, params: Mapping[str, str]) -> dict[str, str]:
     """`params` is empty for a task that came as an instance. Its optimizer's settings still show."""
     settings, kind, order = parts.settings, type(parts.task), parts.train_batches.order
+    is_parallel = isinstance(parts.train_batches.dataset, ParallelStream)
     identity = {
         "task": f"{kind.__module__}:{kind.__name__}",
         "batchSize": settings.batch_size,
         "seed": settings.seed,
         "shuffle": settings.shuffle,
         "data length": order.epoch_size,
-        "stream shards": getattr(order, "shards", None),
+        "stream shards": "parallel" if is_parallel else getattr(order, "shards", None),
         "epochs": settings.epochs,
         "iterations": settings.iterations,
         "schedulers": [type(each).__name__ for each in parts.schedules.schedulers],

@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 from kubetrain.api.errors import FieldError, FieldPath, did_you_mean
 from kubetrain.api.spec.training import InitPrefix
 from kubetrain.distributed.torch_internals import loaders_of, only_copies_on_loading, versions_in, with_versions
-from kubetrain.state.frozen import WEIGHTS, FrozenWeights
+from kubetrain.state.frozen import WEIGHTS, FrozenWeights, parameters_by_key
 from kubetrain.state.lazy import LazyTensor, fill, read_whole
 from kubetrain.state.model_file import ModelFile
 from kubetrain.state.origins import Origin
@@ -48,10 +48,18 @@ def load_model_file(
 ) -> None:
     """All ranks call this, and each reads only its own part."""
     file, own, prefix = ModelFile(location), task.state_dict(keep_vars=True), prefix or InitPrefix()
+    strategy.world.barrier()  # So that some rank notices if the file is replaced between two ranks' opening it.
     others, versions = file.others(strategy.device)
     named = {WEIGHTS + name: each for name, each in _renamed(file.named, prefix).items()}
+    held = {id(each): frozen.copies.get(key) for key, each in parameters_by_key(own).items()}
+    in_place = {
+        name: own[name]
+        for name, each in _renamed(file.named, prefix).items()
+        if (copy := held.get(id(own.get(name)))) and copy.has_values_of(each)
+    }
+    named = {key: each for key, each in named.items() if key.removeprefix(WEIGHTS) not in in_place}
     pretrained = {key.removeprefix(WEIGHTS): frozen.source_of(key, each) for key, each in named.items()}
-    weights: dict[str, Any] = _renamed(file.dense | others, prefix) | pretrained
+    weights: dict[str, Any] = _renamed(file.dense | others, prefix) | pretrained | in_place
     inside = f"{prefix.task}." if prefix.task else ""
     if not any(name.startswith(inside) for name in own) and own:
         modules = [name for name, _ in task.named_modules() if name]
@@ -104,9 +112,8 @@ def _read(stored: LazyTensor, like: Tensor | None, *, in_place: bool) -> Tensor:
     """`like` is the task's own tensor of that name."""
     if like is None or like.shape != stored.shape or not is_fillable(like):
         return cut_like(read_whole(stored), like)
-    is_alike = in_place and like.dtype is stored.dtype
     device = like.device if is_distributed(like) else "cpu"
-    target = like.detach() if is_alike else torch.empty_like(like, dtype=stored.dtype, device=device)
+    target = like.detach() if in_place else torch.empty_like(like, dtype=stored.dtype, device=device)
     fill(own_shard("", target), stored)
     return target
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from kubetrain.api.errors import MisconfigurationException
 from kubetrain.data.batches import Batch, Batches
+from kubetrain.data.comparison import compare_twins
 from kubetrain.data.seeds import derive, seed_device, seed_host
 from kubetrain.data.transfer import transfer
 from kubetrain.distributed.vote import Means
@@ -83,6 +84,8 @@ class Passes:
             is_unusual = is_short or (plan.has_idle_ranks and parts.loss_gathers_by_itself)
             self._checks_gathers = self._batches_to_check > 0 or is_unusual
             self._batches_to_check -= 1
+            if self._strategy.world.size > layout.ranks:
+                compare_twins(self._strategy.world, self._batches, batch)
         if plan.has_idle_ranks:
             self._batches.share_filler(batch, plan.filler)
         self._plan_now = plan

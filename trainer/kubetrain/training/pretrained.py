@@ -76,9 +76,17 @@ def read_pretrained(
         frozen.note_read(world, by_key)
 
 
-def describe(task: nn.Module, output: Storage) -> dict[str, Layout]:
-    """On rank 0: put into the output what a resume and an export need to know."""
-    models = {path: each for path, each in pretrained_in(task).items() if vars(each)[MARK].describe and _trains(each)}
+def describe(task: nn.Module, frozen: FrozenWeights, output: Storage) -> dict[str, Layout]:
+    """On rank 0: put into the output what a resume and an export need to know, of the models that are being trained."""
+    by_key = parameters_by_key(task.state_dict(keep_vars=True))
+    changed = {
+        id(by_key.get(key)) for key in frozen.origins if not (key in frozen.copies and frozen.copies[key].origin)
+    }
+    models = {
+        path: model
+        for path, model in pretrained_in(task).items()
+        if vars(model)[MARK].describe and any(each.requires_grad or id(each) in changed for each in model.parameters())
+    }
     found = {}
     for path, model in models.items():
         with tempfile.TemporaryDirectory() as temporary:
@@ -112,7 +120,3 @@ def _commits(task: nn.Module) -> dict[str, str]:
     return {
         request: commit for each in pretrained_in(task).values() for request, commit in vars(each)[MARK].commits.items()
     }
-
-
-def _trains(model: nn.Module) -> bool:
-    return any(each.requires_grad for each in model.parameters())

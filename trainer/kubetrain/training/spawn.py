@@ -14,7 +14,7 @@ import torch
 
 from kubetrain.api.errors import MisconfigurationException
 from kubetrain.distributed.world import World
-from kubetrain.state.deferred import allocate, settle_changed
+from kubetrain.state.deferred import settle_changed
 from kubetrain.training.launch import RankError, call_on_ranks
 
 if TYPE_CHECKING:
@@ -38,9 +38,8 @@ def call(trainer: "Trainer", method: str) -> Any:
             "Open such things in initialize() or train_data(), or use `kubetrain run`."
         ) from error
     outcome = cloudpickle.loads(_run_ranks(trainer, function)[0])
-    settle_changed(trainer.task)
-    allocate(trainer.task, torch.device("cpu"))
     trainer.task.load_state_dict(outcome["weights"])
+    settle_changed(trainer.task)
     trainer._extensions.load_state_dict(outcome["extensions"])
     trainer._progress, trainer._parts.has_weights = outcome["run"], True
     if method == "fit":

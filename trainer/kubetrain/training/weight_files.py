@@ -18,7 +18,7 @@ from kubetrain.state.frozen import NamedCopy, parameters_by_key
 from kubetrain.state.model_file import MODEL_FILE, contents_of_model
 from kubetrain.state.shards import is_cut_in_boxes, is_distributed
 from kubetrain.state.splitting import Weights, split
-from kubetrain.state.tensor_files import PlannedModel, plan_model
+from kubetrain.state.tensor_files import PlannedModel, index_of, plan_model
 from kubetrain.state.tensor_forms import is_dense
 from kubetrain.training.assembly import Assembly
 from kubetrain.training.pretrained import pretrained_in
@@ -54,12 +54,11 @@ class WeightsAtHand(NamedTuple):
     def _export(self, path: str, layout: layouts.Layout, folder: str, keys: dict[str, str]) -> None:
         assert self.world
         as_adapter, storage = layout.adapter is not None, self.output.storage
-        unchanged = {name for name, key in keys.items() if key in self.named}
-        if changed := self.world.by_first(partial(layout.changed_in_base, unchanged)):
+        if changed := self.world.by_first(partial(layout.changed_in_base, keys, self.named)):
             if self.is_first:
                 log.warning(
-                    f"Nothing is exported: {changed} is neither pretrained nor in the adapter. Add it to PEFT's "
-                    f"modules_to_save, or run `kubetrain export {self.output.location} --merge`."
+                    f"Nothing is exported: {changed} is not as it was pretrained, and not in the adapter. Add it to "
+                    f"PEFT's modules_to_save, or run `kubetrain export {self.output.location} --merge`."
                 )
             return
         name = folder + (layouts.ADAPTER_FILE if as_adapter else MODEL_FILE)
@@ -68,6 +67,8 @@ class WeightsAtHand(NamedTuple):
             entries = layout.entries(keys, self.tensors, None, as_adapter=as_adapter)
             return plan_model(name, entries, {}, may_split=not as_adapter)
 
+        # The files of an earlier end have the same names, and its index would join them with these.
+        self.output.write_surely(EXPORT_FOLDER, partial(storage.remove, index_of(name)), self.world)
         self._write(name, plan)
         copy = partial(layouts.copy_files, storage, path, layout, storage, folder, None, as_adapter=as_adapter)
         self.output.write_surely(EXPORT_FOLDER, copy, self.world)

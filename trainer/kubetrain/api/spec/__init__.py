@@ -10,6 +10,7 @@ from kubetrain.api.spec.training import SavingFields, TrainingFields
 from kubetrain.api.spec.workload import WorkloadFields
 
 _FINE_TUNE = "kubetrain.huggingface:FineTune"
+_ITS_LOCATIONS = "model", "data", "eval_data", "chat_template"
 
 
 def _needs_a_task(name: str, default: object) -> Rule:
@@ -38,6 +39,6 @@ class Spec(LifecycleFields, SavingFields, TrainingFields, PodFields, WorkloadFie
     @property
     def locations(self) -> list[str]:
         """Every location that the job opens, so that their claims can be mounted."""
-        given = [self.params.get(name) for name in ("model", "data", "eval_data") if self.task == _FINE_TUNE]
+        given = [self.params.get(name) for name in _ITS_LOCATIONS if self.task == _FINE_TUNE]
         named = [each for value in given for each in (value if isinstance(value, list) else [value])]
         return [each for each in (self.output, self.init_from, *named) if each and isinstance(each, str)]

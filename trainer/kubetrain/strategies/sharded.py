@@ -22,6 +22,7 @@ from kubetrain.strategies.half_gather import halved_layers, kept_in_fp32, wideni
 from kubetrain.strategies.meta_init import materialize
 from kubetrain.strategies.registry import Registry
 from kubetrain.strategies.strategy import Forward, Gradients, Root, Strategy
+from kubetrain.strategies.transformers_models import transformers_models, without_key_caches
 from kubetrain.strategies.whole_weights import whole_weights, whole_weights_on_first
 
 _LEAST_STACK = 2**20
@@ -76,6 +77,7 @@ class FullyShardedStrategy(Strategy):
         blocks = self._blocks = find_blocks(model, self.blocks)
         if self.activation_checkpointing and not blocks:
             raise self.refusal("found no block for activationCheckpointing. Name their classes in the option `blocks`.")
+        self._recomputed_models = [*transformers_models(model).values()] if self.activation_checkpointing else []
         self._root = Root(model)
         self._lay_out(model, blocks)
         self._root.kept_in_fp32 = nn.ParameterList()
@@ -131,7 +133,7 @@ class FullyShardedStrategy(Strategy):
     def train_pass(self, forward: Forward, last: bool) -> None:
         # Every pass is reduced, so that gradients stay sharded. Only the sum between pods waits for the last.
         self._root.set_requires_all_reduce(last)
-        with forwards_replaced(self._training_forwards):
+        with forwards_replaced(self._training_forwards), without_key_caches(self._recomputed_models):
             self._forward(forward).backward()
 
     def evaluation_pass(self, forward: Forward) -> None:

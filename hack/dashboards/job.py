@@ -75,21 +75,21 @@ def _speed():
     tokens, mfu = _values('name="tokens_per_second"'), _values('name="mfu"')
     return [
         graph("Throughput", "Samples a second, over all ranks.", "suffix:/s", {"samples": samples}),
-        graph(
-            "Tokens", "Tokens a second, over all ranks, for a task that counts them.", "suffix:/s", {"tokens": tokens}
-        ),
+        graph("Tokens", "Tokens a second, over all ranks, if the task counts them.", "suffix:/s", {"tokens": tokens}),
         graph("MFU", "The share of a known GPU's peak that the weights' products use.", "percentunit", {"MFU": mfu}),
         graph(
             "Iteration time by rank",
             "Waiting for data, and the update. Ranks wait for each other, so one slow rank raises all.",
             "s",
             {"rank {{rank}}": f"{busy} / {_rate_by_rank('iterations')}"},
+            width=12,
         ),
         graph(
             "Data wait by rank",
             "The share of an iteration spent waiting for data. If it is high, raise loaderWorkers.",
             "percentunit",
             {"rank {{rank}}": f"{_rate_by_rank('data_wait_seconds')} / {busy}"},
+            width=12,
         ),
     ]
 

@@ -17,6 +17,7 @@ from tests.support.tasks import Noisy, assert_same, fit, sigterm_at, weights_of
 OF_OTHER_LIBRARIES = {
     "Python": "_asdict _replace _fields _exit _current_frames _run_exitfuncs _registry _forkserver _forkserver_pid",
     "torchmetrics": "_to_sync _defaults",
+    "Transformers": "_attn_implementation",
     "torch_xla": "_internal _XLAC _xla_runtime_is_initialized",
     "DeepSpeed": "_get_param_coordinator _invalidate_trace _hp_optimizer_states_linked "
     "_lazy_init_hp_params_optimizer_state",

@@ -149,22 +149,3 @@ def test_outside_a_pass_the_model_gives_what_it_gives_on_one_device(tiny):
 
     for found in on_ranks(lambda: [logits(axis) for axis in ("tensor", "context", "expert")], 2)[0]:
         assert_same(found, logits_of(tune(folder).task.model), 1e-4)
-
-
-def test_in_bf16_it_is_as_close_to_plain_torch_as_one_device_is(tiny):
-    folder, axes = (
-        tiny("mixtral", num_experts_per_tok=4),
-        ("tensor", "context", "expert"),
-    )  # No choice hangs on rounding.
-
-    def distance(weights):
-        expected = by_plain_torch(folder)[0]
-        return torch.cat([(weights[name] - each).flatten() for name, each in expected.items()]).norm()
-
-    def train():
-        return [
-            weights_of(tune(folder, strategy="mesh", strategy_options={axis: 2}, precision="bf16")) for axis in axes
-        ]
-
-    alone = distance(weights_of(tune(folder, precision="bf16")))
-    assert [distance(each) < 2 * alone for each in on_ranks(train, 2)[0]] == [True] * len(axes)

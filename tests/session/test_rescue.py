@@ -18,6 +18,7 @@ from kubetrain.state.frozen import FrozenWeights
 from kubetrain.state.lock import Holder
 from kubetrain.state.manifest import Damaged
 from kubetrain.state.storage import open_storage
+from tests.support.boxes import tensors_in
 
 pytestmark = pytest.mark.slow
 
@@ -121,8 +122,8 @@ def test_an_agent_saves_its_pods_shards_only_if_they_are_whole_and_sound(tmp_pat
 
     assert save_as_checkpoint(tmp_path / "1", output, holder, 3) == f"{output}/checkpoints/iteration-000000007"
     store = Checkpoints(open_storage(output)).at(7)
-    store.verify(manifest := store.manifest())
-    tensors = store.read_whole(manifest, manifest.tensors)
+    store.verify(store.manifest())
+    tensors = tensors_in(store)
     assert (tensors["weights/w"].tolist(), tensors["extensions/Other"]) == (VALUES.tolist(), 2)
 
 

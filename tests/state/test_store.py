@@ -14,12 +14,13 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from kubetrain.state import store as module
+from kubetrain.state.lazy import read_whole
 from kubetrain.state.manifest import Damaged, Manifest, joined
 from kubetrain.state.plan import Holding, Mark, plan_restore
 from kubetrain.state.shards import Box, Shard
 from kubetrain.state.storage import open_storage
 from kubetrain.state.store import Store
-from tests.support.boxes import any_box, any_shape, any_tiling, slices
+from tests.support.boxes import any_box, any_shape, any_tiling, slices, tensors_in
 from tests.support.tasks import assert_same
 
 STORED = Path(__file__).parents[1] / "checkpoints"
@@ -73,7 +74,7 @@ def test_a_view_is_stored_with_the_values_that_it_shows(tmp_path):
     values = torch.randn(3, 4, dtype=torch.complex64)
     tensors = {"T": values.T, "conj": values.conj(), "neg": values.conj().imag[:1, 0], "same": values[0, 0].expand(5)}
     store = saved(tmp_path, tensors)
-    assert_same(store.read_whole(store.manifest(), tensors), tensors)
+    assert_same(tensors_in(store), tensors)
 
 
 def test_a_rank_asks_for_its_own_boxes_alone_and_for_neighbours_at_once(tmp_path, monkeypatch):
@@ -93,9 +94,13 @@ def test_every_byte_of_a_file_is_checked_and_so_is_its_place(tmp_path):
     flipped = [whole[:place] + bytes([whole[place] ^ 1]) + whole[place + 1 :] for place in range(len(whole))]
     for data in [*flipped, whole[16:] + whole[:16], bytes(len(whole))]:
         file.write_bytes(data)
-        for use in (store.verify, lambda manifest: store.read_whole(manifest, "ab")):
+        for use in (
+            lambda: store.verify(manifest),
+            lambda: tensors_in(store),
+            lambda: [read_whole(each) for each in store.lazy_tensors(manifest, "ab").values()],
+        ):
             with pytest.raises(Damaged, match="does not match its checksum"):
-                use(manifest)
+                use()
 
 
 def test_a_manifest_grows_with_the_tensors_plus_the_ranks(tmp_path):
@@ -137,7 +142,7 @@ def test_the_stored_checkpoint_is_as_the_manual_describes_it():
             assert stream.read() == b""
     store = Store(open_storage(str(folder.parent)), folder.name)
     assert (manifest["format"], len(records)) == (2, 2)
-    assert_same(store.read_whole(store.manifest(), tensors), tensors)
+    assert_same(tensors_in(store), tensors)
 
 
 def test_format_1_is_read_where_its_pieces_end_inside_a_row(tmp_path):

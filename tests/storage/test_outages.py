@@ -100,7 +100,7 @@ def test_an_outage_at_the_start_is_waited_out_and_not_taken_for_a_bad_setting(ou
         (errno.EIO, "read", "*/log.jsonl"),
         (errno.EIO, "*", "*/FINISHED"),
         (errno.EIO, "*", "*/model.safetensors"),
-        (errno.ENOSPC, "write", "*.draft/*"),
+        (errno.ENOSPC, "write", "*/.model.safetensors.*.draft"),
         (errno.EIO, "fsync", "*/note"),
         (errno.EIO, "write", "*/log.jsonl"),
         (errno.EIO, "write", "*status.json*"),

@@ -54,7 +54,7 @@ def test_a_signal_ends_the_wait_for_the_best_weights_which_the_resume_writes(tmp
     output, handler = tmp_path / "out", signal.signal(signal.SIGINT, signal.default_int_handler)
     with monkeypatch.context() as patch, signal_in_a_wait(number), contextlib.ExitStack() as stack:
         stack.callback(signal.signal, signal.SIGINT, handler)
-        fail(patch, DiskStorage, "_adopt", "best.safetensors")
+        fail(patch, DiskStorage, "write", "best.safetensors")
         if number == signal.SIGINT:
             stack.enter_context(pytest.raises(KeyboardInterrupt))
         fit(Noisy, output=output, extensions=best_at_4())
@@ -68,7 +68,7 @@ def test_a_signal_to_one_rank_ends_the_wait_of_another(tmp_path):
     def train():
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(waiting, "SECONDS_OUTSIDE_A_JOB", 30)
-            fail(patch, DiskStorage, "_adopt", "best.safetensors")
+            fail(patch, DiskStorage, "write", "best.safetensors")
             stopped = fit(Noisy, output=tmp_path, strategy="fsdp", extensions=[sigterm_at(4, rank=1), *best_at_4()])
         resumed = fit(Noisy, output=tmp_path, strategy="fsdp", extensions=best_at_4())
         return stopped.state, stopped.progress.saved_at, resumed.state
@@ -81,10 +81,10 @@ def test_a_signal_to_one_rank_ends_the_wait_of_another(tmp_path):
     ("owner", "method", "name"),
     [
         (log, "_mend", "log.jsonl"),
-        (DiskStorage, "_adopt", "model.safetensors"),
+        (DiskStorage, "write", "model.safetensors"),
         (DiskStorage, "publish", "export"),
         (DiskStorage, "write", "FINISHED"),
-        (DiskStorage, "_adopt", "averaged.safetensors"),
+        (DiskStorage, "write", "averaged.safetensors"),
     ],
 )
 def test_a_signal_ends_a_wait_at_the_start_or_the_end_and_no_changed_weight_is_saved(

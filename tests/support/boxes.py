@@ -2,7 +2,9 @@
 
 import itertools
 
-from kubetrain.state.shards import Box
+import torch
+
+from kubetrain.state.shards import Box, own_shard
 
 
 def any_shape(chance):
@@ -32,3 +34,10 @@ def elements(box):
 
 def slices(box):
     return tuple(slice(start, start + size) for start, size in zip(*box, strict=True))
+
+
+def tensors_in(store):
+    manifest = store.manifest()
+    tensors = {key: torch.empty(each.shape, dtype=each.dtype) for key, each in manifest.tensors.items()}
+    store.fill(manifest, {key: own_shard(key, each) for key, each in tensors.items()})
+    return tensors

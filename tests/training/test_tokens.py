@@ -5,7 +5,7 @@ import torch
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
-from kubetrain.extensions.tokens import flops_per_token, peak_flops
+from kubetrain.training.token_rate import flops_per_token, peak_flops
 
 
 @pytest.mark.parametrize(

@@ -308,6 +308,11 @@ def without_subclass_functions() -> contextlib.AbstractContextManager[Any]:
     return torch._C.DisableTorchFunctionSubclass()
 
 
+def is_cast(operator: Any) -> bool:
+    """Whether it is the operator behind `to()`."""
+    return operator is torch.ops.aten._to_copy.default
+
+
 def written_or_viewed(operator: Any) -> set[int | str]:
     """The positions and the names of the arguments that an operator writes to, or returns a view of."""
     arguments = enumerate(operator._schema.arguments)

@@ -115,7 +115,7 @@ def _unread(tensor: object) -> Origin | None:
 
 
 def _unread_result(operator: Any, args: Any, kwargs: dict[str, Any]) -> Origin | None:
-    if operator in (_aten.clone.default, _aten._to_copy.default) and (origin := _unread(args[0])):
+    if (operator is _aten.clone.default or torch_internals.is_cast(operator)) and (origin := _unread(args[0])):
         stays = torch.device(kwargs.get("device") or "cpu").type == "cpu" and not kwargs.get("pin_memory")
         is_plain = kwargs.get("memory_format") in (None, torch.preserve_format, torch.contiguous_format)
         return origin.cast(kwargs.get("dtype") or origin.dtype) if stays and is_plain else None

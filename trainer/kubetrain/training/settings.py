@@ -13,6 +13,7 @@ from kubetrain.plugins.plugin import Plugin
 from kubetrain.strategies.strategy import Strategy
 from kubetrain.training.pretrained import token_counter
 from kubetrain.training.task import Task
+from kubetrain.training.token_rate import TokenRate
 from kubetrain.training.triggers import TriggerLike
 
 BUILT_IN = (
@@ -66,7 +67,7 @@ def default_extensions(settings: Settings, triggers: Mapping[str, TriggerLike]) 
 
 def extensions_of(task: Task) -> list[tuple[Any, None]]:
     """The defaults that depend on the task."""
-    of_tokens = [load("kubetrain.extensions.tokens:TokenRate", ())()] if token_counter(task) else []
+    of_tokens = [TokenRate()] if token_counter(task) else []
     return [(each, None) for each in (*of_tokens, *task._own_extensions())]
 
 

@@ -1,11 +1,15 @@
 """Tokens a second, and how much of the GPUs' arithmetic that uses."""
 
+from typing import TYPE_CHECKING
+
 import torch
 from torch import nn
 
 from kubetrain.training.extension import PRIORITY_WRITER, Extension
 from kubetrain.training.task import TOKENS
-from kubetrain.training.trainer import Trainer
+
+if TYPE_CHECKING:
+    from kubetrain.training.trainer import Trainer
 
 _PEAK_TERAFLOPS = {
     "GB200": 2500,
@@ -29,7 +33,7 @@ class TokenRate(Extension):
 
     priority = PRIORITY_WRITER
 
-    def initialize(self, trainer: Trainer) -> None:
+    def initialize(self, trainer: "Trainer") -> None:
         is_half = trainer.strategy.precision.dtype is not torch.float32
         peak = (
             peak_flops(torch.cuda.get_device_name(trainer.device)) if is_half and trainer.device.type == "cuda" else 0
@@ -37,7 +41,7 @@ class TokenRate(Extension):
         devices = trainer.world_size * len(trainer.strategy.world.devices)
         self._most_tokens_a_second = peak * devices / max(flops_per_token(trainer.task), 1)
 
-    def __call__(self, trainer: Trainer) -> None:
+    def __call__(self, trainer: "Trainer") -> None:
         seconds = trainer.elapsed - trainer.progress.before.elapsed
         if seconds > 0 and (tokens := trainer.observation.get(TOKENS)):
             trainer.observation["tokens_per_second"] = tokens / seconds

@@ -1,10 +1,15 @@
 """`pretrained`: what is read and when, and what a run that begins from it stores."""
 
 import copy
+import functools
 import gzip
+import hashlib
+import http.server
 import json
 import shutil
+import threading
 
+import huggingface_hub as hub
 import peft
 import pytest
 import torch
@@ -221,6 +226,47 @@ def test_a_resume_takes_the_commit_that_the_run_began_with(tmp_path):
     assert_same(weights_of(tune("some/model", 4, FromHub, output=tmp_path / "output")), weights_of(tune(first, 4)))
     config = json.loads((tmp_path / "output/export/adapter_config.json").read_text())
     assert (config["base_model_name_or_path"], config["revision"]) == ("some/model", "a" * 40)
+
+
+@pytest.fixture
+def mirror(tiny, monkeypatch):
+    """It has some/model, and none of the headers in which the Hub gives its reasons. `failures` are statuses by file."""
+    folder, failures = tiny(), {}
+
+    class Handler(http.server.SimpleHTTPRequestHandler):
+        def send_head(self):
+            name = self.path.rpartition("/")[2]
+            if status := failures.get(name, 0 if self.path.startswith("/some/model/resolve/") else 404):
+                return self.send_error(status)
+            self.path = f"/{name}"
+            return super().send_head()
+
+        def end_headers(self):
+            self.send_header("X-Repo-Commit", "a" * 40)
+            self.send_header("ETag", hashlib.sha1(self.path.encode()).hexdigest())
+            super().end_headers()
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), functools.partial(Handler, directory=folder)) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        address = f"http://127.0.0.1:{server.server_port}"
+        monkeypatch.setattr(hub.constants, "ENDPOINT", address)
+        template = address + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(hub.constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        yield failures
+        server.shutdown()
+
+
+def test_a_mirror_of_the_hub_serves_it_and_an_error_is_not_taken_for_a_missing_file(tiny, tmp_path, mirror):
+    def load(name):
+        return pretrained(AutoModelForCausalLM, name, cache_dir=tmp_path)
+
+    with pytest.raises(kt.MisconfigurationException, match=r"the Hub gives no such model at main.*404"):
+        load("some/other")
+    mirror["model.safetensors.index.json"] = 400
+    with pytest.raises(OSError, match="Please check your connection"):
+        load("some/model")
+    mirror.clear()
+    assert_same(values_of(load("some/model")), values_of(AutoModelForCausalLM.from_pretrained(tiny())))
 
 
 def test_a_batch_of_input_ids_shows_tokens_a_second(tiny):

@@ -5,6 +5,7 @@ import logging
 import os
 from collections.abc import Iterator
 from functools import partial
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +17,13 @@ from kubetrain.api.errors import MisconfigurationException
 from kubetrain.api.location import resolve
 from kubetrain.huggingface.describing import describe
 from kubetrain.state.deferred import Deferred, settle_changed
-from kubetrain.state.origins import Origin, Source
+from kubetrain.state.origins import Origin, Source, http_status_of
 from kubetrain.training.pretrained import MARK, Pretrained, pinned_commit
 
 _OF_THE_HUB = ("token", "cache_dir", "local_files_only")
 _NEED_WHOLE_WEIGHTS = ("quantization_config", "gguf_file", "state_dict", "device_map")
 _CONFIG_FILE, _GENERATION_FILE = "config.json", "generation_config.json"
+_REFUSALS = HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN, HTTPStatus.NOT_FOUND
 _NO_SAFETENSORS = "as it has no safetensors"
 
 log = logging.getLogger("kubetrain")
@@ -75,19 +77,16 @@ def source_of(name: str | os.PathLike[str], options: dict[str, Any]) -> tuple[So
     if not (commit := pinned_commit(request := f"{name}@{revision}")):
         try:
             path = Path(hub.hf_hub_download(name, str(folder / _CONFIG_FILE), revision=revision, **hub_options))
-        except hub.errors.LocalEntryNotFoundError:  # The Hub is out of reach, which may pass.
-            raise
-        except (hub.errors.HFValidationError, *_REFUSALS) as error:
-            said = str(error).strip().splitlines()[0]
+        except (hub.errors.HFValidationError, hub.errors.HfHubHTTPError, hub.errors.EntryNotFoundError) as error:
+            if not (isinstance(error, hub.errors.HFValidationError) or http_status_of(error) in _REFUSALS):
+                raise  # The Hub is out of reach, which may pass.
+            said = str(error.__cause__ or error).strip().splitlines()[0]
             raise MisconfigurationException(
                 f'"{name}" is no folder here, and the Hub gives no such model at {revision}. One that is private or '
-                f"gated needs the variable HF_TOKEN. ({type(error).__name__}: {said:.200})"
+                f"gated needs the variable HF_TOKEN. ({said:.200})"
             ) from error
         commit = path.parents[len(folder.parts)].name
     return Source(name, commit, file, hub_options), {request: commit}
-
-
-_REFUSALS = hub.errors.RepositoryNotFoundError, hub.errors.RevisionNotFoundError, hub.errors.EntryNotFoundError
 
 
 def _why_whole(source: Source, config: Any, options: dict[str, Any]) -> str | None:

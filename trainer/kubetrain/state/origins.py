@@ -4,6 +4,7 @@ import functools
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
@@ -60,10 +61,15 @@ class Source:
             return Path(cached) if isinstance(cached, str) else None
         try:
             return Path(hub.hf_hub_download(self.name, file, revision=self.commit, **self.hub_options))
-        except hub.errors.LocalEntryNotFoundError:  # The Hub is out of reach.
-            raise
-        except hub.errors.EntryNotFoundError:
+        except hub.errors.EntryNotFoundError as error:
+            if http_status_of(error) != HTTPStatus.NOT_FOUND:  # The Hub is out of reach.
+                raise
             return None
+
+
+def http_status_of(error: Exception) -> int | None:
+    """A mirror refuses without the Hub's own headers. Its client takes that for an outage, and names it as the cause."""
+    return next((each.response.status_code for each in (error, error.__cause__) if hasattr(each, "response")), None)
 
 
 @dataclass(frozen=True)

@@ -22,11 +22,11 @@ _SHIFTS = (0, 16, 32, 48)
 
 def checksum_of(shard: Shard) -> int:
     values = shard.values if (on_gpu := shard.values.is_cuda) else shard.values.cpu()
-    sums = [
-        _of_slab(values[slab.within(shard.box)], slab)
-        for slab in slabs(shard.box, shard.shape, 2**24 if on_gpu else 2**17)
-    ]
-    return int(torch.stack(sums).sum()) % MODULUS if sums else 0
+    total = values.new_zeros((), dtype=torch.int64)
+    for slab in slabs(shard.box, shard.shape, 2**24 if on_gpu else 2**17):
+        # A list of the sums would scatter small blocks over the heap, and no slab's memory could be used again.
+        total += _of_slab(values[slab.within(shard.box)], slab)
+    return int(total) % MODULUS
 
 
 def checksum_of_stored(tensor: LazyTensor) -> int:

@@ -31,7 +31,7 @@ from kubetrain.state.storage import Bytes, Storage
 
 FORMAT = 2
 MANIFEST_FILE = "manifest.json"
-BOX_BYTES = 32 * 2**20
+BOX_BYTES = 16 * 2**20
 """A box is read and checked whole, so this bounds what a resized rank reads beyond its own part."""
 _REQUESTS_AT_ONCE = 4
 

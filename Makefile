@@ -6,9 +6,10 @@ BIN := .venv/bin
 help:  ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-14s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
 
+# Run again by another Python, venv would mix the two.
 # torch goes first and by its exact version, so that a CPU build already at hand is taken.
 .venv/examples: pyproject.toml constraints.txt
-	$(PYTHON) -m venv .venv
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet -r constraints.txt
 	$(BIN)/pip install --quiet -c constraints.txt -e '.[examples]'
 	touch $@

@@ -4,9 +4,11 @@
 
 Each runs in a process of its own, in fp32, on the same chats of verses, with the loss on the answers alone. Our time
 is that of `fit()`, which also reads the weights and tokenises. TRL's is that of `train()`, which comes after both.
+On a CPU kubetrain has glibc keep its heap between iterations, so TRL is given that too.
 Exits 1 unless ours takes at most 0.9 of the fastest's time, and no more memory than that one.
 """
 
+import contextlib
 import json
 import multiprocessing
 import random
@@ -23,10 +25,12 @@ from kubetrain.examples.downloads import cached, fetch_bible
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CHATS, LENGTH, RANK = 48, 768, 16
+PADDED = {"per_device_train_batch_size": 4, "train_sampling_strategy": "group_by_length"}
+PACKED = {"per_device_train_batch_size": 1, "packing": True}
 OF_TRL = {
-    "padded, by length": {"per_device_train_batch_size": 4, "train_sampling_strategy": "group_by_length"},
-    "packed": {"per_device_train_batch_size": 1, "packing": True},
-    "packed, chunked loss": {"per_device_train_batch_size": 1, "packing": True, "loss_type": "chunked_nll"},
+    "packed": (PACKED, False),
+    "packed, heap kept": (PACKED, True),
+    "padded by length, heap kept": (PADDED, True),
 }
 # The model's own template does not mark its answers, which TRL needs.
 MARKING = (
@@ -70,11 +74,13 @@ def ours(data: Path) -> tuple[float, int]:
     return measured(kt.Trainer(FineTune, params=params, batch_size=1, epochs=1, gradient_clip={"value": 1.0}).fit)
 
 
-def theirs(data: Path, settings: dict[str, Any]) -> tuple[float, int]:
+def theirs(data: Path, settings: dict[str, Any], keeps_heap: bool) -> tuple[float, int]:
     import datasets
     import peft
     import transformers
     import trl
+
+    from kubetrain.training.heap import heap_kept
 
     quiet = {"report_to": [], "save_strategy": "no", "disable_tqdm": True}
     fast = {"use_cpu": True, "bf16": False, "gradient_checkpointing": False, "model_init_kwargs": {"dtype": "float32"}}
@@ -88,7 +94,8 @@ def theirs(data: Path, settings: dict[str, Any]) -> tuple[float, int]:
         processing_class=transformers.AutoTokenizer.from_pretrained(MODEL, chat_template=MARKING),
         peft_config=peft.LoraConfig(r=RANK, lora_alpha=2 * RANK, target_modules="all-linear", task_type="CAUSAL_LM"),
     )
-    return measured(trainer.train)
+    with heap_kept() if keeps_heap else contextlib.nullcontext():
+        return measured(trainer.train)
 
 
 def alone(function: Any, *args: Any) -> tuple[float, int]:
@@ -100,7 +107,7 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as folder:
         (data := Path(folder, "chats.jsonl")).write_text("".join(json.dumps(each) + "\n" for each in chats()))
         seconds, memory = alone(ours, data)
-        found = {name: alone(theirs, data, settings) for name, settings in OF_TRL.items()}
+        found = {name: alone(theirs, data, *settings) for name, settings in OF_TRL.items()}
     rows = [
         ("Trainer", "Seconds", "Peak GB", "Our time", "Our memory"),
         ("FineTune", f"{seconds:.1f}", f"{memory / 1e9:.2f}", "", ""),

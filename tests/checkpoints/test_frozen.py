@@ -10,8 +10,11 @@ from torch import nn
 import kubetrain as kt
 from kubetrain.cli.main import main
 from kubetrain.conformance.ranks import on_ranks
+from kubetrain.state.checkpoints import Checkpoints
 from kubetrain.state.checksums import MODULUS, checksum_of
 from kubetrain.state.shards import Box, Shard, own_shard
+from kubetrain.state.storage import open_storage
+from tests.support.rescues import rescued
 from tests.support.tasks import Line, assert_same, at, fit, sigterm_at, weights_of
 
 FROZEN_BYTES = 4 * 2000 * 5
@@ -78,6 +81,27 @@ def test_a_store_that_is_deleted_in_mid_run_is_written_anew(tmp_path, iteration)
     weights = weights_of(train(tmp_path, extensions=[delete]))
     assert main(["checkpoints", str(tmp_path), "--iteration=6", "--export", str(tmp_path / "one.safetensors")]) == 0
     assert_same(load_file(tmp_path / "one.safetensors"), weights)
+
+
+def test_a_rescue_does_not_have_them_written_again(tmp_path):
+    saving = {"output": tmp_path / "output", "checkpoint": {"trigger": "2 iterations", "keep": 9}}
+    assert_same(weights_of(rescued(Probed, tmp_path / "rescue", 3, **saving)), weights_of(train()))
+    assert len(list(tmp_path.glob("output/checkpoints/frozen-*"))) == 1
+
+
+def test_a_store_that_a_dead_writer_left_goes_and_one_that_a_stale_listing_hides_the_use_of_stays(
+    tmp_path, monkeypatch
+):
+    train(tmp_path, extensions=[sigterm_at(2)])
+    (used,) = tmp_path.glob("checkpoints/frozen-*")
+    shutil.copytree(used, used.with_name("frozen-00000000"))
+    found = []  # Before the first save, which would remove it too.
+    look = kt.make_extension(initializer=lambda _: found.extend(tmp_path.glob("checkpoints/frozen-*")))(lambda _: None)
+    train(tmp_path, extensions=[look])
+    assert found == [used]
+    monkeypatch.setattr(Checkpoints, "iterations", lambda _: [])
+    Checkpoints(open_storage(str(tmp_path))).remove_unused_frozen(newest=6)
+    assert used.exists()
 
 
 def test_damage_in_their_store_is_found(tmp_path, capsys):

@@ -9,7 +9,7 @@ import peft
 import pytest
 import torch
 from safetensors import safe_open
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import kubetrain as kt
@@ -76,9 +76,14 @@ def lora_task(change=lambda model: None, **options):
 
 
 @pytest.mark.filterwarnings("ignore:Model has `tie_word_embeddings")
-def test_a_head_that_peft_trains_apart_from_its_tie_is_exported_untied(tiny, tmp_path):
-    trainer = tune(tiny(), 4, lora_task(modules_to_save=["lm_head", "norm"]), output=tmp_path / "run")
-    assert_same(logits_of(with_adapter(tiny(), tmp_path / "run/export")), expected := logits_of(trainer.task.model))
+@pytest.mark.parametrize("stored_as", ["model.embed_tokens.weight", "lm_head.weight"])
+def test_a_head_that_peft_trains_apart_from_its_tie_is_exported_untied(tiny, tmp_path, stored_as):
+    weights = {key: each for file in Path(tiny()).glob("*.safetensors") for key, each in load_file(file).items()}
+    weights[stored_as] = weights.pop("model.embed_tokens.weight")
+    base = shutil.copytree(tiny(), tmp_path / "base", ignore=shutil.ignore_patterns("model*"))
+    save_file(weights, base / "model.safetensors")
+    trainer = tune(str(base), 4, lora_task(modules_to_save=["lm_head", "norm"]), output=tmp_path / "run")
+    assert_same(logits_of(with_adapter(base, tmp_path / "run/export")), expected := logits_of(trainer.task.model))
     merged = AutoModelForCausalLM.from_pretrained(export(tmp_path / "run", tmp_path / "merged", "--merge"))
     assert_same(logits_of(merged), expected, 1e-5)
 

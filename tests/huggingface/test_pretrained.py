@@ -24,6 +24,7 @@ from kubetrain.state.deferred import allocate, settle_changed
 from kubetrain.state.lazy import read_whole
 from kubetrain.state.tensor_files import FileTensor
 from tests.support.language import SETTINGS, Tuned, by_plain_torch, logits_of, save_model
+from tests.support.rescues import rescued
 from tests.support.tasks import assert_same, fit, sigterm_at, weights_of
 
 
@@ -182,6 +183,13 @@ def test_spawned_ranks_leave_the_caller_with_the_trained_model_and_a_base_that_i
     assert all("lora_" in each for each in stored_names(tmp_path))
 
 
+def test_a_rescue_goes_on_exactly_with_a_base_that_is_still_pretrained(tiny, tmp_path):
+    settings = SETTINGS | {"params": {"folder": tiny(), "lora": 4}, "output": tmp_path / "output"}
+    assert_same(weights_of(rescued(Tuned, tmp_path / "rescue", 2, **settings)), weights_of(tune(tiny(), 4)))
+    assert all("lora_" in each for each in stored_names(tmp_path / "output"))
+    assert (tmp_path / "output/export/adapter_model.safetensors").exists()
+
+
 def test_a_base_that_has_changed_is_refused_at_a_resume(tmp_path):
     folder, output = save_model(tmp_path / "base"), tmp_path / "output"
     tune(folder, 4, output=output, extensions=[sigterm_at(2)])
@@ -230,7 +238,7 @@ def test_a_resume_takes_the_commit_that_the_run_began_with(tmp_path):
 
 @pytest.fixture
 def mirror(tiny, monkeypatch):
-    """It has some/model, and none of the headers in which the Hub gives its reasons. `failures` are statuses by file."""
+    """It has some/model, and no header in which the Hub gives its reasons. `failures` are statuses by file."""
     folder, failures = tiny(), {}
 
     class Handler(http.server.SimpleHTTPRequestHandler):

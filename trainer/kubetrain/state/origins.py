@@ -68,8 +68,9 @@ class Source:
 
 
 def http_status_of(error: Exception) -> int | None:
-    """A mirror refuses without the Hub's own headers. Its client takes that for an outage, and names it as the cause."""
-    return next((each.response.status_code for each in (error, error.__cause__) if hasattr(each, "response")), None)
+    """A mirror refuses without the Hub's own headers, so the client raises an outage with that as its cause."""
+    response = getattr(error, "response", getattr(error.__cause__, "response", None))
+    return getattr(response, "status_code", None)
 
 
 @dataclass(frozen=True)

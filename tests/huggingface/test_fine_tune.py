@@ -196,14 +196,14 @@ def test_the_same_rows_are_the_same_packs_however_they_were_saved(tiny, tmp_path
     assert 1 < len(expected) < len(CHATS)
     lines = (tmp_path / "clean.jsonl").read_text().splitlines()
     (tmp_path / "windows.jsonl").write_bytes(("\r\n\r\n".join(lines)).encode("utf-8-sig"))
-    (tmp_path / "small [1].jsonl.gz").write_bytes(gzip.compress("\n".join(lines).encode()))
-    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(CHATS), tmp_path / "table.parquet", row_group_size=7)
+    (tmp_path / "small [1].JSONL.GZ").write_bytes(gzip.compress("\n".join(lines).encode()))
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(CHATS), tmp_path / "TABLE.PARQUET", row_group_size=7)
     (tmp_path / "parts").mkdir()
     for start in range(0, 40, 10):
         write(tmp_path / f"parts/{start:02d}.jsonl", CHATS[start : start + 10])
     (tmp_path / "parts/.ipynb_checkpoints").mkdir()
     write(tmp_path / "parts/.ipynb_checkpoints/00-checkpoint.jsonl", CHATS[:10])
-    for name in ("windows.jsonl", "small [1].jsonl.gz", "table.parquet", "parts", "parts/*.jsonl"):
+    for name in ("windows.jsonl", "small [1].JSONL.GZ", "TABLE.PARQUET", "parts", "parts/*.jsonl"):
         assert documents_of(tiny(), str(tmp_path / name), length=128) == expected, name
 
 

@@ -24,7 +24,13 @@ class Unheard(AgentLink):
 @contextlib.contextmanager
 def handing_on_to(folder):
     folder.mkdir(exist_ok=True)
-    about = {"name": "job", "namespace": "", "holder": Holder(name="job"), "policy": FailurePolicy(), "ledger": Ledger()}
+    about = {
+        "name": "job",
+        "namespace": "",
+        "holder": Holder(name="job"),
+        "policy": FailurePolicy(),
+        "ledger": Ledger(),
+    }
     link = Unheard(pipe=None, has_peers=False, may_restart=True, rescue_folder=folder, **about)
     with mock.patch.object(AgentLink, "current", link), mock.patch.dict(os.environ, {"RANK": os.getenv("RANK", "0")}):
         yield

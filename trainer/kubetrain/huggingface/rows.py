@@ -26,6 +26,10 @@ class RowFile(NamedTuple):
     path: Path
     is_on_the_hub: bool = False
 
+    @property
+    def is_parquet(self) -> bool:
+        return _ends_in(self.name, ".parquet")
+
     def lines_between(self, start: int, stop: int) -> Iterator[tuple[int, bytes]]:
         """Those that begin in that range of bytes and are not blank, each with its offset."""
         with self.path.open("rb") as file:
@@ -46,19 +50,15 @@ class RowFile(NamedTuple):
         with self.path.open("rb") as file:
             sizes = (min(_BYTES_AT_ONCE, offset - start) for start in range(0, offset, _BYTES_AT_ONCE))
             number = 1 + sum(file.read(size).count(b"\n") for size in sizes)
-        return (
-            f"{self.name}, row {number}"
-            if self.is_on_the_hub or self.name.endswith(".parquet")
-            else f"{self.name}:{number}"
-        )
+        return f"{self.name}, row {number}" if self.is_on_the_hub or self.is_parquet else f"{self.name}:{number}"
 
     def fetch(self) -> None:
         if self.is_on_the_hub:
             _write(self.path, _as_lines(rows_on_the_hub(*self.name.split(":"))))
         elif not self.path.exists():
             files, path = fsspec.core.url_to_fs(self.name)
-            with files.open(path, compression="infer") as file:
-                _write(self.path, _as_lines(_parquet_rows(file, self.name)) if self.name.endswith(".parquet") else file)
+            with files.open(path, compression="gzip" if _ends_in(self.name, ".gz") else None) as file:
+                _write(self.path, _as_lines(_parquet_rows(file, self.name)) if self.is_parquet else file)
 
 
 def row_files(patterns: str | Sequence[str], parameter: str) -> list[RowFile]:
@@ -67,7 +67,7 @@ def row_files(patterns: str | Sequence[str], parameter: str) -> list[RowFile]:
     for pattern in [patterns] if isinstance(patterns, str) else patterns:
         if found := sorted(_matches(resolve(pattern))):
             files += [_row_file(each) for each in found]
-        elif _ON_THE_HUB.fullmatch(pattern) and not (pattern.endswith(_SUFFIXES) or Path(pattern).parent.exists()):
+        elif _ON_THE_HUB.fullmatch(pattern) and not (_ends_in(pattern, *_SUFFIXES) or Path(pattern).parent.exists()):
             files.append(RowFile(pattern, _copy_for(pattern), is_on_the_hub=True))
         else:
             raise FieldError(("params", parameter), f"{pattern} matches no file that ends in {', '.join(_SUFFIXES)}.")
@@ -93,11 +93,15 @@ def _matches(pattern: str) -> list[str]:
         names = [files.unstrip_protocol(each) for each in found]
     else:
         names = found if Path(pattern).is_absolute() else [os.path.relpath(each) for each in found]
-    return [each for each in names if each.endswith(_SUFFIXES)]
+    return [each for each in names if _ends_in(each, *_SUFFIXES)]
+
+
+def _ends_in(name: str, *suffixes: str) -> bool:
+    return name.lower().endswith(suffixes)
 
 
 def _row_file(name: str) -> RowFile:
-    if not (is_in_object_store(name) or name.endswith((".gz", ".parquet"))):
+    if not (is_in_object_store(name) or _ends_in(name, ".gz", ".parquet")):
         return RowFile(name, Path(name).absolute())
     files, path = fsspec.core.url_to_fs(name)
     return RowFile(name, _copy_for(f"{path} {files.ukey(path)}"))

@@ -112,8 +112,6 @@ class Rescue:
         state, tensors = split(whole_state)
         if named := self._frozen.pretrained_here(parameters_by_key(whole_state["weights"])):
             state["frozen"], tensors = copies_to_json(named), {key: tensors[key] for key in tensors if key not in named}
-        if in_output := {key: each for key, each in self._frozen.copies.items() if each.store}:
-            state["rescue"]["frozen"] = copies_to_json(in_output)  # So that the next save does not write them again.
         if any(is_distributed(each) and not is_cut_in_boxes(each) for each in tensors.values()):
             raise RuntimeError("a tensor is not cut in boxes, and could be saved only with the other ranks.")
         # Apart, so that what differs from rank to rank does not keep a pod from using its own copy of the model.

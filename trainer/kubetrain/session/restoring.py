@@ -117,7 +117,9 @@ class Restorer:
         if not (damage := next(filter(None, self._world.gather(damage)), "")):
             self.of_the_run = {each.key: tensors[each.key] for each in tree.references(found.manifest.state.get("run"))}
             self._frozen.check_read(self._world, copies, targets)
-            self._frozen.go_on_with(copies_from_json(found.manifest.state.get("rescue", {}).get("frozen", {})) | copies)
+            # A survivor hands on its frozen weights, which the next save need not write if the output has them.
+            saved = copies_from_json(self.checkpoint.state.get("frozen", {})) if self.checkpoint else {}
+            self._frozen.go_on_with({key: each for key, each in saved.items() if each.store} | copies)
         return damage
 
     def _read_frozen(self, copies: dict[str, NamedCopy], targets: Mapping[str, Shard]) -> None:

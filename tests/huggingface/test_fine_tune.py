@@ -19,6 +19,7 @@ from kubetrain.huggingface import FineTune, loss
 from kubetrain.huggingface.encoding import Encoder
 from kubetrain.huggingface.rows import row_files, rows_on_the_hub
 from tests.support.language import TEMPLATE
+from tests.support.rescues import rescued
 from tests.support.tasks import assert_same, fit, log_of, sigterm_at, weights_of
 
 
@@ -191,6 +192,12 @@ def test_a_long_text_goes_on_in_the_next_document_and_a_long_chat_is_cut_with_a_
     assert re.search(r"2 row\(s\) are longer than params.length.*chats.jsonl:2", caplog.text)
 
 
+def test_a_special_token_in_a_message_gets_a_warning(tiny, tmp_path, caplog):
+    rows = [{"text": "<s>a</s>"}, *CHATS[:2], {"messages": turns("a</s>", "b")}, {"messages": turns("a", "<s>")}]
+    documents_of(tiny(), write(tmp_path / "chats.jsonl", rows))
+    assert re.search(r"2 row\(s\) have one of the model's special tokens.*chats.jsonl:4", caplog.text)
+
+
 def test_the_same_rows_are_the_same_packs_however_they_were_saved(tiny, tmp_path):
     expected = documents_of(tiny(), write(tmp_path / "clean.jsonl", CHATS), length=128)
     assert 1 < len(expected) < len(CHATS)
@@ -219,7 +226,9 @@ def test_a_set_in_the_hubs_form_gives_its_rows(tmp_path):
         ('{"text": "a"', "it is no JSON"),
         ("[1]", "it is a list"),
         ('{"question": "a"}', "its keys are 'question'"),
-        ('{"text": 1}', '"text" is a int'),
+        ("[", "it opens an array"),
+        ('{"text": 1}', '"text" must be text, and is 1'),
+        ('{"messages": [{"role": "Assistant", "content": "a"}]}', 'message 1 of "messages" has the role "Assistant"'),
         ('{"text": "\\ud800"}', "half of a surrogate pair"),
         ('{"messages": [{"role": "user", "content": "a"}]}', 'it has no message with the role "assistant"'),
         ('{"messages": [{"role": "assistant", "tool_calls": [{"name": "look"}]}]}', "leaves out its call of look"),
@@ -237,7 +246,7 @@ def test_a_bad_row_is_named_by_file_and_line(tiny, tmp_path, line, words):
     [
         ({"data": "nothing/*.jsonl"}, r"params.data: nothing/\*.jsonl matches no file"),
         ({"length": 1}, "params.length: it must be from 2"),
-        ({"length": 5}, "Their prompts alone are longer"),
+        ({"length": 5}, "the prompts alone are longer"),
         ({"dtype": "bfloat16"}, "weights that train need float32"),
         ({"lora": 2, "lora_options": {"rank": 1}}, "params.lora_options"),
     ],
@@ -283,6 +292,46 @@ def test_a_run_learns_logs_samples_resumes_exactly_and_exports(tiny, tmp_path, c
     prompt = tokenizer(asked, return_tensors="pt").input_ids
     assert tokenizer.decode(model.generate(prompt, max_new_tokens=48)[0, prompt.shape[1] :]) == said
     assert said.startswith("It is ")
+
+
+def test_data_that_has_changed_is_refused_though_it_is_just_as_long(tiny, tmp_path):
+    data = tmp_path / "rows.jsonl"
+
+    def edit(*_):
+        write(data, json.loads(json.dumps(CHATS).replace("It is", "It be")))
+
+    def settings(name):
+        params = {"model": tiny(), "data": write(data, CHATS), "lora": 2, "length": 128, "samples": 0}
+        return {"params": params, "batch_size": 2, "output": tmp_path / name}
+
+    with pytest.raises(kt.MisconfigurationException, match=r"rows.jsonl:\d+ has changed since the run began"):
+        fit(FineTune, extensions=[edit], **settings("in training"))
+    changed = pytest.raises(kt.MisconfigurationException, match="the checksum of the data's tokens was")
+    with changed:
+        after_the_fault = kt.make_extension(on_error=edit)(lambda _: None)
+        rescued(FineTune, tmp_path / "rescue", 2, extensions=[after_the_fault], **settings("rescued"))
+    fit(FineTune, extensions=[sigterm_at(2)], **(resumed := settings("resumed")))
+    edit()
+    with changed:
+        fit(FineTune, **resumed)
+    assert "checksum" in fit(FineTune, resume="allowChanges", **resumed).progress.changes[0]
+
+
+def test_init_from_goes_on_from_an_adapter_only_at_its_scale(tiny, tmp_path):
+    params = {"model": tiny(), "data": write(tmp_path / "rows.jsonl", CHATS), "lora": 2, "samples": 0, "lr": 0.01}
+    first = fit(FineTune, params=params, output=(run := tmp_path / "run"))
+
+    def val_loss(init_from=run, **changes):
+        return kt.Trainer(FineTune, params=params | changes, init_from=init_from).validate()["val_loss"]
+
+    assert val_loss() == pytest.approx(first.progress.latest["val_loss"], abs=1e-6)
+    for changes, words in [
+        ({"lora_options": {"lora_alpha": 64}}, "has a scale of 2, and in the task of 32"),
+        ({"lora": 0}, "and the task has none"),
+        ({"init_from": run / "export"}, "name the output of the run that made it"),
+    ]:
+        with pytest.raises(kt.MisconfigurationException, match=words):
+            val_loss(**changes)
 
 
 @pytest.mark.slow

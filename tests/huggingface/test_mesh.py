@@ -1,5 +1,6 @@
 """`strategy: mesh` on real ranks, beside plain torch."""
 
+import functools
 import random
 import re
 import shutil
@@ -130,13 +131,13 @@ def test_a_tasks_own_plan_is_followed_and_a_degree_that_does_not_fit_is_refused_
         for task, params, options, words in refused:
             with pytest.raises(kt.MisconfigurationException, match=re.escape(words)):
                 fit(task, params=params, strategy="mesh", strategy_options=options)
-        return weights_of(fit(Planned, params=whole, strategy="mesh", strategy_options={"tensor": 2}))
+        return [
+            weights_of(fit(Planned, params=each, strategy="mesh", strategy_options={"tensor": 2})) for each in taken
+        ]
 
-    whole = {
-        "between": nn.PReLU,
-        "plan": {"net.0": "colwise", "net.1": "replicated_with_grad_allreduce", "net.2": "rowwise"},
-    }
-    assert_same(on_ranks(train, 2)[0], weights_of(fit(Planned, params=whole)), 1e-6)
+    plan = {"net.0": "colwise", "net.1": "replicated_with_grad_allreduce", "net.2": "rowwise"}
+    taken = [{"between": nn.PReLU, "plan": plan}, {"between": functools.partial(nn.ReLU, inplace=True)}]
+    assert_same(on_ranks(train, 2)[0], [weights_of(fit(Planned, params=each)) for each in taken], 1e-6)
 
 
 def test_outside_a_pass_the_model_gives_what_it_gives_on_one_device(tiny):

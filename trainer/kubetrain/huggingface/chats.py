@@ -47,9 +47,7 @@ class ChatText:
     def _end_of_earlier(self, at: int, start: int, upto: str) -> int:
         """Where the template writes a last answer otherwise: with its reasoning, say, or with another end token."""
         message, limit = self._messages[at], self._content_start(at + 1)
-        special = _pattern_for(
-            tuple(str(each) for each in self._tokenizer.added_tokens_decoder.values() if each.special)
-        )
+        special = special_tokens_of(self._tokenizer)
         if message.get("tool_calls"):
             closings = [each.strip() for each in special.findall(upto)]
             ends = [each for each in special.finditer(self.text, start, limit) if [each[0].strip()] == closings[-1:]]
@@ -74,6 +72,7 @@ class ChatText:
 
 
 @functools.lru_cache(maxsize=1)
-def _pattern_for(tokens: tuple[str, ...]) -> re.Pattern[str]:
+def special_tokens_of(tokenizer: Any) -> re.Pattern[str]:
     """Any of them, with a line break after it."""
-    return re.compile(f"(?:{'|'.join(map(re.escape, sorted(tokens, key=len, reverse=True)))})\n?")
+    tokens = sorted((str(each) for each in tokenizer.added_tokens_decoder.values() if each.special), key=len)
+    return re.compile(f"(?:{'|'.join(map(re.escape, reversed(tokens))) or '(?!)'})\n?")

@@ -8,6 +8,7 @@ again when it is trained on.
 import array
 import bisect
 import logging
+import zlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -18,11 +19,13 @@ from torch.utils.data import Dataset
 
 from kubetrain.api.errors import MisconfigurationException
 from kubetrain.api.link import pulse
-from kubetrain.huggingface.encoding import BadRow, Document, Encoder
+from kubetrain.huggingface.encoding import CUT_SHORT, BadRow, Document, Encoder
 from kubetrain.huggingface.rows import RowFile
 
-_ENTRY = numpy.dtype([("file", "i4"), ("offset", "i8"), ("piece", "i4"), ("number", "i4"), ("length", "i4")])
-"""Of a document: where its row is, the row's piece, which of that piece's it is, and how many tokens it has."""
+_ENTRY = numpy.dtype(
+    [("file", "i4"), ("offset", "i8"), ("piece", "i4"), ("number", "i4"), ("length", "i4"), ("checksum", "u4")]
+)
+"""Of a document: where its row is, the row's piece, which of that piece's it is, and its tokens' count and checksum."""
 _PACKED_AT_ONCE = 4096
 _MOST_HELD_OUT = 1000
 
@@ -49,14 +52,18 @@ class Packs(Dataset[list[Document]]):
     def document_count(self) -> int:
         return len(self._entries)
 
+    @property
+    def checksum(self) -> int:
+        return zlib.crc32(self._entries["checksum"].tobytes())
+
     def document(self, number: int) -> Document:
-        file, offset, piece, of_piece, length = self._entries[number].tolist()
+        file, offset, piece, of_piece, _, checksum = self._entries[number].tolist()
         try:
             pieces = self._encoder.pieces(self._files[file].line_at(offset))[piece : piece + 1]
             found = [each for encode in pieces for each in encode()[0]][of_piece : of_piece + 1]
         except BadRow:
             found = []
-        if [len(each.tokens) for each in found] != [length]:
+        if [each.checksum for each in found] != [checksum]:
             raise MisconfigurationException(f"{self._files[file].place_of(offset)} has changed since the run began.")
         return found[0]
 
@@ -67,18 +74,19 @@ def index_of(files: Sequence[RowFile], encoder: Encoder) -> numpy.ndarray:
     shares: list[Any] = [_scan(files, encoder, rank, ranks)] * ranks
     if ranks > 1:
         dist.all_gather_object(shares, shares[0])
-    parts, cut, problems = zip(*shares, strict=True)
+    parts, remarks, problems = zip(*shares, strict=True)
     for problem in filter(None, problems):
         raise MisconfigurationException(problem)
     if not len(entries := numpy.concatenate(parts)):
-        advice = "Their prompts alone are longer than params.length." if any(cut) else "They have no rows."
+        is_cut = any(CUT_SHORT in each for each in remarks)
+        why = "the prompts alone are longer than params.length" if is_cut else "there are no rows"
         raise MisconfigurationException(
-            f"There is nothing to learn in {', '.join(each.name for each in files[:3])}. {advice}"
+            f"There is nothing to learn in {', '.join(each.name for each in files[:3])}: {why}."
         )
-    if any(cut) and rank == 0:
-        (file, offset), count = next(filter(None, cut))[0], sum(map(len, cut))
-        first = files[file].place_of(offset)
-        log.warning(f"{count} row(s) are longer than params.length, and lose their ends. The first is {first}.")
+    for remark in sorted(set().union(*remarks)) if rank == 0 else ():
+        found = [each[remark] for each in remarks if remark in each]
+        count, (_, file, offset) = sum(each[0] for each in found), found[0]
+        log.warning(f"{count} row(s) {remark}. The first is {files[file].place_of(offset)}.")
     return entries
 
 
@@ -92,23 +100,25 @@ def held_out_apart(entries: numpy.ndarray, share: float) -> tuple[numpy.ndarray,
 
 def _scan(
     files: Sequence[RowFile], encoder: Encoder, rank: int, ranks: int
-) -> tuple[numpy.ndarray, list[tuple[int, int]], str]:
-    """This rank's entries, where its rows that were cut short are, and what is wrong with its first bad one."""
+) -> tuple[numpy.ndarray, dict[str, list[int]], str]:
+    """This rank's entries, each remark's count with its first file and offset, and what is wrong with a bad row."""
     sizes = [each.path.stat().st_size for each in files]
     start, stop = (sum(sizes) * each // ranks for each in (rank, rank + 1))
-    entries, cut = [], []
+    entries, remarks = [], dict[str, list[int]]()
     for number, (file, size) in enumerate(zip(files, sizes, strict=True)):
         for offset, line in file.lines_between(max(start, 0), stop) if start < size and stop > 0 else ():
             try:
                 for piece, encode in enumerate(encoder.pieces(line)):
-                    documents, is_cut = encode()
-                    entries += [(number, offset, piece, at, len(each.tokens)) for at, each in enumerate(documents)]
-                    cut += [(number, offset)] * is_cut
+                    documents, own_remarks = encode()
+                    for at, each in enumerate(documents):
+                        entries.append((number, offset, piece, at, len(each.tokens), each.checksum))
+                    for remark in own_remarks:
+                        remarks.setdefault(remark, [0, number, offset])[0] += 1
                     pulse.tick()
             except BadRow as error:
-                return numpy.empty(0, _ENTRY), [], f"{file.place_of(offset)}: {error}"
+                return numpy.empty(0, _ENTRY), {}, f"{file.place_of(offset)}: {error}"
         start, stop = start - size, stop - size
-    return numpy.array(entries, _ENTRY), cut, ""
+    return numpy.array(entries, _ENTRY), remarks, ""
 
 
 def _shuffled(count: int) -> numpy.ndarray:

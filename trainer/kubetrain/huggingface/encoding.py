@@ -1,19 +1,25 @@
 """Turns a text, a prompt with its completion, or a chat into tokens, and marks those that are to be learned."""
 
+import array
 import json
 import re
+import zlib
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
 import jinja2
 
-from kubetrain.huggingface.chats import ChatText, Unplaced, template_of
+from kubetrain.huggingface.chats import ChatText, Unplaced, special_tokens_of, template_of
 
 _FORMS = 'Give it "text", or "messages", or "prompt" and "completion".'
 _MARKS_ANSWERS = re.compile(r"\{%-?\s*generation\s*-?%\}")
 _CHARACTERS_FOR_EACH_TOKEN = 64
 """Of `length`, in one piece of a long text."""
+_OTHER_NAMES_OF_THE_ASSISTANT = ("assistant", "ai", "bot", "gpt", "model")
+
+CUT_SHORT = "are longer than params.length, and lose their ends"
+HAS_SPECIAL_TOKENS = "have one of the model's special tokens in a message, where it acts as that token and not as text"
 
 
 class BadRow(Exception):
@@ -31,23 +37,26 @@ class Document(NamedTuple):
         """What comes before its first answer. For a text, its first half."""
         return self.tokens[: self.is_learned.index(True) or (len(self.tokens) + 1) // 2]
 
+    @property
+    def checksum(self) -> int:
+        return zlib.crc32(bytes(self.is_learned), zlib.crc32(array.array("i", self.tokens)))
 
-Piece = Callable[[], tuple[list[Document], bool]]
-"""Tokenises a row or a part of it. It gives the documents, and whether the row was cut short."""
+
+Piece = Callable[[], tuple[list[Document], list[str]]]
+"""Tokenises a row or a part of it. It gives the documents, and what to warn of."""
 
 
 class Encoder:
     def __init__(self, tokenizer: Any, length: int) -> None:
-        self._tokenizer, self._length = tokenizer, length
+        self._tokenizer, self._length, self._special = tokenizer, length, special_tokens_of(tokenizer)
 
     def pieces(self, line: bytes) -> list[Piece]:
         """A book has many, so that one of its documents does not cost tokenising all of it."""
         try:
             row = json.loads(line)
         except (ValueError, RecursionError) as error:
-            raise BadRow(
-                f"it is no JSON in UTF-8, with one object on each line ({getattr(error, 'msg', error)})."
-            ) from None
+            said = "it opens an array" if line.strip(b"\xef\xbb\xbf \t\r\n") == b"[" else getattr(error, "msg", error)
+            raise BadRow(f"it is no JSON in UTF-8, with one object on each line ({said}).") from None
         if not isinstance(row, dict):
             raise BadRow(f"it is a {type(row).__name__}, and no object. {_FORMS}")
         row = _without_nulls(row)
@@ -62,16 +71,20 @@ class Encoder:
             partial(self._windows, text, start, end) for start, end in zip(starts, [*starts[1:], None], strict=True)
         ]
 
-    def _cut_to_length(self, row: dict[str, Any]) -> tuple[list[Document], bool]:
+    def _cut_to_length(self, row: dict[str, Any]) -> tuple[list[Document], list[str]]:
         whole = self._with_answers(row)
         cut = Document(whole.tokens[: self._length], whole.is_learned[: self._length])
-        return [cut] if any(cut.is_learned[1:]) else [], len(whole.tokens) > self._length
+        keys = ["messages"] if "messages" in row else ["prompt", "completion"]
+        chats = [row[key] for key in keys if isinstance(row[key], list)]
+        has_special = any(self._special.search(each.get("content") or "") for chat in chats for each in chat)
+        remarks = [CUT_SHORT] * (len(whole.tokens) > self._length) + [HAS_SPECIAL_TOKENS] * has_special
+        return [cut] if any(cut.is_learned[1:]) else [], remarks
 
-    def _windows(self, text: str, start: int, end: int | None) -> tuple[list[Document], bool]:
+    def _windows(self, text: str, start: int, end: int | None) -> tuple[list[Document], list[str]]:
         """The last token of one is the first of the next, so that it is predicted once."""
         tokens = self._encoded(text[start:end], [], adds_special=not start).tokens
         windows = (tokens[first : first + self._length] for first in range(0, len(tokens) - 1, self._length - 1))
-        return [Document(each, [True] * len(each)) for each in windows], False
+        return [Document(each, [True] * len(each)) for each in windows], []
 
     def _with_answers(self, row: dict[str, Any]) -> Document:
         if "messages" not in row and isinstance(row["prompt"], str):
@@ -133,7 +146,7 @@ def _without_nulls(entries: dict[str, Any]) -> dict[str, Any]:
 
 def _text(row: dict[str, Any], key: str) -> str:
     if not isinstance(text := row[key], str):
-        raise BadRow(f'"{key}" is a {type(text).__name__}, and must be text.')
+        raise BadRow(f'"{key}" must be text, and is {json.dumps(text):.40}.')
     return text
 
 
@@ -144,4 +157,6 @@ def _messages(row: dict[str, Any], key: str) -> list[dict[str, Any]]:
     for number, each in enumerate(messages, start=1):
         if not isinstance(each.get("role"), str) or not (isinstance(each.get("content"), str) or "tool_calls" in each):
             raise BadRow(f'message {number} of "{key}" needs a "role" and a "content", both as text.')
+        if each["role"] != "assistant" and each["role"].strip().lower() in _OTHER_NAMES_OF_THE_ASSISTANT:
+            raise BadRow(f'message {number} of "{key}" has the role "{each["role"]}". To learn it, write "assistant".')
     return [{"content": ""} | each for each in messages]

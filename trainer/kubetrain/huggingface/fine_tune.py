@@ -112,6 +112,9 @@ class FineTune(Task):
     def _own_extensions(self) -> list[Any]:
         return [Samples(self._samples)] if self._samples else []
 
+    def _data_checksum(self) -> int:
+        return self.train_data().checksum
+
     def _load(self, name: str, options: dict[str, Any], length: int, chat_template: str | None) -> None:
         self.model = pretrained(transformers.AutoModelForCausalLM, name, **options)
         source = source_of(name, dict(options))[0]

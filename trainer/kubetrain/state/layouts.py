@@ -74,6 +74,11 @@ def read_index(output: Storage) -> tuple[dict[str, str], dict[str, Layout]]:
     return index.get("commits", {}), {path: Layout(**each) for path, each in index.get("models", {}).items()}
 
 
+def lora_scales(output: Storage) -> dict[str, float]:
+    """By the entry of each matrix B."""
+    return {up: scale for each in read_index(output)[1].values() for _, up, scale, _ in (each.merges or {}).values()}
+
+
 def folder_in_export(path: str, layouts: Collection[str]) -> str:
     return f"{path}/" if len(layouts) > 1 else ""
 

@@ -13,6 +13,7 @@ import torch
 from kubetrain.api.errors import FieldError
 from kubetrain.state import tree
 from kubetrain.state.frozen import NamedCopy, copies_from_json, copies_to_json
+from kubetrain.state.layouts import ADAPTER_FILE
 from kubetrain.state.lazy import read_whole
 from kubetrain.state.manifest import Damaged
 from kubetrain.state.storage import Storage, open_storage
@@ -59,14 +60,15 @@ class ModelFile:
         """`location` is the file, its index, or a folder that holds a model. Only the headers are read."""
         file = location.removesuffix(index_of(""))
         folder, name = folder_and_name(file) if file.endswith(SUFFIX) else (location, MODEL_FILE)
-        storage = open_storage(folder)
+        storage = self.storage = open_storage(folder)
         try:
             if not has_model(storage, name):
-                raise FieldError(
-                    ("initFrom",),
-                    f"there is no {name} in {folder}. For a run that has not finished, "
-                    "`kubetrain checkpoints OUTPUT --export FILE` writes one.",
+                advice = (
+                    "To go on from an adapter, name the output of the run that made it."
+                    if storage.exists(ADAPTER_FILE)
+                    else "For a run that has not finished, `kubetrain checkpoints OUTPUT --export FILE` writes one."
                 )
+                raise FieldError(("initFrom",), f"there is no {name} in {folder}. {advice}")
             self.dense, metadata = open_files(storage, name)
         except (Damaged, FileNotFoundError, PermissionError, NotADirectoryError, IsADirectoryError) as error:
             raise FieldError(("initFrom",), f"cannot read {folder}/{name}: {error}") from error

@@ -177,7 +177,8 @@ def _distribute_input(mesh: Any, given: Any, wanted: Any, module: nn.Module, arg
 
 
 def _localize_output(wanted: Any, module: nn.Module, args: Any, output: Any) -> Any:
-    return output.redistribute(placements=[wanted]).to_local()
+    # A copy, since a change in place to a view would drop the hook by which FSDP2 gathers for the backward pass.
+    return output.redistribute(placements=[wanted]).to_local().clone()
 
 
 def _scale_input_gradient(factor: float, module: nn.Module, args: tuple[Tensor, ...]) -> Any:

@@ -15,6 +15,7 @@ from kubetrain.data.parts import ParallelStream
 from kubetrain.training.assembly import Assembly
 
 LENGTH_FIELDS = ("epochs", "iterations")
+DATA_CHECKSUM = "the checksum of the data's tokens"
 _SHAPE_THE_SCHEDULE = (*LENGTH_FIELDS, "batchSize", "dropLast", "data length")
 _UNLESS_STORED = {"dropLast": "false"}
 _HOW_THE_STEP_RUNS = ("param_names", "foreach", "fused", "capturable")
@@ -48,6 +49,8 @@ def identity_of(parts: Assembly, params: Mapping[str, str]) -> dict[str, str]:
     }
     if settings.drop_last:
         identity["dropLast"] = True
+    if (checksum := parts.task._data_checksum()) is not None:
+        identity[DATA_CHECKSUM] = checksum
     for index, (optimizer, groups) in enumerate(zip(parts.optimizers, parts.first_hyperparameters, strict=True)):
         identity[f"optimizer {index}"] = type(optimizer).__name__
         for number, group in enumerate(groups):

@@ -1,7 +1,7 @@
 """A run's first weights: those that come from a file, and whether anything depends on them."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, TypeVar
 
 import torch
@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 from kubetrain.api.errors import FieldError, FieldPath, did_you_mean
 from kubetrain.api.spec.training import InitPrefix
 from kubetrain.distributed.torch_internals import loaders_of, only_copies_on_loading, versions_in, with_versions
+from kubetrain.state import layouts
 from kubetrain.state.frozen import WEIGHTS, FrozenWeights, parameters_by_key
 from kubetrain.state.lazy import LazyTensor, fill, read_whole
 from kubetrain.state.model_file import ModelFile
@@ -77,6 +78,8 @@ def load_model_file(
     kept = {name: each for name, each in own.items() if name in absent or not name.startswith(inside)}
     weights = kept | weights
     shapes = {name: _shape_of(each) for name, each in weights.items()}
+    if any(".lora_B." in name for name in file.dense):
+        _check_lora(task, _renamed(layouts.lora_scales(file.storage), prefix), weights.keys(), location)
     check_weights(task, shapes, ("initFrom",), location)
     fills_in_place = type(strategy).load_weights is Strategy.load_weights and only_copies_on_loading(task)
     read: dict[tuple[int, int], Tensor] = {}
@@ -97,6 +100,25 @@ def load_model_file(
         for name, each in _renamed({f"{name}.".lstrip("."): each for name, each in versions.items()}, prefix).items()
     }
     load_weights(task, strategy, weights, versions_in(own) | versions, ("initFrom",), location)
+
+
+def _check_lora(task: nn.Module, scales: Mapping[str, float], names: Collection[str], location: str) -> None:
+    """A scale is in no `state_dict()`, and another one would make another model of the same weights."""
+    modules = dict(task.named_modules())
+    for name, scale in ((name, scale) for name, scale in scales.items() if name in names):
+        path, _, rest = name.rpartition(".lora_B.")
+        if (own := getattr(modules.get(path), "scaling", {}).get(rest.partition(".")[0])) is None:
+            raise FieldError(
+                ("initFrom",),
+                f"{location} has LoRA on {path}, and the task has none. Add it, or begin from the model that "
+                "`kubetrain export --merge` writes.",
+            )
+        if own != scale:
+            raise FieldError(
+                ("initFrom",),
+                f"in {location}, LoRA on {path} has a scale of {scale:g}, and in the task of {own:g}. Give it the same "
+                "rank, lora_alpha and use_rslora.",
+            )
 
 
 def _renamed(entries: Mapping[str, T], prefix: InitPrefix) -> dict[str, T]:

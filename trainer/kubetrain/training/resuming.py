@@ -16,7 +16,7 @@ from kubetrain.session.restoring import Found
 from kubetrain.session.session import Session
 from kubetrain.state import tree
 from kubetrain.state.model_file import has_model
-from kubetrain.training.identity import LENGTH_FIELDS, differences, identity_of
+from kubetrain.training.identity import DATA_CHECKSUM, LENGTH_FIELDS, differences, identity_of
 from kubetrain.training.initial_weights import check_weights, load_model_file
 from kubetrain.training.loading import Loader
 from kubetrain.training.optimizer_state import first_groups_in
@@ -68,6 +68,8 @@ class Resume:
             shapes = {name: manifest.tensors[key].shape if key else None for name, key in keys.items()}
             self._source = output.checkpoints.at(manifest.iteration).location
             check_weights(parts.task, shapes, ("output",), self._source)
+        elif DATA_CHECKSUM in state["identity"] and (output := self._session.output):
+            self._accepted_changes(state, output)  # The job is the same, but its files have been read anew.
         # A task that came as an instance is the user's, and a restore that fails must leave it as it was.
         self._loader: Loader = Loader(parts, manifest, of_others, self._changes, in_place=is_ours)
         parts.is_half_restored = is_ours

@@ -89,6 +89,10 @@ class Task(nn.Module):
         """For the tasks that come with kubetrain."""
         return []
 
+    def _data_checksum(self) -> int | None:
+        """For those too, if they have read all of their training data."""
+        return None
+
     def _must_define(self, what: str) -> MisconfigurationException:
         return MisconfigurationException(f"{type(self).__name__} must define {what}.")
 

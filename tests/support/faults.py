@@ -182,9 +182,9 @@ class StuckSaves(Fragile):
     def prepare(self):
         write = Saver._write
 
-        def injured_write(saver, world, iteration, *arguments):
-            injure("write", iteration)
-            write(saver, world, iteration, *arguments)
+        def injured_write(saver, world, staged):
+            injure("write", staged.iteration)
+            write(saver, world, staged)
 
         Saver._write = injured_write
 

@@ -216,7 +216,7 @@ class Saver:
         # A new name each time: a second save at one iteration must not harm the first until it has been committed.
         checkpoints, file = self._output.checkpoints, f"rank-{world.rank}-{uuid.uuid4().hex[:8]}.bin"
         try:
-            frozen = checkpoints.frozen(name).put(file, staged.new_shards)[0]
+            frozen = checkpoints.frozen(name).put(file, staged.new_shards)[0] if staged.new else {}
             part: Any = staged.state, checkpoints.at(staged.iteration).put(file, staged.shards)[0], frozen
         except Exception as error:
             part = error

@@ -28,9 +28,10 @@ def test_suspend_frees_the_pods_and_resume_says_running_again(start):
 
 
 def test_scaling_lets_the_old_pods_finish_stopping_before_it_starts_the_new_ones(start):
-    job = start(shell(f"trap 'touch /tmp/told' TERM; {WAITS}", replicas=2))
+    job = start(shell(f"trap 'touch /tmp/told' TERM; touch /tmp/listening; {WAITS}", replicas=2))
     job.until(phase="Running")
-    old = job.pods()
+    for pod in (old := job.pods()):  # A pod runs a moment before its command does, and would then stop at once.
+        job.exec(pod, "until [ -e /tmp/listening ]; do sleep 0.2; done")
     job.kubectl("scale", "tj", job.name, "--replicas=3")
     job.until(phase="Restarting", reason="Resizing")
     for pod in old:

@@ -4,10 +4,9 @@ import os
 import signal
 
 import pytest
-import safetensors.torch
 
 from kubetrain.conformance.ranks import RankFailed, on_ranks
-from kubetrain.state import lock
+from kubetrain.state import lock, tensor_files
 from kubetrain.state.storage import open_storage
 from tests.support.outages import after, assert_unharmed, leftovers, on_warning
 from tests.support.processes import until
@@ -54,24 +53,24 @@ def test_what_a_killed_save_has_filled_the_disk_with_does_not_block_the_next_sta
 @pytest.mark.slow
 @pytest.mark.parametrize("killed_in", ["the model file", "the task's export"])
 def test_nothing_stays_of_an_export_that_was_killed(tmp_path, killed_in):
-    def write_and_die(path):
-        path.with_name(".tmp-of-a-library").write_text("half")
+    def die(*_):
         os.kill(os.getpid(), signal.SIGKILL)
 
     class Dying(Noisy):
         def export(self, folder):
             if "RANK" in os.environ:
-                write_and_die(folder / "file")
+                (folder / ".tmp-of-a-library").write_text("half")
+                die()
 
     def train():
         if killed_in == "the model file":
-            safetensors.torch.save_file = lambda tensors, path, **_: write_and_die(path)
+            tensor_files.bytes_of = die
         os.environ["RANK"] = "0"
         fit(Dying, output=tmp_path)
 
     with pytest.raises(RankFailed, match="it died"):
         on_ranks(train, 1)
-    assert list(tmp_path.rglob(".tmp-of-a-library"))
+    assert list(tmp_path.rglob(".model.safetensors.*" if killed_in == "the model file" else ".tmp-of-a-library"))
     fit(Dying, output=tmp_path)
     assert_unharmed(tmp_path)
 

@@ -123,11 +123,12 @@ def test_a_state_is_handed_on_only_where_a_whole_one_survives(tmp_path, changes,
 def test_hsdp_loses_a_pod_or_a_worker_and_redoes_nothing(tmp_path):
     changes = {"task": f"{HERE}:Abreast", "strategy": "hsdp", "devices": 2, "batchSize": 16, "params": {"size": 64}}
     changes["extensions"] = [{"type": f"{HERE}:Witness"}, {"type": "WeightAverage", "options": {"decay": 0.5}}]
-    plan = "kill-agent 0 backward 3,kill-agent 3 backward 7,kill 1 evaluation 12"
+    # The other pod first comes to wait for the victim. Broken off in a send between its own ranks, gloo can hang.
+    plan = "dawdle 0 backward 3,kill-agent 0 backward 3,dawdle 3 backward 7,kill-agent 3 backward 7"
     # This optimizer is the user's own, and its step might hold collectives. So one that a fault meets is not trusted.
-    found = run(tmp_path / "broken", f"{plan},kill 1 step 14", **changes)
+    found = run(tmp_path / "broken", f"{plan},kill 1 evaluation 12,kill 1 step 14", **changes)
     assert_same_run(found, run(tmp_path / "unbroken", **changes))
-    assert [each[2:] for each in found.story()[:3]] == [("Rescue", 2), ("Rescue", 6), ("Rescue", 12)]
+    assert [each[2:] for each in found.story()[:3]] == [("Rescue", 2), ("Rescue", 6), ("Rescue", 12)], found.printed
     assert found.story()[3][2] == "Checkpoint"
     assert [found.steps(rank)[iteration] for rank in range(4) for iteration in range(1, 11)] == [1] * 40
 

@@ -48,7 +48,7 @@ def _headline():
         number("Restarts", "For any reason.", f"sum({RESTARTS})", "none", bad_from=3),
         number(
             "Unsaved work",
-            "The time since the last checkpoint: what a crash would cost.",
+            "The time since the last checkpoint: what the loss of all pods would cost.",
             age,
             "s",
             decimals=0,

@@ -10,6 +10,7 @@ import pytest
 
 from kubetrain.agent.forks import ForkedWorkers
 from kubetrain.agent.group import Round
+from kubetrain.agent.memory import PodMemory
 from kubetrain.agent.watchdog import Watchdog
 from kubetrain.api.heartbeat import Ledger
 from kubetrain.api.rendezvous import RankInfo
@@ -31,7 +32,7 @@ def test_its_end_is_a_fault_of_its_rank(tmp_path, end, number, expected):
     context = SimpleNamespace(Pipe=multiprocessing.Pipe, Process=lambda **_: process)
     ranks = [RankInfo(1, 2, 0, 1, "127.0.0.1", 0)]
     round = Round(assignment=None, membership=None, ledger=Ledger(), ranks=ranks, folder=tmp_path)
-    group = ForkedWorkers(round, None, context, Watchdog())
+    group = ForkedWorkers(round, None, context, Watchdog(), PodMemory(len(round.ranks)))
     try:
         until(lambda: group.poll(FailurePolicy()) or not group.is_running)
     finally:

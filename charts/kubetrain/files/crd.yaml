@@ -485,7 +485,7 @@ spec:
                     - rule: self.matches("^(?:([1-9][0-9]{0,5}[hms]){1,3})$")
                       message: write whole numbers with units, such as "90s", "15m" or "1h30m"
                   rescue:
-                    description: After a fault, go on from a surviving worker's state where it has all of it, and not from
+                    description: After a fault, go on from a survivor's state or from snapshots in the pods' memory, not from
                       the checkpoint.
                     type: boolean
               activeDeadlineSeconds:
@@ -705,6 +705,9 @@ spec:
               checkpoint:
                 description: The last good checkpoint.
                 type: string
+              unprotectedIterations:
+                description: Iterations that would be done again if a worker were killed now, or one pod of several were lost.
+                type: integer
               restarts:
                 description: How often the job has restarted.
                 type: integer
@@ -743,8 +746,8 @@ spec:
                       type: object
                       properties:
                         source:
-                          description: '`Rescue` (a surviving worker''s state), `Checkpoint`, or `Beginning` if there was
-                            neither.'
+                          description: '`Rescue` (a survivor''s state, or a snapshot in memory), `Checkpoint`, or `Beginning`
+                            if there was neither.'
                           type: string
                         iteration:
                           description: The iterations that were kept.

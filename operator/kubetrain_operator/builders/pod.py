@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from kubetrain.api.assignment import ADDRESS_VARIABLE, Assignment, for_agent
+from kubetrain.api.assignment import ADDRESS_VARIABLE, NODE_VARIABLE, Assignment, for_agent
 from kubetrain.api.codec import encode
 from kubetrain.api.errors import FieldError
 from kubetrain.api.heartbeat import TERMINATION_MESSAGE_BYTES
@@ -59,6 +59,9 @@ def build_pod(job: TrainingJob, gang: Gang, replica: int, image: str, settings: 
         pod.setdefault("dnsPolicy", "ClusterFirstWithHostNet")
         address = {"name": ADDRESS_VARIABLE, "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}}
         trainer["env"] = [*trainer.get("env", []), address]
+    if job.spec.task:  # So that a snapshot's copy goes to another node.
+        node = {"name": NODE_VARIABLE, "valueFrom": {"fieldRef": {"fieldPath": "spec.nodeName"}}}
+        trainer["env"] = [*trainer.get("env", []), node]
     if not pod.get("hostPID") and (not job.spec.task or len(pod["containers"]) > 1):
         # As process 1, a program with no handler for SIGTERM would ignore it, and sit out the grace period.
         pod.setdefault("shareProcessNamespace", True)

@@ -102,6 +102,7 @@ def note_heartbeat(scene: Scene) -> Scene:
         progress=beat.progress or status.progress,
         metrics={clip(name, MAX_METRIC_NAME * 2): value for name, value in beat.metrics.items()} or status.metrics,
         checkpoint=clip(beat.checkpoint, MAX_CHECKPOINT) if beat.checkpoint else status.checkpoint,
+        unprotected_iterations=beat.unprotected_iterations if beat.progress else status.unprotected_iterations,
     )
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import multiprocessing
 import multiprocessing.context
 import multiprocessing.forkserver
@@ -18,6 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from kubetrain.agent.group import COPIES_FOLDER, RESCUE_FOLDER, Launcher, Round, WorkerGroup
+from kubetrain.agent.memory import PodMemory
 from kubetrain.agent.rounds import Stall
 from kubetrain.agent.watchdog import Watchdog, stacks_of
 from kubetrain.api.assignment import Assignment, Membership
@@ -79,6 +81,7 @@ class ForkLauncher(Launcher):
     def __init__(self, assignment: Assignment, folder: Path) -> None:
         self._assignment, self._rescue_folder, self._watchdog = assignment, folder / RESCUE_FOLDER, Watchdog()
         self._rescue_folder.mkdir()
+        self._memory = PodMemory(assignment.spec.device_count)
         for name, value in _NCCL_DEFAULTS.items():
             os.environ.setdefault(name, value)
         warm_up(assignment.spec.device_count)
@@ -90,11 +93,14 @@ class ForkLauncher(Launcher):
         _reap_orphans()
         shutil.rmtree(round.folder / COPIES_FOLDER, ignore_errors=True)
         (round.folder / COPIES_FOLDER).mkdir(exist_ok=True)
-        return ForkedWorkers(round, store, _forks, self._watchdog)
+        if not round.membership.failure_policy.rescue:
+            self._memory.release()
+        return ForkedWorkers(round, store, _forks, self._watchdog, self._memory)
 
     def save(self, membership: Membership) -> None:
-        if self._assignment.spec.output and any(self._rescue_folder.iterdir()):
-            saver = Forked(_forks, _call, "save", self._assignment, membership.generation, self._rescue_folder)
+        if self._assignment.spec.output and (any(self._rescue_folder.iterdir()) or self._memory.is_in_use):
+            held = self._rescue_folder, self._memory.paths
+            saver = Forked(_forks, _call, "save", self._assignment, membership.generation, *held)
             saver.join(max(seconds_in(membership.failure_policy.startup_timeout), _LEAST_SECONDS_TO_SAVE))
             saver.kill()
 
@@ -116,13 +122,15 @@ def _keep_parent_awake() -> None:
 
 
 class _ForkedWorker(Forked):
-    def __init__(self, context: Any, round: Round, info: RankInfo, store: socket.socket | None) -> None:
+    def __init__(
+        self, context: Any, round: Round, info: RankInfo, store: socket.socket | None, slots: list[Path]
+    ) -> None:
         pulse_file, self.stack_file = (round.folder / f"{name}-{info.local_rank}" for name in ("pulse", "stack"))
         pulse_file.unlink(missing_ok=True)
         self.rank, self.pulse = info.rank, Pulse().share(pulse_file)
         self.pipe, theirs = multiprocessing.Pipe()
         with theirs:
-            super().__init__(context, _call, "main", round, info, pulse_file, self.stack_file, theirs, store)
+            super().__init__(context, _call, "main", round, info, pulse_file, self.stack_file, theirs, store, slots)
         with socket.socket(fileno=os.dup(self.pipe.fileno())) as same:  # A worker can freeze in mid-message.
             same.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", int(SECONDS_TO_EXPLAIN), 0))
         self.beat, self.samples = Heartbeat(), list[Sample]()
@@ -140,12 +148,17 @@ class _ForkedWorker(Forked):
 
 
 class ForkedWorkers(WorkerGroup):
-    def __init__(self, round: Round, store: socket.socket | None, context: Any, watchdog: Watchdog) -> None:
+    def __init__(
+        self, round: Round, store: socket.socket | None, context: Any, watchdog: Watchdog, memory: PodMemory
+    ) -> None:
         super().__init__()
         self._watchdog, self._is_broken_off = watchdog, False
+        self._memory, self._grace = memory, round.assignment.spec.termination_grace_period_seconds
+        self._stopped_at = math.inf
         watchdog.reset()
         self._workers = Children(
-            _ForkedWorker(context, round, each, None if each.rank else store) for each in round.ranks
+            _ForkedWorker(context, round, each, None if each.rank else store, memory.paths[each.local_rank])
+            for each in round.ranks
         )
 
     def waitables(self) -> list[Any]:
@@ -161,6 +174,8 @@ class ForkedWorkers(WorkerGroup):
                 self._bound(worker, min(seconds_in(policy.stall_timeout), _SECONDS_TO_HAND_ON))
             elif worker.beat.state is TrainerState.FINISHED and is_stopped(worker.pid):
                 worker.send(signal.SIGCONT)
+        if time.monotonic() - self._stopped_at > self._grace / 2:
+            self._cut_iteration_short()
         if self._is_broken_off:
             return None
         at_work = [each for each in self._running() if each.beat.state is not TrainerState.FINISHED]
@@ -178,6 +193,7 @@ class ForkedWorkers(WorkerGroup):
         return not self.faults and all(worker.beat.state is TrainerState.FINISHED for worker in self._workers)
 
     def stop(self) -> None:
+        self._stopped_at = min(self._stopped_at, time.monotonic())
         self._workers.stop()
 
     def break_off(self, cause: Fault | None) -> None:
@@ -207,6 +223,14 @@ class ForkedWorkers(WorkerGroup):
 
     def _running(self) -> list[_ForkedWorker]:
         return [worker for worker in self._workers if not worker.has_ended]
+
+    def _cut_iteration_short(self) -> None:
+        """One that may outlast the grace period. The rest of that is better spent on writing the snapshots."""
+        stages = {worker.pulse.stage for worker in self._running()}
+        if stages <= {Stage.FIRST_ITERATION, Stage.TRAINING} and self._memory.is_in_use:
+            self._is_broken_off = True
+            for worker in self._running():
+                worker.kill()
 
     def _bound(self, worker: _ForkedWorker, patience: float) -> None:
         pulse, now = worker.pulse, time.monotonic()

@@ -10,7 +10,6 @@ import sys
 import threading
 import traceback
 from dataclasses import fields
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +20,7 @@ from kubetrain.api.construct import load
 from kubetrain.api.enums import TrainerState
 from kubetrain.api.errors import MisconfigurationException
 from kubetrain.api.faults import restarts_left
-from kubetrain.api.heartbeat import GPU_OUT_OF_MEMORY, WORKER_ERROR, Heartbeat
+from kubetrain.api.heartbeat import GPU_OUT_OF_MEMORY, OOM_KILLED, WORKER_ERROR, Heartbeat
 from kubetrain.api.link import pulse
 from kubetrain.api.processes import end_with_parent_thread
 from kubetrain.api.rendezvous import RankInfo
@@ -30,6 +29,7 @@ from kubetrain.api.spec.training import CheckpointPolicy
 from kubetrain.distributed.world import World, hosting_rendezvous
 from kubetrain.session.link import AgentLink
 from kubetrain.session.rescue import save_as_checkpoint
+from kubetrain.session.snapshots.writing import save_snapshots
 from kubetrain.session.waiting import wait_out
 from kubetrain.state.lock import LockBusy, LockLost, holder_for
 from kubetrain.state.manifest import Damaged
@@ -45,7 +45,13 @@ never give up first. This is close to the most milliseconds that fit in its 32 b
 
 
 def main(
-    round: Round, info: RankInfo, pulse_file: Path, stack_file: Path, pipe: Any, store: socket.socket | None
+    round: Round,
+    info: RankInfo,
+    pulse_file: Path,
+    stack_file: Path,
+    pipe: Any,
+    store: socket.socket | None,
+    slots: list[Path],
 ) -> None:
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the agent's.
@@ -58,7 +64,7 @@ def main(
     Storage.copies_folder = round.folder / COPIES_FOLDER
     World.timeout = _COLLECTIVE_TIMEOUT
     os.environ.update(info.variables())
-    link = AgentLink.current = _link_for(round, info, pipe)
+    link = AgentLink.current = _link_for(round, info, pipe, slots)
     try:
         link.send_heartbeat(Heartbeat(state=_train(round.assignment.spec, info, store)))
     except BaseException as error:
@@ -70,13 +76,16 @@ def main(
         atexit._run_exitfuncs()  # A forked process skips them, and users' loggers flush there.
 
 
-def save(assignment: Assignment, generation: int, folder: Path) -> None:
-    """Make a checkpoint of what a survivor left with the agent. SIGTERM stays blocked."""
+def save(assignment: Assignment, generation: int, folder: Path, slots: list[list[Path]]) -> None:
+    """Make a checkpoint of what the workers have left with the agent. SIGTERM stays blocked."""
     spec = assignment.spec
-    holder = holder_for(assignment, generation)
-    attempt = partial(
-        save_as_checkpoint, folder, str(spec.output), holder, (spec.checkpoint or CheckpointPolicy()).keep
-    )
+    output, holder = str(spec.output), holder_for(assignment, generation)
+    keep = (spec.checkpoint or CheckpointPolicy()).keep
+
+    def attempt() -> str | None:
+        of_survivors = save_as_checkpoint(folder, output, holder, keep)
+        return save_snapshots(slots, output, holder) or of_survivors
+
     try:
         if location := wait_out(
             f"save the last whole iteration in {spec.output}",
@@ -89,7 +98,7 @@ def save(assignment: Assignment, generation: int, folder: Path) -> None:
         print(f"The last whole iteration could not be saved: {error}", file=sys.stderr)
 
 
-def _link_for(round: Round, info: RankInfo, pipe: Any) -> AgentLink:
+def _link_for(round: Round, info: RankInfo, pipe: Any, slots: list[Path]) -> AgentLink:
     assignment, membership = round.assignment, round.membership
     return AgentLink(
         pipe=pipe,
@@ -101,6 +110,9 @@ def _link_for(round: Round, info: RankInfo, pipe: Any) -> AgentLink:
         ledger=round.ledger,
         may_restart=restarts_left(membership.failure_policy, membership.counted_restarts + round.ledger.counted) > 0,
         rescue_folder=round.folder / RESCUE_FOLDER if membership.failure_policy.rescue else None,
+        slots=[each for each in slots if membership.failure_policy.rescue and os.access(each, os.W_OK)],
+        has_run_out_of_memory=bool(membership.has_run_out_of_memory)
+        or any(each.reason == OOM_KILLED for each in round.ledger.faults),
         checkpoint=round.checkpoint,
         grace_seconds=assignment.spec.termination_grace_period_seconds,
     )

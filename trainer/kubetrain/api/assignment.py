@@ -32,6 +32,7 @@ TORCHRUN_PORT = 29500
 OUTPUT_VARIABLE = "KUBETRAIN_OUTPUT"
 ADDRESS_VARIABLE = "KUBETRAIN_POD_IP"
 """Set in a pod that is on its node's own network."""
+NODE_VARIABLE = "KUBETRAIN_NODE"
 
 EXIT_FINISHED = 0
 EXIT_FAILED = 1
@@ -72,6 +73,7 @@ class Membership:
     failure_policy: FailurePolicy = field(default_factory=FailurePolicy)  # Here, as it can change while pods run.
     counted_restarts: int = 0  # Those that count against `maxRestarts` and are in no ledger: pods were replaced.
     ledger: Ledger = field(default_factory=Ledger)  # Its totals as last heard of, in case no agent has outlived them.
+    has_run_out_of_memory: bool | None = None  # True once any pod has, which may be gone by now.
 
 
 def read_assignment(folder: Path) -> Assignment:

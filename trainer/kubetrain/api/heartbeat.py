@@ -38,6 +38,7 @@ STALLED = "Stalled"
 
 RESCUE, CHECKPOINT, BEGINNING = "Rescue", "Checkpoint", "Beginning"
 """Where a run can go on from."""
+UNPROTECTED = "Iterations that would be done again if a worker were killed now, or one pod of several were lost."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,7 +52,8 @@ class Progress:
 @dataclass(frozen=True, kw_only=True)
 class Resumption:
     source: str = described(
-        "`Rescue` (a surviving worker's state), `Checkpoint`, or `Beginning` if there was neither.", max_length=16
+        "`Rescue` (a survivor's state, or a snapshot in memory), `Checkpoint`, or `Beginning` if there was neither.",
+        max_length=16,
     )
     iteration: int = described("The iterations that were kept.", 0, minimum=0, maximum=MAX_EXACT)
 
@@ -117,6 +119,7 @@ class Heartbeat:
     resumed: Resumption | None = described("Where the workers that train now went on from.", None)
     ledger: Ledger | None = described("The restarts in place, if there have been any.", None)
     checkpoint: str | None = described("The last good checkpoint.", None, max_length=MAX_CHECKPOINT)
+    unprotected_iterations: int | None = described(UNPROTECTED, None, minimum=0, maximum=MAX_EXACT)
     warnings: list[str] = described("What the user should know.", list, max_items=MAX_WARNINGS, max_length=MAX_WARNING)
     scraped: bool | None = described("True once anything has read this pod's metrics.", None)
     fault: Fault | None = described("In a last word: why the agent gave up.", None)

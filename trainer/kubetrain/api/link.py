@@ -20,6 +20,8 @@ HEARTBEAT, METRICS, SIGNALLED = b"H", b"M", b"S"
 REPORTS_VARIABLE = "KUBETRAIN_REPORTS"
 """The socket's path. Every process that the program starts inherits it."""
 MAX_REPORT_BYTES = 32 * 1024
+MOST_MIRRORS = 2
+"""A pod keeps the snapshots of so many others at most. A worker has two slots of memory for each, and for its own."""
 
 _TICKS, _STAGE, _ITERATION, _SAMPLES, _SAMPLES_AT_WORK, _GPU = range(6)
 _BYTES = 64

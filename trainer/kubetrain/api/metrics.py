@@ -7,6 +7,8 @@ from prometheus_client import CollectorRegistry
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from kubetrain.api import heartbeat
+
 JOB_LABELS = ("namespace", "trainingjob")
 
 
@@ -39,6 +41,7 @@ CHECKPOINT_DURATION = MetricInfo("kubetrain_checkpoint_duration_seconds", "gauge
 CHECKPOINT_PAUSE = MetricInfo(
     "kubetrain_checkpoint_pause_seconds", "gauge", "How long training waited for the last save."
 )
+UNPROTECTED = MetricInfo("kubetrain_unprotected_iterations", "gauge", heartbeat.UNPROTECTED)
 RANK_ITERATIONS = MetricInfo(
     "kubetrain_rank_iterations_total", "counter", "Iterations since the pod started.", ("rank",)
 )
@@ -52,14 +55,17 @@ RANK_DATA_WAIT = MetricInfo(
     "kubetrain_rank_data_wait_seconds_total", "counter", "The part of it spent waiting for data.", ("rank",)
 )
 HOST_MEMORY = MetricInfo("kubetrain_rank_host_memory_bytes", "gauge", "The worker's resident memory.", ("rank",))
+SNAPSHOT_MEMORY = MetricInfo(
+    "kubetrain_rank_snapshot_bytes", "gauge", "The part of it that holds snapshots: its own, and a peer's.", ("rank",)
+)
 GPU_MEMORY = MetricInfo(
     "kubetrain_rank_gpu_memory_bytes", "gauge", "GPU memory that torch has `allocated` or `reserved`.", ("rank", "kind")
 )
 
 TRAINER_METRICS = (
     *(VALUE, ITERATIONS, SKIPPED, SAMPLES, PLANNED, ETA),
-    *(CHECKPOINTS, CHECKPOINT_FAILURES, CHECKPOINT_TIME, CHECKPOINT_DURATION, CHECKPOINT_PAUSE),
-    *(RANK_ITERATIONS, RANK_BUSY, RANK_DATA_WAIT, HOST_MEMORY, GPU_MEMORY),
+    *(CHECKPOINTS, CHECKPOINT_FAILURES, CHECKPOINT_TIME, CHECKPOINT_DURATION, CHECKPOINT_PAUSE, UNPROTECTED),
+    *(RANK_ITERATIONS, RANK_BUSY, RANK_DATA_WAIT, HOST_MEMORY, SNAPSHOT_MEMORY, GPU_MEMORY),
 )
 
 Sample = tuple[str, Sequence[str], float]

@@ -5,7 +5,7 @@ from enum import Enum
 
 from kubetrain.api.enums import TrainerState
 from kubetrain.api.fields import described
-from kubetrain.api.heartbeat import Progress, Resumption
+from kubetrain.api.heartbeat import UNPROTECTED, Progress, Resumption
 
 
 class Phase(str, Enum):
@@ -163,6 +163,7 @@ class Status:
     progress: Progress | None = described("How far the run is.", None)
     metrics: dict[str, str] = described("The latest reported values, as text.", dict)
     checkpoint: str | None = described("The last good checkpoint.", None)
+    unprotected_iterations: int | None = described(UNPROTECTED, None)
     restarts: int = described("How often the job has restarted.", 0)
     failures: list[Failure] = described("The last ten failures, oldest first.", list)
 

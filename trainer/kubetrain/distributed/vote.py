@@ -38,6 +38,8 @@ class Ballot(NamedTuple):
     """For each parameter that the strategy watches, 1 if it has had a gradient here."""
     samples: int = 0
     """A digest of the batch, where the ranks could have read different ones."""
+    tally: Sequence[float] = ()
+    """How this rank's snapshot fares."""
 
 
 class Verdict(NamedTuple):
@@ -53,6 +55,8 @@ class Verdict(NamedTuple):
     paths_differ: bool
     used: Sequence[float]
     samples_differ: bool = False
+    tally: Sequence[float] = ()
+    """Summed."""
 
 
 def vote(world: World, ballot: Ballot, means: "Means | None" = None) -> Verdict:
@@ -60,7 +64,7 @@ def vote(world: World, ballot: Ballot, means: "Means | None" = None) -> Verdict:
     means = means or Means()
     not_finite, sums = means.take(ballot.not_finite)
     clock = 0.0 if world.rank else ballot.clock
-    numbers = [not_finite, clock, ballot.stop, ballot.signal, ballot.save, ballot.new_extension]
+    numbers = [not_finite, clock, ballot.stop, ballot.signal, ballot.save, ballot.new_extension, *ballot.tally]
     paths_differ, samples_differ, used = False, False, ballot.used
     if world.size > 1:
         path, samples = comparable(ballot.path), comparable(ballot.samples)
@@ -69,10 +73,10 @@ def vote(world: World, ballot: Ballot, means: "Means | None" = None) -> Verdict:
         paths_differ = rest[: len(path)] != [world.size * each for each in path]
         samples_differ = rest[len(path) : 2 * len(path)] != [world.size * each for each in samples]
         used = rest[2 * len(path) :]
-    not_finite, clock, stop, signal, save, new_extension = numbers
+    not_finite, clock, stop, signal, save, new_extension, *tally = numbers
     averages = {name: total / weight for name, (total, weight) in sums.items()}
     flags = stop > 0, signal > 0, save > 0, new_extension > 0
-    return Verdict(averages, not_finite != 0, clock, *flags, paths_differ, used, samples_differ)
+    return Verdict(averages, not_finite != 0, clock, *flags, paths_differ, used, samples_differ, tally)
 
 
 class Means:

@@ -143,12 +143,25 @@ class World:
         else:
             dist.recv(tensor, sender, self._host_group)
 
-    def exchange(self, sent: Mapping[int, torch.Tensor], received: Mapping[int, torch.Tensor]) -> None:
+    def exchange(self, sent: Mapping[int, torch.Tensor], received: Mapping[int, torch.Tensor], *, tag: int = 0) -> None:
         """Tensors on the host, by the other rank's number. Only those that have any call this."""
-        requests = [dist.irecv(tensor, rank, self._host_group) for rank, tensor in received.items()]
-        requests += [dist.isend(tensor, rank, self._host_group) for rank, tensor in sent.items()]
+        requests = [dist.irecv(tensor, rank, self._host_group, tag) for rank, tensor in received.items()]
+        requests += [dist.isend(tensor, rank, self._host_group, tag) for rank, tensor in sent.items()]
         for request in filter(None, requests):
             request.wait()
+
+    def spread(self, data: torch.Tensor | None, size: int, sender: int, chain: Sequence[int] | None) -> torch.Tensor:
+        """The sender's bytes, over the devices' own network: on all ranks, or from one to the next along a chain."""
+        device = self.device if "nccl" in dist.get_backend() else torch.device("cpu")
+        data = torch.empty(size, dtype=torch.uint8, device=device) if data is None else data.to(device)
+        if chain is None:
+            dist.broadcast(data, sender)
+            return data
+        if place := chain.index(self.rank):
+            dist.recv(data, chain[place - 1])
+        if place + 1 < len(chain):
+            dist.send(data, chain[place + 1])
+        return data
 
     def by_first(self, action: Callable[[], T], sharing: type[Exception] = MisconfigurationException) -> T:
         """Rank 0 acts while the others wait. All get its result, or its refusal, or its error of that kind."""

@@ -1,7 +1,7 @@
 """Writes log.jsonl: one line for each iteration, however often the run was resumed.
 
 At its start the file is cut back to the run's iteration. Every rank remembers the lines since the last checkpoint, and
-the state of an interrupted run holds them, so that its successor can add those that the file lacks.
+a snapshot or the state of an interrupted run holds them, so that its successor can add those that the file lacks.
 """
 
 import contextlib
@@ -45,6 +45,8 @@ class Log(Extension):
         self._pace = Pace(_FLUSH_SECONDS)
         self._unwritten: dict[int, _Row] = {}
         self._recent: deque[_Row] = deque()
+        self._written: deque[tuple[int, str]] = deque()
+        """The recent lines as text, on rank 0."""
         self._loaded: dict[str, Any] = {"held_back": None}
 
     def initialize(self, trainer: Trainer) -> None:
@@ -53,6 +55,10 @@ class Log(Extension):
         self._output, self._notes, self._writes = output, trainer.progress.notes, trainer.rank == 0
         self._most_recent = _MOST_RECENT_IN_A_BUCKET if is_in_object_store(output.location) else _MOST_RECENT
         lines, place = self._loaded.get("lines", []), self._loaded["held_back"]
+        lines = lines or [
+            (json.loads(each)["iteration"], each) for each in self._loaded.get("text", "").splitlines(True)
+        ]
+        self._written = deque(lines if self._writes else ())
         held_back = [(place, trainer.observation)] if place else []
         self._recent = deque([*((json.loads(line), Observation()) for _, line in lines), *held_back])
         self._forgotten: int = self._loaded.get("forgotten", 0)
@@ -90,6 +96,8 @@ class Log(Extension):
             recent, saved_at = self._recent, trainer.progress.saved_at
             while len(recent) > self._most_recent or (recent and recent[0][0]["iteration"] < saved_at):
                 self._forgotten = recent.popleft()[0]["iteration"]
+            while self._written and self._written[0][0] <= self._forgotten:
+                self._written.popleft()
 
     def finalize(self, trainer: Trainer) -> None:
         if self._trainer is None:
@@ -117,10 +125,18 @@ class Log(Extension):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._loaded = state
 
+    def _state_for_snapshot(self) -> dict[str, Any]:
+        """With the lines in one text, which is quick to store however many they are."""
+        state = self.state_dict()
+        if self._trainer is None or self._trainer.state == TrainerState.INTERRUPTED:
+            return state
+        return state | {"text": "".join([line for _, line in self._written]), "forgotten": self._forgotten}
+
     def _write(self, before: float) -> None:
-        lines = [_line(*self._unwritten.pop(each)) for each in list(self._unwritten) if each < before]
+        lines = [(each, _line(*self._unwritten.pop(each))) for each in list(self._unwritten) if each < before]
         if lines and self._writes:
-            self._output.append(LOG_FILE, "".join(lines).encode())
+            self._written += lines
+            self._output.append(LOG_FILE, "".join([line for _, line in lines]).encode())
 
 
 def _line(place: dict[str, Any], observation: Observation) -> str:

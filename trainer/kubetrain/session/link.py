@@ -17,9 +17,11 @@ import sys
 import threading
 import time
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection
 from pathlib import Path
+from types import FrameType
 from typing import ClassVar
 
 import torch
@@ -37,6 +39,8 @@ from kubetrain.state.lock import Holder
 _SAMPLE_SECONDS = 0.05
 _SAMPLES_KEPT = 600
 _GPU_SAMPLE_SECONDS = 0.5
+_STUCK_SECONDS = 0.5
+_COLLECTIVES = ("/distributed_c10d.py", "/_functional_collectives.py")
 
 
 @dataclass(kw_only=True)
@@ -55,6 +59,10 @@ class AgentLink:
     may_restart: bool
     rescue_folder: Path | None
     """Where a state can be left for the next round. None if rescue is off."""
+    slots: Sequence[Path] = ()
+    """Those in the agent's memory, for this worker's snapshots. Empty if rescue is off."""
+    has_run_out_of_memory: bool = False
+    """Whether any pod of the job ever has."""
     checkpoint: str | None = None
     """The last that the job is known to have saved."""
     grace_seconds: float = math.inf
@@ -63,6 +71,8 @@ class AgentLink:
     def __post_init__(self) -> None:
         self.is_broken_off = False
         """Whether the agent has ended the round, after which no collective can succeed."""
+        self.may_hand_on = True
+        """False while a survivor would have nothing to add to the snapshots."""
         self._fault: Fault | None = None
         self._earlier: set[tuple[int, int]] = set()
         self._to_peers: set[tuple[int, int]] = set()
@@ -147,6 +157,24 @@ class AgentLink:
             # The GPU may now spin until the agent kills this worker.
             said = f"NCCL could not be aborted on rank {os.environ.get('RANK')}: {type(error).__name__}: {error}"
             print(f"kubetrain: {said}", file=sys.stderr)
+        self._leave_if_stuck()
+
+    def _leave_if_stuck(self) -> None:
+        """gloo can overlook the end of a connection during a send. The next round need not wait for such a worker."""
+        before = None
+        while not self.may_hand_on:
+            if (frame := _frame_in_collective()) and frame is before:
+                self.send_fault(RuntimeError("It did not leave a collective when its round was broken off."))
+                os.killpg(0, signal.SIGKILL)
+            before = frame
+            time.sleep(_STUCK_SECONDS)
+
+
+def _frame_in_collective() -> FrameType | None:
+    """The training thread's, if it waits in one."""
+    top = sys._current_frames().get(threading.main_thread().ident or 0)
+    frames = filter(None, (top, top and top.f_back))
+    return next((each for each in frames if each.f_code.co_filename.endswith(_COLLECTIVES)), None)
 
 
 def gpu_activity(device: torch.device) -> GPUActivity:

@@ -64,6 +64,11 @@ class Meter:
     last_save_seconds: float | None = None
     last_pause_seconds: float | None = None
     pause_seconds: float = 0.0
+    snapshot_at: int = 0
+    """The iteration of the last whole snapshot."""
+    snapshot_bytes: int = 0
+    has_spare_replica: bool = False
+    """Whether a survivor of any one fault would hand on the whole state."""
     gradient_norms: dict[str, Tensor] | None = None
     """This iteration's, by objective. None unless an extension wants them measured."""
     has_warned_of_names: bool = False
@@ -123,6 +128,11 @@ class RunProgress:
                 "printable characters. log.jsonl has them all."
             )
         return {name: latest[name] for name in names[:MAX_METRICS]}
+
+    @property
+    def unprotected_iterations(self) -> int:
+        kept = max(self.saved_at, self.meter.snapshot_at)
+        return 0 if self.meter.has_spare_replica else max(self.position.iteration - kept, 0)
 
     @property
     def eta_seconds(self) -> int | None:

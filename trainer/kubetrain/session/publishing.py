@@ -54,6 +54,7 @@ class Publisher(logging.Filter):
                 training_seconds=round(max(progress.counts.elapsed - progress.paused, 0), 3),
                 saving_seconds=round(progress.meter.pause_seconds, 3),
                 checkpoint=progress.checkpoint,
+                unprotected_iterations=progress.unprotected_iterations if state is TrainerState.RUNNING else None,
                 warnings=self._warnings,
             )
         if self._link:
@@ -95,6 +96,7 @@ class Publisher(logging.Filter):
         yield metrics.CHECKPOINT_TIME, [], meter.safe_at
         yield metrics.CHECKPOINT_DURATION, [], meter.last_save_seconds
         yield metrics.CHECKPOINT_PAUSE, [], meter.last_pause_seconds
+        yield metrics.UNPROTECTED, [], 0 if progress.finished else progress.unprotected_iterations
 
     def _of_rank(self) -> Iterator[_Reading]:
         meter, rank, devices = self._progress.meter, [str(self._world.rank)], self._world.devices
@@ -102,6 +104,7 @@ class Publisher(logging.Filter):
         yield metrics.RANK_BUSY, rank, meter.data_seconds + meter.update_seconds
         yield metrics.RANK_DATA_WAIT, rank, meter.data_seconds
         yield metrics.HOST_MEMORY, rank, resident_bytes()
+        yield metrics.SNAPSHOT_MEMORY, rank, meter.snapshot_bytes
         if devices[0].type == "cuda":
             yield metrics.GPU_MEMORY, [*rank, "allocated"], sum(map(torch.cuda.memory_allocated, devices))
             yield metrics.GPU_MEMORY, [*rank, "reserved"], sum(map(torch.cuda.memory_reserved, devices))

@@ -7,9 +7,7 @@ go on from one state, even where the survivors' differed. The stores go once the
 """
 
 import contextlib
-import os
 import shutil
-import socket
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -19,7 +17,8 @@ import torch
 
 from kubetrain.api.link import pulse
 from kubetrain.distributed.world import World
-from kubetrain.session.saving import is_replicated
+from kubetrain.session.last_save import claim, newest_checkpoint, outdates
+from kubetrain.session.shares import is_replicated
 from kubetrain.state.checkpoints import Checkpoints
 from kubetrain.state.copies import digest_of
 from kubetrain.state.frozen import FrozenWeights, copies_to_json, parameters_by_key
@@ -154,7 +153,7 @@ def save_as_checkpoint(folder: Path, output: str, holder: Holder, keep: int) -> 
     That is None if this pod has no whole state, the output has as much already, or another pod is seeing to it.
     """
     checkpoints = Checkpoints(storage := open_storage(output))
-    stores = _stores_in(folder, _newest(checkpoints))
+    stores = _stores_in(folder, newest_checkpoint(checkpoints))
     names = _chosen({name: each.state["survivor"] for name, each in stores.items()})
     if (plan := plan_restore([holding_of(stores[name]) for name in names], {})) is None:
         return None
@@ -168,13 +167,8 @@ def save_as_checkpoint(folder: Path, output: str, holder: Holder, keep: int) -> 
     sources |= dict.fromkeys(stores[first].files, first)
     manifest = replace(stores[first], tensors=joined([stores[first].tensors, *listed]))
     del manifest.state["survivor"]
-    target, marker = checkpoints.at(manifest.iteration), f".saving-{holder.job}-{holder.generation}"
-    own = f"{socket.gethostname()} {os.getpid()}".encode()
-    try:
-        storage.write(f"{target.folder}/{marker}", [own], must_be_new=True)
-    except FileExistsError:
-        if storage.read(f"{target.folder}/{marker}") != own:  # Or it is from a try that the storage made fail.
-            return None
+    if not claim(target := checkpoints.at(manifest.iteration), f".saving-{holder.job}-{holder.generation}"):
+        return None
     (lock := OutputLock(storage, holder)).take()
     try:
         for name in {*sources.values()}:
@@ -198,20 +192,11 @@ def _stores_in(folder: Path, checkpoint: Manifest | None) -> dict[str, Manifest]
     stores = {}
     for path in folder.iterdir():
         with contextlib.suppress(Damaged):
-            if (manifest := _store(folder, path.name).manifest()) and _outdates(manifest, checkpoint):
+            if (manifest := _store(folder, path.name).manifest()) and outdates(manifest, checkpoint):
                 stores[path.name] = manifest
                 continue
         shutil.rmtree(path, ignore_errors=True)
     return stores
-
-
-def _outdates(survivor: Manifest, checkpoint: Manifest | None) -> bool:
-    """Another job may have had the output while this one waited."""
-    if checkpoint is None:
-        return True
-    is_known = checkpoint.iteration == survivor.state["rescue"]["saved_at"]
-    is_same_run = is_known or checkpoint.state["identity"] == survivor.state["identity"]
-    return is_same_run and survivor.iteration > checkpoint.iteration
 
 
 def _chosen(survivors: dict[Any, dict[str, Any]]) -> list[Any]:
@@ -230,11 +215,3 @@ def _digest(state: dict[str, Any], cursor: dict[str, Any], left_out: list[str]) 
     """
     name = state.get("cut_short")
     return digest_of([state["run"]["counts"], cursor, name, name and state["extensions"].get(name), left_out])
-
-
-def _newest(checkpoints: Checkpoints) -> Manifest | None:
-    for iteration in checkpoints.iterations():
-        with contextlib.suppress(Damaged):
-            if manifest := checkpoints.at(iteration).manifest():
-                return manifest
-    return None

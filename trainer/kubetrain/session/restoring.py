@@ -1,4 +1,4 @@
-"""Finds the newest whole state among the survivors' stores and the checkpoints, and reads each rank's part of it.
+"""Finds the newest whole state among survivors' stores, snapshots and checkpoints, and reads each rank's part of it.
 
 All ranks know of the same stores, so they choose alike. If any finds damage, all pass over to the next best. A fault
 of the storage is no damage, and is waited out.
@@ -15,8 +15,10 @@ from torch import Tensor
 from kubetrain.api.errors import FieldError
 from kubetrain.api.heartbeat import CHECKPOINT, RESCUE
 from kubetrain.distributed.world import World
+from kubetrain.session.last_save import outdates
 from kubetrain.session.output import Output
 from kubetrain.session.rescue import Rescue, holding_of
+from kubetrain.session.snapshots.reading import SnapshotReader
 from kubetrain.session.waiting import comes_true
 from kubetrain.state import tree
 from kubetrain.state.frozen import FrozenWeights, NamedCopy, copies_from_json
@@ -27,6 +29,8 @@ from kubetrain.state.plan import Holding, Mark, plan_restore
 from kubetrain.state.shards import Shard, own_shard
 from kubetrain.state.store import Store
 
+_MOST_NAMED = 8
+
 log = logging.getLogger("kubetrain")
 
 
@@ -35,6 +39,7 @@ class Found(NamedTuple):
     """`Rescue` or `Checkpoint`."""
     manifest: Manifest
     """It also lists the frozen weights that it only names, with no boxes."""
+    is_snapshot: bool = False
 
 
 TargetsFor = Callable[[Found], Mapping[str, Tensor]]
@@ -42,7 +47,15 @@ TargetsFor = Callable[[Found], Mapping[str, Tensor]]
 
 
 class Restorer:
-    def __init__(self, world: World, output: Output | None, rescue: Rescue | None, frozen: FrozenWeights) -> None:
+    def __init__(
+        self,
+        world: World,
+        output: Output | None,
+        rescue: Rescue | None,
+        frozen: FrozenWeights,
+        snapshots: SnapshotReader | None = None,
+    ) -> None:
+        self._snapshots = snapshots
         self._world, self._output, self._rescue, self._frozen = world, output, rescue, frozen
         self.damaged: set[int] = set()
         self._older = self._manifests(output) if output else iter(())
@@ -53,6 +66,7 @@ class Restorer:
 
     def restore(self, targets_for: TargetsFor) -> Found | None:
         survivors, has_tried = self._rescue.manifests(self.checkpoint) if self._rescue else [], False
+        survivors += self._snapshot()
         while survivors or self.checkpoint:
             manifests, holdings = list(survivors), list(map(holding_of, survivors))
             if checkpoint := self.checkpoint:
@@ -64,23 +78,49 @@ class Restorer:
                 copies, has_tried = copies_from_json(manifests[first].state.get("frozen", {})), True
                 named = {key: Tiling(each.dtype, each.shape, ()) for key, each in copies.items()}
                 listing = replace(manifests[first], tensors=manifests[first].tensors | named)
-                found = Found(RESCUE if first < len(survivors) else CHECKPOINT, listing)
+                is_snapshot = self._snapshots is not None and self._snapshots.mark == plan.mark
+                found = Found(RESCUE if first < len(survivors) else CHECKPOINT, listing, is_snapshot)
                 if not (damage := self._read(found, manifests, holdings, copies, targets_for(found))):
                     if self._rescue:
                         self._rescue.keep_only(plan.mark)
+                    self._warn_of_lost_pieces(found)
                     return found
                 if found.source == RESCUE and self._world.rank == 0:
                     log.warning(f"Passing over the survivors' state of iteration {plan.mark.iteration}: {damage}.")
             if checkpoint and not (plan and found.source == RESCUE):
                 self._pass_over(checkpoint.iteration, damage)
                 self.checkpoint = next(self._older, None)
+            if self._snapshots:
+                self._snapshots.drop()
             survivors = []
         if self._rescue:
             self._rescue.keep_only(None)
+        self._warn_of_lost_pieces(None)
         self._check_that_it_is_new()
         if has_tried:
             raise RuntimeError("The survivors' state was damaged, and the model has to be built anew.")
         return None
+
+    def _snapshot(self) -> list[Manifest]:
+        """The newest that has all its pieces, if it counts. Memory is quicker to read than a checkpoint."""
+        if (snapshots := self._snapshots) is None:
+            return []
+        snapshots.find()
+        if snapshots.manifest and outdates(snapshots.manifest, self.checkpoint, wins_a_tie=True):
+            snapshots.keep()
+            return [snapshots.manifest]
+        snapshots.drop()
+        return []
+
+    def _warn_of_lost_pieces(self, found: Found | None) -> None:
+        iteration, ranks = (self._snapshots and self._snapshots.lacking) or (0, [])
+        kept = found.manifest.iteration if found else 0
+        if iteration > kept and self._world.rank == 0:
+            named = ", ".join(map(str, ranks[:_MOST_NAMED])) + (" and others" if len(ranks) > _MOST_NAMED else "")
+            log.warning(
+                f"The snapshot of iteration {iteration} lacks the piece of rank {named}, which was lost together with "
+                f"its copy. So the run goes back to {f'iteration {kept}' if kept else 'its beginning'}."
+            )
 
     def _read(
         self,
@@ -98,12 +138,15 @@ class Restorer:
         output = None if found.source == RESCUE else self._output
         if output:
             store = output.checkpoints.at(found.manifest.iteration)
-        elif self._rescue:
+        elif self._rescue and not found.is_snapshot:
             store = self._rescue.fetch([(manifests[number], file) for number, file in sources])
 
         def read() -> None:
-            for number in {number for number, _ in sources}:
-                store.read(manifests[number], plan.reads, targets)
+            if self._snapshots and found.is_snapshot:
+                self._snapshots.read(plan.reads, targets)
+            else:
+                for number in {number for number, _ in sources}:
+                    store.read(manifests[number], plan.reads, targets)
             self._read_frozen(copies, targets)
 
         def find_damage() -> str:

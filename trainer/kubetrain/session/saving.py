@@ -1,4 +1,4 @@
-"""Saves checkpoints in the background. Training waits only for a copy of its state.
+"""Saves checkpoints in the background. Training waits only for a copy of its state, unless a snapshot is that copy.
 
 Each rank writes one file, and sends rank 0 what it holds. Rank 0 commits only if all have succeeded, their boxes cover
 every tensor, and it still has the output's lock. All ranks then learn the same outcome.
@@ -6,11 +6,9 @@ every tensor, and it still has the output's lock. All ranks then learn the same 
 
 import contextlib
 import errno
-import heapq
 import logging
 import time
 import uuid
-import zlib
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from dataclasses import replace
@@ -19,7 +17,6 @@ from threading import Thread
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
 
 from kubetrain.api.errors import cause_of
 from kubetrain.api.link import pulse
@@ -27,53 +24,21 @@ from kubetrain.distributed.world import World
 from kubetrain.session.link import AgentLink
 from kubetrain.session.output import Output
 from kubetrain.session.progress import RunProgress
+from kubetrain.session.shares import own_share
+from kubetrain.session.snapshots.taking import Snapshotter, Taken
 from kubetrain.state import tree
 from kubetrain.state.checkpoints import frozen_stores_of, new_frozen_name
 from kubetrain.state.frozen import FrozenWeights, NamedCopy, copies_to_json, parameters_by_key
 from kubetrain.state.manifest import Manifest, joined
 from kubetrain.state.plan import Holding, Mark, plan_restore
-from kubetrain.state.shards import Shard, is_cut_in_boxes, is_distributed, is_first_replica, own_shard
-from kubetrain.state.splitting import split
+from kubetrain.state.shards import Shard
 from kubetrain.state.staging import StagingBuffer
 from kubetrain.state.status_file import utc_now
 
-_OF_THE_MODEL = ("weights", "requires_grad", "requires_grad_at_start", "optimizers")
-"""The parts of a state in which ranks may have different names. Of the rest, rank 0's is saved."""
-_LEAST_BALANCED_BYTES = 4096
 _SLOW_SECONDS = 30.0
 _POLL_SECONDS = 0.05
 
 log = logging.getLogger("kubetrain")
-
-
-def is_replicated(key: str, tensor: Tensor) -> bool:
-    """Whether a plain tensor is the same on all ranks that have it. A buffer or an extension's need not be."""
-    return key.startswith("optimizers/") or (key.startswith("weights/") and isinstance(tensor, nn.Parameter))
-
-
-def own_share(whole_state: dict[str, Any], world: World) -> tuple[dict[str, Any], list[Shard]]:
-    """What this rank adds to a checkpoint's JSON, and the shards that it writes. All ranks must call this.
-
-    A shard is written by its first replica, a large replicated tensor by the least loaded rank, and any other by the
-    first rank that has it.
-    """
-    state, tensors = split(whole_state)
-    keys = sorted(key for key in tensors if key.partition("/")[0] in _OF_THE_MODEL)
-    common = earlier = set(keys)
-    if not (are_alike := world.all_have(zlib.crc32(ascii(keys).encode()))):
-        by_rank = world.gather(keys)
-        common, earlier = common.intersection(*by_rank), set().union(*by_rank[: world.rank])
-    writers, loads = dict.fromkeys(set(keys) - earlier, world.rank), [(0, rank) for rank in range(world.size)]
-    for key in [key for key in keys if key in common and not is_distributed(tensors[key])]:
-        if is_replicated(key, tensors[key]) and (size := tensors[key].nbytes) >= _LEAST_BALANCED_BYTES:
-            writers[key] = heapq.heapreplace(loads, (loads[0][0] + size, loads[0][1]))[1]
-    shards = []
-    for key, tensor in tensors.items():
-        if is_distributed(tensor) and not is_cut_in_boxes(tensor):
-            tensor = tensor.detach().full_tensor()  # type: ignore[attr-defined]
-        if is_first_replica(tensor) if is_distributed(tensor) else writers.get(key, 0) == world.rank:
-            shards.append(own_shard(key, tensor))
-    return {name: state[name] for name in state if not world.rank or (name in _OF_THE_MODEL and not are_alike)}, shards
 
 
 class _FrozenStoreGone(FileNotFoundError):
@@ -89,6 +54,8 @@ class _Staged(NamedTuple):
     new: dict[str, NamedCopy]
     """Those that get one now."""
     new_shards: list[Shard]
+    copied: Future[None] | None = None
+    """Of shards in a snapshot, which may still be on their way there."""
 
 
 class Saver:
@@ -107,15 +74,24 @@ class Saver:
         self._buffer = StagingBuffer(world.device)
         self._is_committing = self._has_warned_of_grace = False
         self.pending: Future[None] | None = None
+        self.snapshots: Snapshotter | None = None
         self.begun_at = 0
         """The iteration of the last save, whether or not it has succeeded."""
         self.damaged: set[int] = set()
         progress.meter.safe_at = time.time()
 
+    @property
+    def is_writing(self) -> bool:
+        return self.pending is not None and not self.pending.done()
+
+    @property
+    def _has_snapshots(self) -> bool:
+        return self.snapshots is not None and self.snapshots.is_on
+
     def after_iteration(self, *, is_due: bool, is_first: bool) -> None:
         if is_due:
             self.save()
-        elif is_first:
+        elif is_first and not self._has_snapshots:
             self.rehearse()  # Only now does the optimizer have its state.
         if self.pending and self.pending.done():
             self.wait()  # This raises what went wrong in the background.
@@ -148,6 +124,8 @@ class Saver:
     def save_and_wait(self) -> None:
         """For the last checkpoint. A failure reaches all ranks alike, so they try again together."""
         write = self._staged()
+        if self.snapshots and self._has_snapshots:
+            self.snapshots.settle()  # The mirrors first: they are quicker, and a pod may have seconds left.
 
         def attempt() -> None:
             nonlocal write
@@ -193,6 +171,8 @@ class Saver:
         return write
 
     def _stage(self, iteration: int) -> _Staged:
+        if self.snapshots and self._has_snapshots and (taken := self.snapshots.take_now(is_saved=True)):
+            return self._from_snapshot(iteration, taken)
         state, shards = own_share(whole := self._capture(), self._world)
         kept, new = self._frozen.sort(self._world, parameters_by_key(whole["weights"]), shards)
         # In a buffer of their own, which goes once they are written.
@@ -200,13 +180,23 @@ class Saver:
         shards = self._buffer.copy([each for each in shards if each.key not in kept and each.key not in new])
         return _Staged(iteration, state, shards, kept, new, new_shards)
 
+    def _from_snapshot(self, iteration: int, taken: Taken) -> _Staged:
+        kept, new = self._frozen.sort(self._world, taken.parameters, taken.live_shards)
+        kept, new = kept | taken.named, {key: each for key, each in new.items() if key not in taken.named}
+        state = {name: each for name, each in taken.state.items() if name not in ("frozen", "rescue")}
+        shards = [each for each in taken.shards if each.key not in kept and each.key not in new]
+        return _Staged(
+            iteration, state, shards, kept, new, [each for each in taken.shards if each.key in new], taken.copied
+        )
+
     def _warn_if_longer_than_grace(self, seconds: float) -> None:
         link = AgentLink.current
         if link and seconds > link.grace_seconds and self._world.rank == 0 and not self._has_warned_of_grace:
             self._has_warned_of_grace = True
             log.warning(
-                f"A save took {seconds:.0f} s, and a pod has {link.grace_seconds:.0f} s to stop. So a suspend or an "
-                "eviction may lose the work since the last checkpoint. Raise terminationGracePeriodSeconds."
+                f"A save took {seconds:.0f} s, and a pod has {link.grace_seconds:.0f} s to stop. So a suspend"
+                f"{'' if self._has_snapshots and self._world.size > self._world.local_size else ' or an eviction'} "
+                "may lose the work since the last checkpoint. Raise terminationGracePeriodSeconds."
             )
 
     def _write(self, world: World, staged: _Staged) -> None:
@@ -216,6 +206,8 @@ class Saver:
         # A new name each time: a second save at one iteration must not harm the first until it has been committed.
         checkpoints, file = self._output.checkpoints, f"rank-{world.rank}-{uuid.uuid4().hex[:8]}.bin"
         try:
+            if staged.copied:
+                staged.copied.result()
             frozen = checkpoints.frozen(name).put(file, staged.new_shards)[0] if staged.new else {}
             part: Any = staged.state, checkpoints.at(staged.iteration).put(file, staged.shards)[0], frozen
         except Exception as error:

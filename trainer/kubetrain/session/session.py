@@ -29,6 +29,9 @@ from kubetrain.session.rescue import Rescue
 from kubetrain.session.restoring import Found, Restorer, TargetsFor
 from kubetrain.session.saving import Saver
 from kubetrain.session.self_check import self_check
+from kubetrain.session.snapshots.reading import SnapshotReader
+from kubetrain.session.snapshots.slots import WorkerMemory
+from kubetrain.session.snapshots.taking import Snapshotter
 from kubetrain.state import tree
 from kubetrain.state.frozen import FrozenWeights
 from kubetrain.state.splitting import split
@@ -81,8 +84,11 @@ class Client(Protocol):
 
     frozen: FrozenWeights
 
-    def capture(self) -> dict[str, Any]:
-        """Its state, with the keys of docs/checkpoint-format.md. A survivor must give it with no collective."""
+    def capture(self, *, for_snapshot: bool = False) -> dict[str, Any]:
+        """Its state, with the keys of docs/checkpoint-format.md. A survivor must give it with no collective.
+
+        A snapshot does not wait for the output's files, as a checkpoint does, and so must hold what they may lack.
+        """
 
     def rewind(self) -> tuple[int, dict[str, Any]]:
         """Undo what an iteration that had not stepped yet has done.
@@ -97,6 +103,9 @@ class Session:
         self.progress, self.publisher = progress, Publisher(world, progress, name)
         self.output: Output | None = None
         self.rescue: Rescue | None = None
+        self.snapshots: Snapshotter | None = None
+        self._memory: WorkerMemory | None = None
+        self._is_replicated = self._hands_on = False
         self.wants_save = False
         """On this rank. The next vote makes it due on all."""
         self.is_whole = False
@@ -154,10 +163,28 @@ class Session:
         if self._link and self._link.rescue_folder:
             self.rescue = Rescue(self._link.rescue_folder, self._world, shard, shards, self._client.frozen)
 
+    def allow_snapshots(self, *, is_replicated: bool) -> None:
+        """Call this after `open_output`."""
+        self._is_replicated = is_replicated
+        if not (self._link and self._link.slots and self._world.device.type in ("cpu", "cuda")):
+            return
+        self._memory = WorkerMemory(self._link.slots)
+        self.snapshots = Snapshotter(
+            self._memory,
+            self._world,
+            self.progress,
+            self._client.frozen,
+            self._capture_for_snapshot,
+            is_replicated=self._is_replicated,
+        )
+        if saver := self._saver:
+            saver.snapshots, self.snapshots.saver = self.snapshots, saver
+
     def restore(self, targets_for: TargetsFor) -> Found | None:
         """Read the newest whole state into the client's tensors, and take up its progress. None if there is none."""
         progress, checkpoints = self.progress, self.output.checkpoints if self.output else None
-        restorer = Restorer(self._world, self.output, self.rescue, self._client.frozen)
+        reader = SnapshotReader(self._memory, self._world) if self._memory else None
+        restorer = Restorer(self._world, self.output, self.rescue, self._client.frozen, reader)
         found = restorer.restore(targets_for)
         if self._saver and checkpoints:
             self._saver.damaged = restorer.damaged
@@ -172,6 +199,12 @@ class Session:
             self._as_saved = (found.manifest.iteration, progress.stopped) if is_as_saved else None
             # A save that the fault cut off is made up for.
             self._is_save_due = found.source == RESCUE and state["rescue"]["save_wanted_at"] > progress.saved_at
+        if self.snapshots and reader and reader.manifest:
+            self.snapshots.go_on_from(reader.mark, reader.manifest.size)
+        if self.snapshots and self._link and self._world.sum([self._link.has_run_out_of_memory])[0]:
+            is_news = self.snapshots.whole or not self._is_replicated
+            self.snapshots.give_up("A pod of this job has run out of memory." if is_news else "")
+        self._note_protection()
         return found
 
     def begin(self) -> None:
@@ -210,9 +243,13 @@ class Session:
                 self.rescue.keep_only(None)  # Now that the run has moved on, they would pass for a rescue and be none.
             if self.is_check_due:
                 self._check_if_due()
+            if self.snapshots and not (self._saver and self._is_save_due):  # A save takes its own.
+                self.snapshots.after_iteration()
             if self._saver and (is_first or self._is_save_due or self._saver.pending):
                 is_due, self._is_save_due = self._is_save_due, False
                 self._saver.after_iteration(is_due=is_due, is_first=is_first)
+            if self.snapshots:
+                self._note_protection()
             pulse.begin(progress.position.iteration + 1)
             asked, is_first = time.monotonic(), False
 
@@ -229,24 +266,39 @@ class Session:
 
     def commit(self, means: Means, **fields: Any) -> Verdict:
         """The vote before a step."""
-        verdict = self.vote(means, clock=time.monotonic() - self._clock_start, **fields)
+        tally = self.snapshots.tally() if self.snapshots else ()
+        verdict = self.vote(means, clock=time.monotonic() - self._clock_start, tally=tally, **fields)
+        if self.snapshots:
+            self.snapshots.hear(verdict.tally)
         self._elapsed = verdict.clock
         self.progress.observation.unread.update(verdict.means)
         return verdict
 
     def advance(self, batch: Batch, weight: float) -> None:
+        if self.snapshots:
+            self.snapshots.wait_for_copy()  # An iteration need not have had a vote, and the extensions come next.
         self.progress.advance(batch.end, sum(batch.lengths or [batch.draw.size]), weight, self._elapsed)
         self.is_whole, self._last_observation = True, None
 
     def save_and_wait(self) -> None:
-        """Unless the state is still that of the checkpoint, as when only the export is done again."""
+        """At the run's end, unless the state is still that of the checkpoint, as when only the export is redone."""
         if self._saver and self._as_saved != (self.progress.position.iteration, self.progress.stopped):
             self._check_if_due()
             self._saver.save_and_wait()
+        if (snapshots := self.snapshots) and snapshots.is_on:
+            snapshots.settle()
+            if self._saver:
+                snapshots.give_up()  # The export may need the memory.
+        self._note_protection()
 
     def suspend(self) -> None:
         """After a signal: leave the state where a later process will find it."""
         progress = self.progress
+        # The mirrors are enough if only this pod is going, and its grace may not last for a save that is under way.
+        if self.snapshots and self.is_whole and (not self._saver or self._world.sum([self._saver.is_writing])[0]):
+            self._check_if_due()
+            if self.snapshots and self.snapshots.take_now(is_saved=False):
+                self.snapshots.settle()
         if self._saver and self.output:
             self.output.lock.announce_end()
             self._saver.wait()
@@ -267,6 +319,8 @@ class Session:
         if not isinstance(error, MisconfigurationException):
             self._hand_on()
         pulse.enter(Stage.SLOW)
+        if self.snapshots:
+            self.snapshots.leave()
         if self._saver:
             with contextlib.suppress(Exception):
                 self._saver.wait()
@@ -276,21 +330,50 @@ class Session:
 
     def _check_if_due(self) -> None:
         is_due, self.is_check_due = self.is_check_due, False
-        if is_due and (self.output or self.rescue):
+        is_rescued = bool(self.rescue or self.snapshots)
+        if is_due and (self.output or is_rescued):
             with pulse.slow():
-                if not self_check(self._capture, self._world, is_saved=bool(self.output), is_rescued=bool(self.rescue)):
-                    self.rescue = None
+                if not self_check(self._capture, self._world, is_saved=bool(self.output), is_rescued=is_rescued):
+                    self._give_up_rescue()
 
-    def _capture(self) -> dict[str, Any]:
-        return self._client.capture() | {"run": self.progress.state_dict()}
+    def _give_up_rescue(self) -> None:
+        self.rescue = None
+        if self.snapshots:
+            self.snapshots.settle()
+            self.snapshots.give_up()
+        self._note_protection()
+
+    def _note_protection(self) -> None:
+        """A large state is not handed on while there is a snapshot, as that would take minutes and the pod's disk."""
+        if (snapshots := self.snapshots) and not snapshots.is_on:
+            self.snapshots = None
+            self._is_save_due |= snapshots.has_dropped_work
+        is_large = bool(self.snapshots and self.snapshots.is_large and self.snapshots.whole)
+        self._hands_on = self.rescue is not None and not is_large
+        self.progress.meter.has_spare_replica = self._hands_on and self._is_replicated and self._world.size > 1
+        if self._link:
+            self._link.may_hand_on = self._hands_on
+
+    def _capture(self, **options: bool) -> dict[str, Any]:
+        return self._client.capture(**options) | {"run": self.progress.state_dict()}
 
     def _capture_together(self) -> dict[str, Any]:
-        if self._data:
-            self.progress.position = self._data.settled(self.progress.position)
+        self._settle_position()
         return self._capture()
 
+    def _capture_for_snapshot(self, is_saved: bool) -> dict[str, Any]:
+        if is_saved:
+            self._settle_position()
+        begun_at = self._saver.begun_at if self._saver else 0
+        about = {"is_ending": False, "saved_at": self.progress.saved_at, "save_wanted_at": begun_at}
+        return self._capture(for_snapshot=True) | {"rescue": about}
+
+    def _settle_position(self) -> None:
+        if self._data:
+            self.progress.position = self._data.settled(self.progress.position)
+
     def _hand_on(self) -> None:
-        if not (self.rescue and self.is_whole):
+        if not (self.rescue and self._hands_on and self.is_whole):
             return
         pulse.enter(Stage.SLOW)
         progress, stop, abandoned = self.progress, self._stop, self._last_observation

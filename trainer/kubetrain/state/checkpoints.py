@@ -75,7 +75,7 @@ class Checkpoints:
 
     def tidy(self, newest: int, its_files: set[str], keep: int, damaged: Collection[int]) -> None:
         """Call this only when `newest` has just been committed, so that a good checkpoint always stays."""
-        self._keep_only(newest, its_files)
+        self.keep_only(newest, its_files)
         others = {each: self._is_complete(each) for each in self.iterations() if each != newest}
         good = [each for each in others if others[each] and each < newest and each not in damaged]
         later = [each for each in others if others[each] and each > newest]
@@ -84,6 +84,10 @@ class Checkpoints:
             self.storage.remove(self._path(iteration, MANIFEST_FILE))
             self.storage.remove(self.at(iteration).folder)
         self.remove_unused_frozen(newest=newest)
+
+    def keep_only(self, iteration: int, files: set[str]) -> None:
+        for name in set(self.storage.names_in(self.at(iteration).folder)) - files:
+            self.storage.remove(self._path(iteration, name))
 
     def reaches(self, iteration: int) -> bool:
         """Whether there is a complete one of that iteration or a later one."""
@@ -102,7 +106,7 @@ class Checkpoints:
             elif iteration == (failed := iteration if failed is None else failed):
                 with contextlib.suppress(Damaged, MisconfigurationException):
                     if files := store.files():
-                        self._keep_only(iteration, {*files, _FINISHED_FILE})
+                        self.keep_only(iteration, {*files, _FINISHED_FILE})
 
     def mark_finished(self, iteration: int, observation: Mapping[str, float]) -> None:
         """Says that the model file was written from this checkpoint, and what the final evaluation found."""
@@ -120,10 +124,6 @@ class Checkpoints:
 
     def _is_complete(self, iteration: int) -> bool:
         return self.at(iteration).has_manifest()
-
-    def _keep_only(self, iteration: int, files: set[str]) -> None:
-        for name in set(self.storage.names_in(self.at(iteration).folder)) - files:
-            self.storage.remove(self._path(iteration, name))
 
     def _path(self, iteration: int, file: str) -> str:
         return f"{self.at(iteration).folder}/{file}"

@@ -143,6 +143,10 @@ class OutputLock:
         other = _holder_surely_in(self._storage)
         return other is None or self._succeeds(other)
 
+    def may_be_taken(self) -> bool:
+        """At once: no other run can be writing, and no later generation has had it."""
+        return self.is_abandoned() and self.holder.generation >= self._generation_reached()
+
     def announce_end(self) -> None:
         """From the next renewal on, a run that wants the output waits for it, and is not refused."""
         self.holder = replace(self.holder, is_ending=True)

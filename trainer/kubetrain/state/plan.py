@@ -15,7 +15,7 @@ class Mark(NamedTuple):
     extensions: int = 2**31
     """How many are done with that iteration. A checkpoint has the default, and so wins over a survivor's state."""
     digest: int = 0
-    """Tells apart survivors that were at different points of one extension."""
+    """Tells apart survivors that were at different points of one extension, and snapshots. One of those wins a tie."""
 
 
 class Holding(NamedTuple):

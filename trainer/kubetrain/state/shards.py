@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from kubetrain.distributed.torch_internals import local_shard
+
 
 class Box(NamedTuple):
     """The elements from `offsets` on, so many along each dimension."""
@@ -98,10 +100,18 @@ def _is_strided(placement: Any) -> bool:
     return hasattr(placement, "split_factor")
 
 
+def replica_of(tensor: Any) -> tuple[int, int]:
+    """Of the ranks that hold the same box of a DTensor: this one's number, and how many they are."""
+    mesh, number, replicas = tensor.device_mesh, 0, 1
+    for axis, placement in enumerate(tensor.placements):
+        if placement.is_replicate():
+            size, coordinate = mesh.size(axis), mesh.get_coordinate()
+            number, replicas = number * size + (coordinate[axis] if coordinate else 0), replicas * size
+    return number, replicas
+
+
 def is_first_replica(tensor: Any) -> bool:
-    """Whether this rank is the first of those that hold the same box of a DTensor."""
-    places = zip(tensor.placements, tensor.device_mesh.get_coordinate() or (), strict=False)
-    return not any(place for placement, place in places if placement.is_replicate())
+    return not replica_of(tensor)[0]
 
 
 def own_shard(key: str, tensor: Any) -> Shard:
@@ -110,7 +120,7 @@ def own_shard(key: str, tensor: Any) -> Shard:
     box = Box.of_whole(shape)
     if not is_distributed(tensor):
         return Shard(key, shape, box, tensor.detach())
-    mesh, values = tensor.device_mesh, tensor.detach().to_local()
+    mesh, values = tensor.device_mesh, local_shard(tensor)
     if (coordinate := mesh.get_coordinate()) is None:
         return Shard(key, shape, Box((0,), (0,)), values)
     box = _box_at(tensor, coordinate)

@@ -24,7 +24,7 @@ class StagingBuffer:
 
     @staticmethod
     def room_for(shards: list[Shard]) -> int:
-        return sum(_padded(shard.values.nbytes) for shard in shards)
+        return sum(padded(shard.values.nbytes) for shard in shards)
 
     def reserve(self, size: int) -> None:
         """Fresh pages cost ten times as much to fill as used ones, so this can be called ahead of the first save."""
@@ -37,9 +37,8 @@ class StagingBuffer:
                 memory.madvise(mmap.MADV_DONTFORK)  # Or each loader worker would keep an old copy alive.
             pages = torch.frombuffer(memory, dtype=torch.uint8)
             pages[:: mmap.PAGESIZE].zero_()
-            if self._device.type == "cuda" and _pin(pages, self._device):
-                self._unpin = unpin = weakref.finalize(self, _unpin, pages)
-                unpin.atexit = False
+            if self._device.type == "cuda":
+                self._unpin = pin(self, pages, self._device)
             self._buffer = memoryview(memory)
 
     def copy(self, shards: list[Shard]) -> list[Shard]:
@@ -51,18 +50,21 @@ class StagingBuffer:
                 target = torch.frombuffer(self._buffer[offset : offset + size], dtype=values.dtype).view(values.shape)
                 shard = shard._replace(values=target.copy_(values, non_blocking=values.is_cuda))
             staged.append(shard)
-            offset += _padded(size)
+            offset += padded(size)
         for device in {shard.values.device for shard in shards if shard.values.is_cuda}:
             torch.cuda.current_stream(device).synchronize()
         return staged
 
 
-def _padded(size: int) -> int:
+def padded(size: int) -> int:
     return -(-size // _ALIGNMENT) * _ALIGNMENT
 
 
-def _pin(pages: Tensor, device: torch.device) -> bool:
-    """A GPU copies several times as fast into pinned memory. torch's own would be rounded up to a power of two."""
+def pin(owner: object, pages: Tensor, device: torch.device) -> Callable[[], object]:
+    """Until `owner` goes, or the function that this returns is called.
+
+    A GPU copies several times as fast into pinned memory. torch's own would be rounded up to a power of two.
+    """
 
     def register() -> int:
         with torch.cuda.device(device):
@@ -71,8 +73,11 @@ def _pin(pages: Tensor, device: torch.device) -> bool:
     # CUDA remembers an error for each thread, and torch would raise it after that thread's next kernel.
     with ThreadPoolExecutor(1) as thread:
         if error := thread.submit(register).result():
-            log.warning(f"Memory for checkpoints could not be pinned (CUDA error {error}), so saves pause for longer.")
-    return not error
+            log.warning(f"Host memory could not be pinned (CUDA error {error}), so copies of the state take longer.")
+            return lambda: None
+    unpin = weakref.finalize(owner, _unpin, pages)
+    unpin.atexit = False
+    return unpin
 
 
 def _unpin(pages: Tensor) -> None:

@@ -36,6 +36,7 @@ def status_after(beat: Heartbeat, before: Status | None = None, *, may_restart: 
         progress=beat.progress,
         metrics=beat.metrics,
         checkpoint=beat.checkpoint,
+        unprotected_iterations=beat.unprotected_iterations if phase is Phase.RUNNING else None,
         restarts=ledger.restarts,
         failures=[_as_failure(each) for each in faults[-MAX_RESTARTS_LISTED:]],
     )

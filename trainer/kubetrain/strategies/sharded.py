@@ -64,6 +64,10 @@ class FullyShardedStrategy(Strategy):
     def make_topology(self) -> Topology:
         return Topology(self.world.rank, {SHARD: self.world.size})
 
+    @property
+    def takes_snapshots(self) -> bool:
+        return self.gives_state_as_held
+
     def check(self) -> None:
         if self.gather_in_fp32 and self.precision.model_dtype:
             raise self.refusal("cannot gather in fp32 under apex. Set amp to native, or remove gatherInFp32.")

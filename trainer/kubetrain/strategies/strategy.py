@@ -137,6 +137,11 @@ class Strategy(Plugin):
         """Which of how many parts of the state a survivor can hand on. None if they could not make a whole."""
         return (0, 1) if self.replicates_state else None
 
+    @property
+    def takes_snapshots(self) -> bool:
+        """Whether the state is at hand as the ranks hold it, so that each can copy its piece with no gathering."""
+        return self.replicates_state and self.gives_state_as_held
+
     def check(self) -> None:
         """Refuse what this strategy cannot honour."""
         if self.distributed_backend is None and self.world.size > 1:

@@ -179,10 +179,11 @@ class ExtensionList:
             trainer.state, trainer.progress.finished = TrainerState.INTERRUPTED, False
         return error
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self, *, for_snapshot: bool = False) -> dict[str, Any]:
         states: dict[str, Any] = {}
         for name, part, holder in self._stateful():
-            states.setdefault(name, {})[part] = holder.state_dict()
+            give = getattr(holder, "_state_for_snapshot", None) if for_snapshot else None
+            states.setdefault(name, {})[part] = (give or holder.state_dict)()
         return states
 
     def load_state_dict(self, states: dict[str, Any]) -> None:

@@ -59,8 +59,8 @@ class Fit:
         if self._stop.by_keyboard:
             raise KeyboardInterrupt
 
-    def capture(self) -> dict[str, Any]:
-        return state_of(self._parts, self._extensions) | {"identity": self._identity}
+    def capture(self, *, for_snapshot: bool = False) -> dict[str, Any]:
+        return state_of(self._parts, self._extensions, for_snapshot=for_snapshot) | {"identity": self._identity}
 
     def rewind(self) -> tuple[int, dict[str, Any]]:
         self._loop.undo()
@@ -76,6 +76,8 @@ class Fit:
             session.open_output(settings.output, (settings.checkpoint or CheckpointPolicy()).keep)
         if shard := parts.strategy.rescued_shard:
             session.allow_rescue(*shard)
+        if parts.strategy.takes_snapshots:
+            session.allow_snapshots(is_replicated=parts.strategy.replicates_state)
         parts.prepare()
         if self._world.device.type == "cpu":
             stack.enter_context(heap_kept())

@@ -66,7 +66,7 @@ class Loader:
         for name, plugin in stateful_plugins(parts).items():
             if name in state["plugins"]:
                 plugin.load_state_dict(state["plugins"][name])
-        rescue = state.get("rescue", {"has_fired": True, "unconfirmed": None})
+        rescue = {"has_fired": True, "unconfirmed": None} | state.get("rescue", {})
         extensions.load_state_dict(state["extensions"])
         extensions.cut_short = state["cut_short"]
         extensions.has_fired, extensions.unconfirmed = rescue["has_fired"], rescue["unconfirmed"]

@@ -44,7 +44,8 @@ class Resume:
             self._parts.is_half_restored = False
             if found.source == RESCUE:
                 if trainer.rank == 0:
-                    log.info(f"Rescued iteration {trainer.iteration} from a survivor, so nothing is redone.")
+                    source = "a snapshot in memory" if found.is_snapshot else "a survivor, so nothing is redone"
+                    log.info(f"Rescued iteration {trainer.iteration} from {source}.")
                 return dict(found.manifest.state["identity"])
             assert output
             self._go_on_from_checkpoint(output)

@@ -40,7 +40,7 @@ class FailurePolicy:
         "No progress for this long is a failure, with the reason `Stalled`.", "10m", max_length=24, pattern=DURATION
     )
     rescue: bool = described(
-        "After a fault, go on from a surviving worker's state where it has all of it, and not from the checkpoint.",
+        "After a fault, go on from a survivor's state or from snapshots in the pods' memory, not from the checkpoint.",
         True,
     )
 

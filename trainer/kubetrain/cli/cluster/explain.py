@@ -71,7 +71,7 @@ def describe_failure(failure: Failure) -> str:
     cause = failure.message.partition("\n")[0].strip()
     text = f"{failure.reason}{where}{code}" + (f": {cause}" if cause else "")
     if resumed := failure.resumed:
-        origins = {RESCUE: "a surviving worker's state", CHECKPOINT: "the checkpoint"}
+        origins = {RESCUE: "a survivor's state or a snapshot", CHECKPOINT: "the checkpoint"}
         origin = origins.get(resumed.source)
         text += f"\nIt went on from {origin} at iteration {resumed.iteration}." if origin else "\nIt began afresh."
     return printable(text)

@@ -1,0 +1,78 @@
+"""Which pod keeps a copy of which, and how a piece gets there."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from kubetrain.api.link import MOST_MIRRORS
+from kubetrain.distributed.world import World
+from kubetrain.session.snapshots.slots import Slot
+from kubetrain.state.plan import Mark
+from kubetrain.state.store import BOX_BYTES
+
+_TAG = 1
+"""Keeps these messages apart from those of a file of weights, which the same ranks may be writing."""
+
+
+def mirror_pods(nodes: Sequence[str]) -> list[int]:
+    """For each of several pods on these nodes, the pod that mirrors it. That is on another node while one has room.
+
+    Where it can be, the pods are in pairs: of all ways to lose two pods, the fewest then lose a piece.
+    """
+    counts = Counter(nodes)
+    pods = sorted(range(len(nodes)), key=lambda pod: (-counts[nodes[pod]], nodes[pod]))
+    most, half = max(counts.values()), len(pods) // 2
+    if most <= half or len(counts) == 1:
+        mirrors = pods[half:] + pods[:half]
+    else:
+        crowded, others = pods[:most], pods[most:]
+        elsewhere = (others * MOST_MIRRORS)[:most]
+        mirrors = elsewhere + crowded[len(elsewhere) - 1 : -1] + crowded[: len(others)]
+    return [mirror for _, mirror in sorted(zip(pods, mirrors, strict=True))]
+
+
+class Offer(NamedTuple):
+    """A piece at the start of a slot. All zeros if the rank has none to give."""
+
+    size: int = 0
+    label_size: int = 0
+    frozen: int = 0
+    frozen_size: int = 0
+
+
+def exchange_pieces(
+    world: World, mark: Mark, offer: Offer, data: Tensor, label: bytes, mirror: int, slots: Mapping[int, Slot]
+) -> None:
+    """Send this rank's piece to its `mirror`, and fill the void slots with those of the ranks that they go by."""
+    mirror_has, offered = _numbers(0), {rank: _numbers(*Offer()) for rank in slots}
+    world.exchange({rank: _numbers(slot.frozen) for rank, slot in slots.items()}, {mirror: mirror_has}, tag=_TAG)
+    world.exchange({mirror: _numbers(*offer)}, offered, tag=_TAG)
+    offers = {rank: Offer(*each.tolist()) for rank, each in offered.items() if each.any()}
+    labels = {rank: torch.empty(each.label_size, dtype=torch.uint8, device="cpu") for rank, each in offers.items()}
+    own_label = torch.frombuffer(bytearray(label), dtype=torch.uint8) if label else None
+    sent = [] if own_label is None else [*_parts(data, offer, int(mirror_has)), own_label]
+    received = {
+        rank: [*_parts(slots[rank].data, each, slots[rank].frozen), labels[rank]] for rank, each in offers.items()
+    }
+    for number in range(max(map(len, [sent, *received.values()]))):
+        world.exchange(
+            {mirror: sent[number]} if number < len(sent) else {},
+            {rank: parts[number] for rank, parts in received.items() if number < len(parts)},
+            tag=_TAG,
+        )
+    for rank, each in offers.items():
+        slots[rank].frozen = each.frozen
+        slots[rank].seal(mark, each.size, labels[rank].numpy().tobytes())
+
+
+def _parts(data: Tensor, offer: Offer, frozen_there: int) -> list[Tensor]:
+    """Small enough that a checkpoint's messages on the same connection do not wait for long."""
+    first = offer.frozen_size if offer.frozen == frozen_there else 0
+    return [data[start : min(start + BOX_BYTES, offer.size)] for start in range(first, offer.size, BOX_BYTES)]
+
+
+def _numbers(*numbers: int) -> Tensor:
+    return torch.tensor(numbers, dtype=torch.int64, device="cpu")

@@ -41,6 +41,14 @@ def _send(number, victims_in, job, dice, await_moment):
             return lambda: not process.exists
 
 
+def _kill_all_workers(job, dice, await_moment):
+    victims = eventually(lambda: [worker for pod in job.live_pods() for worker in _workers(pod)])
+    await_moment()
+    for victim in victims:
+        victim.send(signal.SIGKILL)
+    return lambda: not any(victim.exists for victim in victims)
+
+
 def _take_away(how, job, dice, await_moment):
     pod, _ = _choose(job, dice, lambda pod: [pod])
     await_moment()
@@ -111,7 +119,9 @@ def shared_disk(name):
         yield SharedDisk(disk, mount)
 
 
+ALL_WORKERS = "SIGKILL all workers"
 OF_A_JOB = {
+    ALL_WORKERS: _kill_all_workers,
     "SIGKILL a worker": functools.partial(_send, signal.SIGKILL, _workers),
     "SIGSTOP a worker": functools.partial(_send, signal.SIGSTOP, _workers),
     "SIGKILL an agent": functools.partial(_send, signal.SIGKILL, _agent),

@@ -55,6 +55,9 @@ class Training:
         lines = path.read_text().split("\n")[:-1] if path.exists() else []
         return [(float(line.split()[0]), int(line.split()[1])) for line in lines]
 
+    def status(self):
+        return json.loads((self.folder / "output/status.json").read_text())
+
     def redone(self):
         return max(len(each) - len({iteration for _, iteration in each}) for each in map(self.diary, (0, 1)))
 
@@ -97,30 +100,28 @@ def training(command, files=(), **variables):
                 process.terminate()
 
 
+def kubetrain_run(spec, files):
+    common = {"replicas": 2, "epochs": 10**6, "output": "output", "failurePolicy": {"maxRestarts": 10**6}}
+    job = {"apiVersion": "kubetrain.dev/v1alpha1", "kind": "TrainingJob", "spec": common | spec}
+    return training([sys.executable, "-m", "kubetrain", "run", "job.yaml"], {"job.yaml": json.dumps(job)} | files)
+
+
 def ours(ballast=0):
     spec = {
         "task": "noted:Noted",
         "params": {"pause": PAUSE, "ballast": ballast},
         "strategy": "ddp",
-        "replicas": 2,
         "batchSize": 24,
-        "epochs": 10**6,
-        "output": "output",
         "checkpoint": {"trigger": f"{SAVE_EVERY} iterations"},
-        "failurePolicy": {"maxRestarts": 10**6},
     }
-    job = {"apiVersion": "kubetrain.dev/v1alpha1", "kind": "TrainingJob", "spec": spec}
-    return training(
-        [sys.executable, "-m", "kubetrain", "run", "job.yaml"], {"job.yaml": json.dumps(job), "noted.py": TASK}
-    )
+    return kubetrain_run(spec, {"noted.py": TASK})
 
 
-def torchrun():
+def torchrun(script, *arguments):
     """With a store for each start, without which it often never recovers, and looking at its workers every 10 ms."""
     options = ["--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     options += ["--max-restarts=1000", "--monitor-interval=0.01"]
-    script = [str(CODE / "rival.py"), ".", str(PAUSE), str(SAVE_EVERY)]
-    command = [sys.executable, "-m", "torch.distributed.run", *options, *script]
+    command = [sys.executable, "-m", "torch.distributed.run", *options, str(CODE / script), ".", *map(str, arguments)]
     return training(command, TORCH_DISABLE_SHARE_RDZV_TCP_STORE="1", GLOO_SOCKET_IFNAME="lo")
 
 
@@ -142,7 +143,7 @@ def show(label, results):
 
 
 def one_kill(faults, chance):
-    with ours() as mine, torchrun() as rival:
+    with ours() as mine, torchrun("rival.py", PAUSE, SAVE_EVERY) as rival:
         results = kill_in_turn([mine, rival], faults, chance)
     print(f"| A worker is killed ({faults} times) | Median | Worst | Iterations redone: median | worst |")
     print("|---|---|---|---|---|")
@@ -164,7 +165,7 @@ def steady_kills(minutes):
             [step for at, step in run.diary(0) if start <= at <= start + minutes * 60] for run in (broken, unbroken)
         ]
         made, redone = [each[-1] - each[0] for each in done], broken.redone()
-        restarts = json.loads((broken.folder / "output/status.json").read_text())["restarts"]
+        restarts = broken.status()["restarts"]
     print(f"\n{kills} kills, {restarts} restarts, {minutes:g} minutes: {made[0]} iterations beside {made[1]} unbroken,")
     print(f"{made[0] / made[1]:.1%} of the throughput, {redone} redone.")
     return made[0] / made[1] >= 0.95 and not redone and restarts == kills

@@ -35,3 +35,8 @@ class Diary:
     def note(self, iteration):
         with self.path.open("a") as file:
             file.write(f"{time.time()} {iteration} {self.pod}\n")
+
+
+def build_stack():
+    """With Adam's moments, 1.06 GB."""
+    return nn.Sequential(*(nn.Linear(2048, 2048) for _ in range(21)))

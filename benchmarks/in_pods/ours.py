@@ -9,6 +9,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import kubetrain as kt
+from kubetrain.session.snapshots.limits import TimeBudget
 
 
 class Regression(kt.Task):
@@ -30,11 +31,18 @@ class Regression(kt.Task):
     def make_optimizer(self):
         return build_optimizer(self.parameters())
 
+    def tensor_parallel_plan(self):
+        return {"net.0": "colwise_gather_output", "net.4": "rowwise_split_input"}
+
 
 class Witness(kt.Extension):
     """Keeps the diary beside the output, and ends the run once there is a file named `enough`."""
 
     trigger = (1, "iteration")
+
+    def __init__(self, is_untimed: bool = False):
+        if is_untimed:
+            TimeBudget.share = TimeBudget.most_seconds = 1e6
 
     def initialize(self, trainer):
         self.folder = Path(os.environ["KUBETRAIN_OUTPUT"]).parent

@@ -104,6 +104,7 @@ def _reliability():
         "failed saves": f"max(kubetrain_checkpoint_failures_total{{{JOB}}})",
         "skipped iterations": f"max(kubetrain_skipped_iterations_total{{{JOB}}})",
     }
+    unprotected = {"iterations": f"max(kubetrain_unprotected_iterations{{{JOB}}})"}
     return [
         graph(
             "Where the time went",
@@ -112,13 +113,16 @@ def _reliability():
             {"{{activity}}": TIME},
             stacked=True,
             colours=ACTIVITY_COLOURS,
+            width=6,
         ),
-        graph("Checkpoints", "How long the last save took, and how long training waited for it.", "s", saves),
+        graph("Unprotected work", "The iterations that a fault would have to redo.", "none", unprotected, width=6),
+        graph("Checkpoints", "How long the last save took, and how long training waited for it.", "s", saves, width=6),
         graph(
             "Mishaps",
             "Totals of restarts by reason, failed saves, and iterations that were not finite.",
             "none",
             mishaps,
+            width=6,
         ),
     ]
 

@@ -39,6 +39,7 @@ def test_a_job_that_has_recovered():
             failures=[FAILURE | {"iteration": 21, "resumed": {"source": "Rescue", "iteration": 20}}],
             goodput={"trainingSeconds": 90, "startingSeconds": 8, "recoveringSeconds": 2},
             warnings=["Careful."],
+            unprotectedIterations=4,
             fromALaterRelease=True,
         )
     )
@@ -48,10 +49,11 @@ def test_a_job_that_has_recovered():
         "Progress:    iteration 30 of 120, about 1m35s left",
         "Metrics:     loss=0.1235, val_loss=0.25, accuracy=0.5",
         "Output:      pvc://runs/a",
+        "At risk:     4 iterations would be redone after a fault",
         "Time:        1m40s, 90% of it training (8s starting, 1m30s training, 2s recovering)",
         "Restarts:    2; 1 counted against the limit of 3",
         "Failure:     WorkerError on rank 1 in iteration 21 in pod p on n, exit code 1: Boom",
-        "             It went on from a surviving worker's state at iteration 20.",
+        "             It went on from a survivor's state or a snapshot at iteration 20.",
         "Warning:     Careful.",
     ]
 

@@ -31,7 +31,8 @@ def test_its_end_is_a_fault_of_its_rank(tmp_path, end, number, expected):
     process = multiprocessing.get_context("spawn").Process(target=end, args=(number,))
     context = SimpleNamespace(Pipe=multiprocessing.Pipe, Process=lambda **_: process)
     ranks = [RankInfo(1, 2, 0, 1, "127.0.0.1", 0)]
-    round = Round(assignment=None, membership=None, ledger=Ledger(), ranks=ranks, folder=tmp_path)
+    assignment = SimpleNamespace(spec=SimpleNamespace(termination_grace_period_seconds=30))
+    round = Round(assignment=assignment, membership=None, ledger=Ledger(), ranks=ranks, folder=tmp_path)
     group = ForkedWorkers(round, None, context, Watchdog(), PodMemory(len(round.ranks)))
     try:
         until(lambda: group.poll(FailurePolicy()) or not group.is_running)

@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from benchmarks.chaos import run_chaos
+from benchmarks.chaos import JOBS, run_chaos
 from benchmarks.cluster_runs import RUNS
 from tests.cluster.conftest import starting_jobs
 from tests.cluster.kube import (
@@ -192,6 +192,7 @@ def test_with_no_room_for_a_replacement_the_other_saves_and_is_released_until_bo
 
 @needs_own_cluster
 def test_a_short_chaos_run_ends_with_the_weights_of_an_unbroken_one():
-    results = run_chaos(count=7, seed=0, replicas=2)
-    assert {strategy: same for strategy, (_, same) in results.items()} == {"ddp": True, "ddp_fully_sharded": True}
-    assert all(status["restarts"] >= 3 for status, _ in results.values())
+    results = run_chaos(list(JOBS), count=7, seed=0, shape={"replicas": 2, "devices": 1}, is_untimed=True)
+    assert {name: each.is_same for name, each in results.items()} == dict.fromkeys(JOBS, True)
+    assert all(max(map(max, results[name].redone_alone.values())) <= 1 for name in ("fsdp", "mesh")), results
+    assert all(each.status["restarts"] >= 3 for each in results.values())

@@ -29,7 +29,15 @@ from kubetrain.api.heartbeat import MISCONFIGURED, STALLED, Fault, Heartbeat
 from kubetrain.api.link import METRICS, SIGNALLED, Pulse, Stage
 from kubetrain.api.metrics import Sample
 from kubetrain.api.printing import drop_what_cannot_be_printed
-from kubetrain.api.processes import SECONDS_TO_EXPLAIN, Children, Forked, is_stopped, send_signal, threads_for
+from kubetrain.api.processes import (
+    SECONDS_TO_EXPLAIN,
+    Children,
+    Forked,
+    is_being_killed,
+    is_stopped,
+    send_signal,
+    threads_for,
+)
 from kubetrain.api.rendezvous import RankInfo
 from kubetrain.api.spec.lifecycle import FailurePolicy, seconds_in
 
@@ -170,6 +178,9 @@ class ForkedWorkers(WorkerGroup):
             self._receive(worker)
             if exit_code is not None:
                 self._note_end(worker, exit_code)
+                worker.has_ended = True
+            elif not worker.killed_at and is_being_killed(worker.pid):
+                self._note_end(worker, -signal.SIGKILL)
             elif self._is_broken_off:
                 self._bound(worker, min(seconds_in(policy.stall_timeout), _SECONDS_TO_HAND_ON))
             elif worker.beat.state is TrainerState.FINISHED and is_stopped(worker.pid):
@@ -269,7 +280,6 @@ class ForkedWorkers(WorkerGroup):
     def _note_end(self, worker: _ForkedWorker, exit_code: int) -> None:
         is_explained = worker.killed_at or worker.beat.state in (TrainerState.FINISHED, TrainerState.INTERRUPTED)
         worker.kill()
-        worker.has_ended = True
         if exit_code == -signal.SIGTERM:  # Before training there is nothing to save, so SIGTERM simply ends a worker.
             self.was_signalled = True
             self.break_off(None)

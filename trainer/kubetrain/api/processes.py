@@ -23,6 +23,8 @@ SECONDS_TO_EXPLAIN = 3.0
 
 _NO_EXIT_CODE = 255
 """What multiprocessing says of all its forks once their fork server has died, even of those that live."""
+_WAIT_STATUS = 45
+"""Field 52 of /proc/PID/stat, counted from after the session."""
 _PR_SET_PDEATHSIG = 1
 _prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
 """It is looked up at import, as that is not safe after a fork."""
@@ -134,6 +136,8 @@ class Stat(NamedTuple):
     state: str
     parent: int
     session: int
+    wait_status: int
+    """Known as soon as it has begun to end."""
 
     @property
     def is_zombie(self) -> bool:
@@ -146,8 +150,8 @@ def stat_of(pid: int) -> Stat | None:
         line = Path(f"/proc/{pid}/stat").read_bytes()
     except OSError:
         return None
-    state, parent, _, session = line.rpartition(b")")[2].split()[:4]  # After the name, which can hold any bytes.
-    return Stat(state.decode(), int(parent), int(session))
+    state, parent, _, session, *rest = line.rpartition(b")")[2].split()  # After the name, which can hold any bytes.
+    return Stat(state.decode(), int(parent), int(session), int(rest[_WAIT_STATUS]))
 
 
 def is_alive(pid: int) -> bool:
@@ -156,6 +160,11 @@ def is_alive(pid: int) -> bool:
 
 def is_stopped(pid: int) -> bool:
     return (stat := stat_of(pid)) is not None and stat.state == "T"
+
+
+def is_being_killed(pid: int) -> bool:
+    """Its parent and its peers hear of that only once its memory is freed, which takes seconds if that is large."""
+    return (stat := stat_of(pid)) is not None and stat.wait_status == signal.SIGKILL
 
 
 def kill_when_closed(pipe: int, pid: int) -> None:

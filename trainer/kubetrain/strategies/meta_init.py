@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from kubetrain.api.errors import FieldError
 from kubetrain.data.seeds import host_generator_states
 from kubetrain.distributed.torch_internals import reset_method, tensor_tables, writes_to
+from kubetrain.strategies.gradients import local_part
 
 _FOR_TRANSFORMERS = "A Hugging Face model needs only kubetrain.huggingface.pretrained."
 
@@ -24,11 +25,16 @@ def materialize(
     _refuse_what_would_be_lost(model)
     draws |= generators != host_generator_states()  # A reset has drawn for something that is not on the meta device.
     made: dict[Tensor, Tensor] = {}
+    unset = []
     for module in _children_first(model):
         ties = []
         for table, name, tensor in _own_tensors(module):
             # A tied weight gets a scratch tensor here: an ordinary build also drew numbers for it, then dropped them.
-            real = torch.empty_like(tensor, device="cpu").fill_(torch.nan if tensor.is_floating_point() else 0)
+            real = torch.empty_like(tensor, device="cpu")
+            if draws:
+                _mark_as_unset(real)
+            else:
+                unset.append((table, name))
             table[name] = nn.Parameter(real, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else real
             if tensor in made:
                 ties.append((table, name, made[tensor]))
@@ -43,6 +49,12 @@ def materialize(
             in_block = set(module.parameters())
             made = {meta: real for meta, real in made.items() if real not in in_block}
             shard(module)
+    for table, name in unset:  # Only now, so that a rank touches no more than its own part.
+        _mark_as_unset(local_part(table[name].detach()))
+
+
+def _mark_as_unset(tensor: Tensor) -> None:
+    tensor.fill_(torch.nan if tensor.is_floating_point() else 0)
 
 
 def _children_first(module: nn.Module, seen: set[nn.Module] | None = None) -> Iterator[nn.Module]:

@@ -103,6 +103,8 @@ def _facts(job: Job) -> Iterator[tuple[str, str | None]]:
     yield "Profile", status.profile.name if status.profile else None
     yield "Output", job.spec.output
     yield "Checkpoint", status.checkpoint
+    if (unprotected := status.unprotected_iterations or 0) > 1 and status.phase is Phase.RUNNING:
+        yield "At risk", f"{unprotected} iterations would be redone after a fault"
     yield "Time", _time_spent(job)
     if status.restarts:
         allowed = job.spec.failure_policy.max_restarts

@@ -1,6 +1,6 @@
 """What snapshots cost a sharded GPT under `kubetrain run`, beside the same job with `rescue: false`.
 
-    python -m benchmarks.snapshot_cost [--tokens 32768 4096 256] [--minutes 4]
+    python -m benchmarks.snapshot_cost [--tokens 32768 4096 256] [--minutes 8]
 
 The two jobs, each of two pods, take turns, so that the machine's drift hits both alike. Exits 1 if the row with the
 most tokens leaves an iteration unprotected, or costs more than 1%.
@@ -21,46 +21,58 @@ from kubetrain.examples.gpt import GPT
 from kubetrain.session.snapshots.limits import TimeBudget
 from tests.support.processes import ENVIRONMENT, KUBETRAIN, job_file
 
-RANKS, CONTEXT, MICRO_BATCH, LEAST_TOKENS_IN_A_TURN, WARM_UP_TURNS = 2, 64, 32, 4096, 3
+RANKS, CONTEXT, TOKENS_IN_A_TURN, LEAST_TURNS_IN_A_BLOCK = 2, 64, 2048, 8
 MODEL = {"layers": 3, "width": 512, "heads": 8, "context": CONTEXT}
 
 
-class Unevaluated(GPT):
-    def val_data(self):
-        return None
-
-
 class Turns(kt.Extension):
-    """It comes last in an iteration, so a snapshot lies within the turn that follows."""
+    """A turn is a micro-batch, or several short iterations. None ends between a snapshot and the pass after it."""
+
+    current = None
 
     def __init__(self, iterations: int):
-        self.iterations, self.protected = iterations, 0
+        Turns.current, self.iterations, self.micro_batches, self.protected = self, iterations, 0, []
 
     def initialize(self, trainer):
         TimeBudget.share /= 2  # It goes by the clock, and half of that time is the other job's.
         self.line, self.began = Client("turns"), time.perf_counter()
 
     def __call__(self, trainer):
-        self.protected += trainer.progress.unprotected_iterations == 1  # The one that has just ended.
+        self.micro_batches = 0
+        self.protected.append(trainer.progress.unprotected_iterations == 1)  # The one that has just ended.
         if trainer.iteration % self.iterations == 0:
-            self.line.send(((time.perf_counter() - self.began) / self.iterations, self.protected / self.iterations))
-            self.line.recv()
-            self.protected, self.began = 0, time.perf_counter()
+            self.end_turn()
+
+    def end_turn(self):
+        self.line.send((time.perf_counter() - self.began, self.protected))
+        self.line.recv()
+        self.protected, self.began = [], time.perf_counter()
+
+
+class InTurns(GPT):
+    def val_data(self):
+        return None
+
+    def compute_loss(self, batch):
+        if Turns.current.micro_batches:
+            Turns.current.end_turn()
+        Turns.current.micro_batches += 1
+        return super().compute_loss(batch)
 
 
 @contextlib.contextmanager
 def job(tokens, *, rescue):
-    """Gives a function that lets it take a turn, and returns an iteration's seconds and the share protected."""
+    """Gives a function that lets it take a turn, and returns its seconds and which iterations were protected."""
     spec = {
-        "task": f"{__spec__.name}:Unevaluated",
+        "task": f"{__spec__.name}:InTurns",
         "params": MODEL,
         "strategy": "fsdp",
         "replicas": RANKS,
         "batchSize": tokens // CONTEXT,
-        "microBatchSize": min(tokens // CONTEXT // RANKS, MICRO_BATCH),
+        "microBatchSize": min(tokens, TOKENS_IN_A_TURN) // CONTEXT // RANKS,
         "iterations": 10**6,
         "extensions": [
-            {"type": f"{__spec__.name}:Turns", "options": {"iterations": max(LEAST_TOKENS_IN_A_TURN // tokens, 1)}}
+            {"type": f"{__spec__.name}:Turns", "options": {"iterations": max(TOKENS_IN_A_TURN // tokens, 1)}}
         ],
         "failurePolicy": {"rescue": rescue, "maxRestarts": 0},
     }
@@ -83,26 +95,30 @@ def job(tokens, *, rescue):
 
 
 def measure(tokens, minutes):
-    """Blocks of four turns each, in the order ABBA BAAB, as a snapshot may be left out of some."""
+    """A block of turns is a whole number of iterations. The first two warm up."""
+    blocks = []
     with job(tokens, rescue=True) as protected, job(tokens, rescue=False) as bare:
-        for take_turn in (protected, bare) * WARM_UP_TURNS:
-            take_turn()
-        end, turns = time.monotonic() + 60 * minutes, {protected: [], bare: []}
-        while time.monotonic() < end:
-            for take_turn in (protected, bare, bare, protected, bare, protected, protected, bare):
-                turns[take_turn].append(take_turn())
-    (ours, shares), (theirs, _) = (zip(*each, strict=True) for each in turns.values())
-    costs = [1 - sum(theirs[at : at + 4]) / sum(ours[at : at + 4]) for at in range(0, len(ours), 4)]
+        end, order = time.monotonic() + 60 * minutes, [protected, bare]
+        while time.monotonic() < end or len(blocks) < 4:
+            turns = {protected: [], bare: []}
+            for _ in range(max(tokens // TOKENS_IN_A_TURN, LEAST_TURNS_IN_A_BLOCK)):
+                for take_turn in order:
+                    turns[take_turn].append(take_turn())
+                order.reverse()
+            order.reverse()
+            ours, theirs = (sum(seconds for seconds, _ in each) for each in turns.values())
+            blocks.append((1 - theirs / ours, theirs, [each for _, of_turn in turns[protected] for each in of_turn]))
+    costs, seconds, iterations = zip(*blocks[2:], strict=True)
     cost, error = statistics.fmean(costs), statistics.stdev(costs) / len(costs) ** 0.5
-    share = statistics.fmean(shares)
-    print(f"| {tokens:,} | {statistics.median(theirs):.2f} s | {share:.0%} | {cost:.1%} ± {error:.1%} |", flush=True)
+    count, share = sum(map(len, iterations)), statistics.fmean(map(statistics.fmean, iterations))
+    print(f"| {tokens:,} | {sum(seconds) / count:.2f} s | {share:.0%} | {cost:.1%} ± {error:.1%} |", flush=True)
     return share == 1 and cost <= 0.01
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--tokens", type=int, nargs="+", default=[32768, 4096, 256], help="in an iteration")
-    parser.add_argument("--minutes", type=float, default=4, help="for each row")
+    parser.add_argument("--minutes", type=float, default=8, help="for each row")
     options = parser.parse_args()
     state = 3 * sum(each.nbytes for each in GPT(**MODEL).parameters())
     print(f"{state / 1e6:.0f} MB of weights and moments. The cost is a mean, with its standard error.\n")

@@ -20,7 +20,7 @@ from kubetrain.session.snapshots.slots import Label, Slot
 from kubetrain.state.plan import Mark
 
 _POLL_SECONDS = 0.05
-_COPIES_FOR_A_MIRROR = 3
+_COPIES_FOR_A_MIRROR = 4
 """Sending a piece and receiving one keep gloo's threads about as busy as so many copies, and cannot be timed here."""
 
 Copies = list[tuple[Tensor, Tensor]]

@@ -20,7 +20,8 @@ _CGROUPS = (
 class TimeBudget:
     """Time is earned as the run goes on. A snapshot may overdraw it, and the next then waits until that is made up."""
 
-    share: ClassVar[float] = 0.02
+    share: ClassVar[float] = 0.015
+    """So that they take 2% at most, with what cannot be timed, such as the caches that they empty."""
     most_seconds: ClassVar[float] = 0.25
     """What can be saved up, so that one slow snapshot does not hold back the next."""
 

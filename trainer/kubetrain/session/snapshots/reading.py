@@ -4,6 +4,8 @@ A rank reads what its own slots have. The rest comes from a rank that has it, ch
 network, so nobody holds more than one chunk beside its part of the state. Whoever uses a chunk checks it.
 """
 
+import ctypes
+import mmap
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
@@ -19,6 +21,9 @@ from kubetrain.state.manifest import Damaged, Manifest, joined
 from kubetrain.state.plan import Mark, Read
 from kubetrain.state.shards import Shard
 from kubetrain.state.status_file import utc_now
+
+_MADV_POPULATE_WRITE = 23
+_libc = ctypes.CDLL(None)
 
 
 class SnapshotReader:
@@ -64,6 +69,8 @@ class SnapshotReader:
     def read(self, reads: Mapping[str, Sequence[Read]], targets: Mapping[str, Shard]) -> None:
         """Damage is raised only at the end, as other ranks may depend on this one."""
         world, self._damage = self._world, ""
+        for key in reads:
+            _make_resident(targets[key].values)
         wanted: dict[str, dict[str, list[Read]]] = defaultdict(dict)
         for key, of_key in reads.items():
             for read in of_key:
@@ -126,3 +133,10 @@ class SnapshotReader:
                 into = target.values.unsqueeze(-1).view(torch.uint8)
                 into[read.part.within(target.box)] = stored[read.part.within(record.box)]
         pulse.tick()
+
+
+def _make_resident(tensor: Tensor) -> None:
+    """Faulting new pages in one by one takes longer than all the rest of a restore. An old kernel ignores this."""
+    if tensor.is_cpu and tensor.is_contiguous():
+        start = tensor.data_ptr() - tensor.data_ptr() % mmap.PAGESIZE
+        _libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(tensor.nbytes), _MADV_POPULATE_WRITE)

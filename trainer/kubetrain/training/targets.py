@@ -45,7 +45,9 @@ class Targets:
     ) -> None:
         self._strategy, self._stored = strategy, stored
         self._own, self._by_name = task.state_dict(keep_vars=True), dict(task.named_parameters(remove_duplicate=False))
-        self._sharded = {tuple(each.shape): each for each in self._by_name.values() if is_distributed(each)}
+        sharded = [each for each in self._by_name.values() if is_distributed(each)]
+        self._sharded = {tuple(each.shape): each for each in sharded}
+        self._sharded_alike = {(tuple(each.shape), tuple(cuts_of(each))): each for each in sharded}
         self._any_sharded: Any = next(iter(self._sharded.values()), None)
         self.mesh = getattr(self._any_sharded, "device_mesh", None)
         dense = ((tree.key_of(node), self._own.get(name)) for name, node in state["weights"].items())
@@ -114,18 +116,18 @@ class Targets:
             return _Place(device, parameter if is_alike and is_fillable(parameter) else None, None, dtype)
         if weight and weight.place == SHARDED and slot.place != SHARDED:
             return _Place(device)
-        return _Place(device, like, None if is_alike else self._cuts(slot), dtype)
+        return _Place(device, like, None if is_alike else _cuts_for(slot, like), dtype)
 
     def _as_it_was(self, reference: Reference) -> _Place:
         device = self._strategy.device if reference.place else _HOST
         if reference.place != SHARDED:
             return _Place(device)
-        cuts, like = self._cuts(reference), self._sharded.get(self._stored[reference.key].shape)
+        # Parameters of one shape can lie on different meshes, so the name counts first, and then the cuts.
+        shape, named = self._stored[reference.key].shape, self._by_name.get(reference.key.rpartition("/")[2])
+        like = self._sharded_alike.get((shape, tuple(reference.cuts or ())), self._sharded.get(shape))
+        like = named if named is not None and is_distributed(named) and named.shape == shape else like
+        cuts = _cuts_for(reference, self._any_sharded if like is None else like)
         return _Place(device, self._any_sharded if like is None and cuts else like, cuts)
-
-    def _cuts(self, reference: Reference) -> list[int | None] | None:
-        """The stored ones, if they suit this mesh."""
-        return reference.cuts if self.mesh and reference.cuts and len(reference.cuts) == self.mesh.ndim else None
 
     def _parameters_to_fill(self, task: nn.Module) -> dict[str, Tensor]:
         """Loading then copies each onto itself. A loader of the user's own might read or reset it first."""
@@ -148,6 +150,11 @@ class Targets:
             mesh, placements = like.device_mesh, placements_from(cuts)
             return empty(stored.shape, dtype=stored.dtype, device_mesh=mesh, placements=placements).to(like.device)
         return torch.empty(stored.shape, dtype=stored.dtype, device="cpu")
+
+
+def _cuts_for(reference: Reference, like: Any) -> list[int | None] | None:
+    """The stored ones, if they suit the mesh of that DTensor."""
+    return reference.cuts if like is not None and len(reference.cuts or ()) == like.device_mesh.ndim else None
 
 
 def is_fillable(parameter: Tensor) -> bool:

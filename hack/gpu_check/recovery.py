@@ -58,7 +58,7 @@ class Fault(NamedTuple):
 
 # An epoch has four iterations, and ends with an evaluation.
 WORKER_FAULTS = {
-    "killed": [(1, "forward", 2), (0, "backward", 3), (1, "evaluation", 4)],
+    "killed": [(1, "forward", 3), (0, "backward", 4), (1, "evaluation", 4)],
     "frozen": [(0, "forward", 6), (1, "backward", 7), (0, "evaluation", 8)],
     "raising": [(1, "forward", 10), (0, "backward", 11), (1, "evaluation", 12)],
 }
@@ -106,9 +106,13 @@ def _check(plans: dict[str, list[Fault]], strategy: str, accelerator: str, folde
     for name, plan in plans.items():
         found = [story.get(fault, ("no failure",)) for fault in plan]
         is_named = [each[:2] for each in found] == [(fault.reason, fault.blamed) for fault in plan]
-        is_rescued = [each[2:] for each in found] == [("Rescue", fault.last_whole) for fault in plan]
+        redone = (0, 1) if strategy == "fsdp" else (0,)  # A snapshot may still have been on its way.
+        is_rescued = all(
+            each[2:] in [("Rescue", fault.last_whole - count) for count in redone]
+            for each, fault in zip(found, plan, strict=True)
+        )
         detail = "; ".join("{} on rank {}, {} {}".format(*each) if len(each) > 1 else each[0] for each in found)
-        yield Row(f"{strategy}: {name}", verdict(is_named and (is_rescued or strategy == "fsdp")), detail)
+        yield Row(f"{strategy}: {name}", verdict(is_named and is_rescued), detail)
     faulty_runs.assert_same_run(broken, unbroken)
     # After a device-side assert every call into CUDA fails, an abort included.
     healthy = set(range(4)) - {fault.rank for fault in planned if fault.injury == "assert"}
@@ -126,15 +130,14 @@ def _run(folder: Path, plan: list[Fault], strategy: str, accelerator: str) -> fa
         "ACCELERATOR": accelerator,
         "CUDA_VISIBLE_DEVICES": ",".join([first] * 4),
     }
-    # But for fsdp, each fault must need a rescue. A save that a fault cuts off is made up for after the next
-    # iteration, so only the last fault may meet one.
-    saves = "3, 7, 11" if strategy == "fsdp" else "11"
     spec: dict[str, Any] = {
         "task": f"{__name__}:{'Pods' * (strategy == 'hsdp')}SharingAGPU",
         "devices": 2 if strategy == "hsdp" else 1,
         "strategy": "hsdp_on_one_gpu" if strategy == "hsdp" else strategy,
         "accelerator": accelerator,
-        "checkpoint": {"trigger": f"at {saves} iterations"},
+        # Each fault must need a rescue. A save that a fault cuts off is made up for after the next iteration, so
+        # only the last fault may meet one.
+        "checkpoint": {"trigger": "at 11 iterations"},
         "extensions": [{"type": f"{faults.__name__}:Witness"}],
         "env": [{"name": name, "value": value} for name, value in variables.items()],
     }

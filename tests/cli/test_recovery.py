@@ -106,12 +106,11 @@ def test_without_rescue_the_run_goes_back_to_its_checkpoint(tmp_path, unbroken):
 @pytest.mark.parametrize(
     ("changes", "plan", "sources"),
     [
-        ({"strategy": "ddp_fully_sharded"}, "kill 1 forward 12", ["Checkpoint"]),
         ({"task": f"{HERE}:TwoSteps"}, "kill 1 forward 3,kill 0 second-forward 12", ["Rescue", "Checkpoint"]),
         ({"task": f"{HERE}:Centered", "replicas": 1}, "raise 0 forward 3", ["Rescue"]),
         ({"devices": 2, "loaderWorkers": 1}, "kill 0 forward 3,kill 3 step 12", ["Rescue", "Rescue"]),
     ],
-    ids=["sharded", "half an update", "a buffer that comes later", "four ranks"],
+    ids=["half an update", "a buffer that comes later", "four ranks"],
 )
 def test_a_state_is_handed_on_only_where_a_whole_one_survives(tmp_path, changes, plan, sources):
     changes |= {"extensions": [{"type": f"{HERE}:Witness"}], "batchSize": 16, "params": {"size": 64}}
@@ -120,16 +119,52 @@ def test_a_state_is_handed_on_only_where_a_whole_one_survives(tmp_path, changes,
     assert [each[2] for each in found.story()] == sources
 
 
+SHARDED = {
+    "task": f"{HERE}:Abreast",
+    "strategy": "fsdp",
+    "checkpoint": {"trigger": "1000 hours"},
+    "extensions": JOB["extensions"][1::2],
+}
+
+
+@pytest.fixture(scope="module")
+def unbroken_shards(tmp_path_factory):
+    return run(tmp_path_factory.mktemp("unbroken"), **SHARDED)
+
+
+def test_a_sharded_job_with_no_checkpoint_loses_a_worker_a_pod_or_all_workers_and_one_iteration_at_most(
+    tmp_path, unbroken_shards
+):
+    plan = "kill 0 forward 3,kill 1 step 5,kill-agent 0 extension 8,kill 0 extension 11,kill 1 extension 11"
+    found = run(tmp_path, plan, **SHARDED)
+    assert_same_run(found, unbroken_shards)
+    assert [each[2] for each in found.story()] == ["Rescue"] * len(found.story())
+    # A rank that is killed at the start of a pass may not have sealed the snapshot before it.
+    assert [each[3] for each in found.story()][:4] in ([1, 4, 7, 10], [2, 4, 7, 10]), found.printed
+
+
+def test_a_stop_that_an_iteration_outlasts_leaves_a_checkpoint_from_the_agents(tmp_path, unbroken_shards):
+    job = write_job(tmp_path, "hang 1 backward 7", terminationGracePeriodSeconds=15, **SHARDED)
+    with running("run", job, cwd=tmp_path) as process:
+        until((tmp_path / "done hang 1 backward 7").exists)
+        process.terminate()
+        process.wait(120)
+    assert [each.name for each in tmp_path.glob("out/checkpoints/*/manifest.json")] == ["manifest.json"]
+    resumed = run(tmp_path, **SHARDED)
+    assert_same_run(resumed, unbroken_shards)
+    assert set(resumed.steps(0).values()) == {1}
+
+
 def test_hsdp_loses_a_pod_or_a_worker_and_redoes_nothing(tmp_path):
     changes = {"task": f"{HERE}:Abreast", "strategy": "hsdp", "devices": 2, "batchSize": 16, "params": {"size": 64}}
     changes["extensions"] = [{"type": f"{HERE}:Witness"}, {"type": "WeightAverage", "options": {"decay": 0.5}}]
     # The other pod first comes to wait for the victim. Broken off in a send between its own ranks, gloo can hang.
     plan = "dawdle 0 backward 3,kill-agent 0 backward 3,dawdle 3 backward 7,kill-agent 3 backward 7"
-    # This optimizer is the user's own, and its step might hold collectives. So one that a fault meets is not trusted.
+    # This optimizer is the user's own, and its step might hold collectives. So a fault in one costs that iteration.
     found = run(tmp_path / "broken", f"{plan},kill 1 evaluation 12,kill 1 step 14", **changes)
     assert_same_run(found, run(tmp_path / "unbroken", **changes))
     assert [each[2:] for each in found.story()[:3]] == [("Rescue", 2), ("Rescue", 6), ("Rescue", 12)], found.printed
-    assert found.story()[3][2] == "Checkpoint"
+    assert found.story()[3][2:] == ("Rescue", 13)
     assert [found.steps(rank)[iteration] for rank in range(4) for iteration in range(1, 11)] == [1] * 40
 
 

@@ -12,6 +12,7 @@ import kubetrain as kt
 from kubetrain.api.link import GPUActivity, pulse
 from kubetrain.api.processes import stat_of
 from kubetrain.session.saving import Saver
+from kubetrain.session.snapshots.limits import TimeBudget
 from tests.support.tasks import Noisy
 
 
@@ -190,6 +191,9 @@ class StuckSaves(Fragile):
 
 
 class Witness(kt.Extension):
+    def __init__(self):
+        TimeBudget.share = TimeBudget.most_seconds = 1e6  # What a fault costs must not depend on the machine's speed.
+
     def initialize(self, trainer):
         Now.trainer = trainer
 

@@ -22,7 +22,7 @@ class Unheard(AgentLink):
 
 
 @contextlib.contextmanager
-def handing_on_to(folder):
+def handing_on_to(folder, slots=()):
     folder.mkdir(exist_ok=True)
     about = {
         "name": "job",
@@ -31,7 +31,7 @@ def handing_on_to(folder):
         "policy": FailurePolicy(),
         "ledger": Ledger(),
     }
-    link = Unheard(pipe=None, has_peers=False, may_restart=True, rescue_folder=folder, **about)
+    link = Unheard(pipe=None, has_peers=False, may_restart=True, rescue_folder=folder, slots=slots, **about)
     with mock.patch.object(AgentLink, "current", link), mock.patch.dict(os.environ, {"RANK": os.getenv("RANK", "0")}):
         yield
 

@@ -20,7 +20,9 @@ from kubetrain.state.checkpoints import Checkpoints
 from kubetrain.state.lock import Holder
 from kubetrain.state.staging import StagingBuffer
 from kubetrain.state.storage import open_storage
+from kubetrain.state.store import Store
 from tests.support.boxes import tensors_in
+from tests.support.faults import Now
 from tests.support.snapshots import Wide, crash, go_on, keeping_snapshots, lose, slots_of, trainer_for
 from tests.support.tasks import assert_same, log_of
 
@@ -81,6 +83,10 @@ def test_a_piece_that_is_lost_with_its_copy_or_damaged_sends_the_run_to_its_chec
 def test_agents_write_a_checkpoint_of_what_they_hold_though_one_is_gone_and_it_resumes_anywhere(tmp_path):
     output = tmp_path / "out"
     on_ranks(lambda: crash(tmp_path, 5, output=output) and None, 3)
+    with mock.patch.object(Store, "put", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
+        save_snapshots([slots_of(tmp_path, 1)], str(output), Holder(name="job"))  # It dies, having begun its piece.
+    for marker in output.glob("checkpoints/*/*.begun"):
+        marker.write_text("another process")
     saved = [save_snapshots([slots_of(tmp_path, rank)], str(output), Holder(name="job")) for rank in (2, 0)]
     checkpoint = Checkpoints(open_storage(str(output))).at(4)
     assert saved == [None, checkpoint.location]
@@ -157,6 +163,7 @@ def test_frozen_weights_are_copied_and_sent_once_for_each_slot(tmp_path):
 
         def noting_start(copier, mark, piece, *others):
             copied.append(sum(source.nbytes for _, source in piece.now + piece.later))
+            assert len(copied) == 1 or len(piece.later) > len(piece.now)
             return start(copier, mark, piece, *others)
 
         def noting_parts(*arguments):
@@ -212,6 +219,42 @@ class Growing(kt.Extension):
 
     def load_state_dict(self, state):
         assert torch.equal(state["kept"], torch.arange(len(state["kept"]), dtype=torch.float32))
+
+
+class Nudged(Wide):
+    """Once, a forward pass changes the shard of a block that is yet to be gathered."""
+
+    def compute_loss(self, batch):
+        if self.training and Now.trainer.iteration == 4:
+            with torch.no_grad():
+                self.shard.mul_(0.5)
+        return super().compute_loss(batch)
+
+    def make_optimizer(self):
+        vars(self)["shard"] = self.net[3].weight
+        return super().make_optimizer()
+
+
+def test_a_piece_that_a_pass_changes_during_its_copy_is_never_used_and_its_checkpoint_is_made_anew(tmp_path):
+    def run():
+        def late(copier, *arguments):
+            time.sleep(0.3 * (Now.trainer.iteration == 4))
+            copy(copier, *arguments)
+
+        meet = kt.make_extension(initializer=partial(setattr, Now, "trainer"))(lambda _: None)
+        copy, found = copying.Copier._copy_when_ready, []
+        settings = {"task": Nudged, "extensions": [meet], "strategy_options": {"blocks": ["Linear"]}}
+        for iteration, saving in (
+            (5, {}),
+            (7, {"output": tmp_path / "out", "checkpoint": {"trigger": "at 4 iterations"}}),
+        ):
+            with mock.patch.object(copying.Copier, "_copy_when_ready", late):
+                crashed = crash(tmp_path, iteration, **settings, **saving)
+                found.append((go_on(tmp_path, **settings, **saving), crashed.progress.meter.failed_saves))
+            lose(tmp_path, 0, 1)
+        return found
+
+    assert on_ranks(run, 2)[0] == [(("Rescue", 3), 0), (("Rescue", 6), 1)]
 
 
 def test_a_snapshot_is_right_when_the_state_changes_where_it_seldom_does(tmp_path):

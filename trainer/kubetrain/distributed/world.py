@@ -157,10 +157,11 @@ class World:
         if chain is None:
             dist.broadcast(data, sender)
             return data
-        if place := chain.index(self.rank):
-            dist.recv(data, chain[place - 1])
-        if place + 1 < len(chain):
-            dist.send(data, chain[place + 1])
+        place = chain.index(self.rank)
+        for operation, other in ((dist.irecv, place - 1), (dist.isend, place + 1)):
+            if 0 <= other < len(chain):  # As a batch, or NCCL would keep a communicator for each pair.
+                for request in dist.batch_isend_irecv([dist.P2POp(operation, data, chain[other])]):
+                    request.wait()
         return data
 
     def by_first(self, action: Callable[[], T], sharing: type[Exception] = MisconfigurationException) -> T:

@@ -5,8 +5,14 @@ import os
 import socket
 
 from kubetrain.state.checkpoints import Checkpoints
+from kubetrain.state.lock import Holder
 from kubetrain.state.manifest import Damaged, Manifest
 from kubetrain.state.store import Store
+
+
+def saving_marker(holder: Holder) -> str:
+    """Whoever claims it commits that checkpoint, from survivors' stores or from snapshots."""
+    return f".saving-{holder.job}-{holder.generation}"
 
 
 def claim(store: Store, marker: str) -> bool:

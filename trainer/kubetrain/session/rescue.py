@@ -17,7 +17,7 @@ import torch
 
 from kubetrain.api.link import pulse
 from kubetrain.distributed.world import World
-from kubetrain.session.last_save import claim, newest_checkpoint, outdates
+from kubetrain.session.last_save import claim, newest_checkpoint, outdates, saving_marker
 from kubetrain.session.shares import is_replicated
 from kubetrain.state.checkpoints import Checkpoints
 from kubetrain.state.copies import digest_of
@@ -167,7 +167,7 @@ def save_as_checkpoint(folder: Path, output: str, holder: Holder, keep: int) -> 
     sources |= dict.fromkeys(stores[first].files, first)
     manifest = replace(stores[first], tensors=joined([stores[first].tensors, *listed]))
     del manifest.state["survivor"]
-    if not claim(target := checkpoints.at(manifest.iteration), f".saving-{holder.job}-{holder.generation}"):
+    if not claim(target := checkpoints.at(manifest.iteration), saving_marker(holder)):
         return None
     (lock := OutputLock(storage, holder)).take()
     try:

@@ -45,6 +45,10 @@ class _FrozenStoreGone(FileNotFoundError):
     pass
 
 
+class _ChangedInAPass(OSError):
+    pass
+
+
 class _Staged(NamedTuple):
     iteration: int
     state: dict[str, Any]
@@ -54,7 +58,7 @@ class _Staged(NamedTuple):
     new: dict[str, NamedCopy]
     """Those that get one now."""
     new_shards: list[Shard]
-    copied: Future[None] | None = None
+    sealed: Future[bool] | None = None
     """Of shards in a snapshot, which may still be on their way there."""
 
 
@@ -114,7 +118,7 @@ class Saver:
                 write()
             except OSError as error:
                 self._progress.meter.failed_saves += 1
-                if isinstance(error, _FrozenStoreGone):
+                if isinstance(error, _FrozenStoreGone | _ChangedInAPass):
                     self._want_save()
                 if self._world.rank == 0:
                     log.warning(f"A checkpoint could not be saved, and training goes on without it: {cause_of(error)}")
@@ -186,7 +190,7 @@ class Saver:
         state = {name: each for name, each in taken.state.items() if name not in ("frozen", "rescue")}
         shards = [each for each in taken.shards if each.key not in kept and each.key not in new]
         return _Staged(
-            iteration, state, shards, kept, new, [each for each in taken.shards if each.key in new], taken.copied
+            iteration, state, shards, kept, new, [each for each in taken.shards if each.key in new], taken.sealed
         )
 
     def _warn_if_longer_than_grace(self, seconds: float) -> None:
@@ -206,8 +210,8 @@ class Saver:
         # A new name each time: a second save at one iteration must not harm the first until it has been committed.
         checkpoints, file = self._output.checkpoints, f"rank-{world.rank}-{uuid.uuid4().hex[:8]}.bin"
         try:
-            if staged.copied:
-                staged.copied.result()
+            if staged.sealed and not staged.sealed.result():
+                raise _ChangedInAPass(errno.EAGAIN, "A pass changed the state while it was copied, so it is saved anew")
             frozen = checkpoints.frozen(name).put(file, staged.new_shards)[0] if staged.new else {}
             part: Any = staged.state, checkpoints.at(staged.iteration).put(file, staged.shards)[0], frozen
         except Exception as error:

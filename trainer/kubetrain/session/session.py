@@ -163,8 +163,8 @@ class Session:
         if self._link and self._link.rescue_folder:
             self.rescue = Rescue(self._link.rescue_folder, self._world, shard, shards, self._client.frozen)
 
-    def allow_snapshots(self, *, is_replicated: bool) -> None:
-        """Call this after `open_output`."""
+    def allow_snapshots(self, *, is_replicated: bool, may_defer: bool) -> None:
+        """Call this after `open_output`. It `may_defer` copies if no code but the task's runs before a vote."""
         self._is_replicated = is_replicated
         if not (self._link and self._link.slots and self._world.device.type in ("cpu", "cuda")):
             return
@@ -175,7 +175,8 @@ class Session:
             self.progress,
             self._client.frozen,
             self._capture_for_snapshot,
-            is_replicated=self._is_replicated,
+            is_replicated=is_replicated,
+            may_defer=may_defer,
         )
         if saver := self._saver:
             saver.snapshots, self.snapshots.saver = self.snapshots, saver
@@ -389,6 +390,8 @@ class Session:
         }
         try:
             if self._world.device.type == "cuda":
+                if self._link:
+                    self._link.is_broken_off = True  # First, so that no snapshot takes the stale bytes for whole.
                 abort_device_collectives()  # The copy to the host would queue behind one that can never end.
             self.rescue.hand_on(iteration, *self._client.rewind(), lambda: self._capture() | {"rescue": about})
         except Exception as error:

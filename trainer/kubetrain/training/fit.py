@@ -9,7 +9,7 @@ from kubetrain.api.errors import FieldError
 from kubetrain.api.link import Stage, pulse
 from kubetrain.api.spec.training import CheckpointPolicy
 from kubetrain.data.seeds import derive, seed_device
-from kubetrain.plugins.plugin import hooks_named
+from kubetrain.plugins.plugin import hooks_named, is_ours
 from kubetrain.session.output import Output
 from kubetrain.session.results import Results
 from kubetrain.session.session import Session
@@ -77,7 +77,8 @@ class Fit:
         if shard := parts.strategy.rescued_shard:
             session.allow_rescue(*shard)
         if parts.strategy.takes_snapshots:
-            session.allow_snapshots(is_replicated=parts.strategy.replicates_state)
+            may_defer = all(map(is_ours, parts.plugins))  # A plugin may change weights for the passes, and back.
+            session.allow_snapshots(is_replicated=parts.strategy.replicates_state, may_defer=may_defer)
         parts.prepare()
         if self._world.device.type == "cpu":
             stack.enter_context(heap_kept())

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kubetrain.distributed.torch_internals import writes_to
 from kubetrain.distributed.world import World
 from kubetrain.session.link import AgentLink
 from kubetrain.session.snapshots.mirrors import Offer, exchange_pieces
@@ -30,12 +31,23 @@ Copies = list[tuple[Tensor, Tensor]]
 @dataclass
 class Piece:
     state: dict[str, Any]
+    names: int
     packing: Packing
     frozen: int
     """A digest of its frozen weights."""
-    now: Copies
-    later: Copies
-    """Those of tensors that stay as they are until the next step."""
+    now: Copies = field(default_factory=list)
+    later: Copies = field(default_factory=list)
+    """Those of tensors that should stay as they are until the next step."""
+    _watched: list[tuple[str, Tensor, int]] = field(default_factory=list)
+
+    def defer(self, key: str, target: Tensor, source: Tensor, whole: Tensor) -> None:
+        """A DTensor and its shard count their writes apart."""
+        self.later.append((target, source))
+        self._watched += [(key, each, writes_to(each)) for each in (source, whole) if not each.is_inference()]
+
+    def touched(self) -> set[str]:
+        """The keys of those that have not stayed so."""
+        return {key for key, tensor, writes in self._watched if writes_to(tensor) != writes}
 
 
 @dataclass
@@ -43,8 +55,8 @@ class Transfer:
     mark: Mark
     copied: Future[None] = field(default_factory=Future)
     """Done when training may change the tensors again."""
-    sealed: Future[None] = field(default_factory=Future)
-    """Done when this rank's own slot has its piece."""
+    sealed: Future[bool] = field(default_factory=Future)
+    """Done when this rank's own slot has its piece. False if there is none, or it has changed while it was copied."""
     mirrored: Future[float] = field(default_factory=Future)
     """Done when all the slots are sealed. Its result is the time that it has taken from training."""
     is_paid: bool = False
@@ -74,6 +86,7 @@ class Copier:
     ) -> Transfer:
         """All the slots are void. A rank with no piece to give still takes those of the ranks that it mirrors."""
         transfer = Transfer(mark)
+        paused = self._event() if self._stream else None
         self._copy(piece.now if piece else [])
         ready = self._event() if self._stream else None
 
@@ -81,14 +94,15 @@ class Copier:
             with _settling(transfer.copied, transfer.sealed, transfer.mirrored):
                 begun = time.thread_time()
                 self._copy_when_ready(piece.later if piece else [], ready)
-                copying = time.thread_time() - begun
+                copying, whole = time.thread_time() - begun, piece if piece and not piece.touched() else None
                 transfer.copied.set_result(None)
-                offer, label = self._seal(mark, piece, slot) if piece else (Offer(), b"")
-                transfer.sealed.set_result(None)
+                offer, label = self._seal(mark, whole, slot) if whole else (Offer(), b"")
+                transfer.sealed.set_result(whole is not None)
                 if mirror is not None:
                     exchange_pieces(self._world, mark, offer, slot.data, label, mirror, mirrored)
                 seconds = time.thread_time() - begun + _COPIES_FOR_A_MIRROR * copying * (mirror is not None)
-                transfer.mirrored.set_result(0.0 if self._stream else seconds)  # A GPU needs no core to go on.
+                # A GPU needs no core to go on, and stands still only for what is copied on its own stream.
+                transfer.mirrored.set_result(paused.elapsed_time(ready) / 1000 if paused else seconds)
 
         self._work.put(work)
         return transfer
@@ -108,7 +122,7 @@ class Copier:
             target.copy_(source, non_blocking=source.is_cuda and source.device == self._device)
 
     def _event(self) -> Any:
-        event: Any = torch.cuda.Event(blocking=True)
+        event: Any = torch.cuda.Event(enable_timing=True, blocking=True)
         event.record(torch.cuda.current_stream(self._device))
         return event
 
@@ -130,7 +144,8 @@ class Copier:
             for file, spans in packing.spans.items()
         }
         self._frozen_checksums[slot] = {file: each for file, each in checksums.items() if file.startswith("frozen")}
-        label = Label(mark, self._world.rank, self._world.size, piece.state, checksums, packing.index).to_bytes()
+        rank, ranks = self._world.rank, self._world.size
+        label = Label(mark, ranks, piece.names, rank, piece.state, checksums, packing.index).to_bytes()
         slot.frozen = piece.frozen
         slot.seal(mark, packing.size, label)
         return Offer(packing.size, len(label), piece.frozen, packing.frozen_size), label

@@ -42,13 +42,13 @@ class SnapshotReader:
     def find(self) -> None:
         world = self._world
         labels = {slot: label for slot in self._memory.slots if (label := slot.read_label())}
-        holders: dict[tuple[Mark, int], dict[int, int]] = defaultdict(dict)
-        for holder, of_holder in enumerate(world.gather([each[:3] for each in labels.values()])):
-            for mark, rank, ranks in of_holder:
-                if rank == holder or rank not in holders[mark, ranks]:
-                    holders[mark, ranks][rank] = holder
-        if not (whole := [(mark, ranks) for (mark, ranks), found in holders.items() if len(found) == ranks]):
-            for (mark, ranks), found in sorted(holders.items())[:1]:
+        holders: dict[tuple[Mark, int, int], dict[int, int]] = defaultdict(dict)
+        for holder, of_holder in enumerate(world.gather([(each[:3], each.rank) for each in labels.values()])):
+            for snapshot, rank in of_holder:
+                if rank == holder or rank not in holders[snapshot]:
+                    holders[snapshot][rank] = holder
+        if not (whole := [snapshot for snapshot, found in holders.items() if len(found) == snapshot[1]]):
+            for (mark, ranks, _), found in sorted(holders.items())[:1]:
                 self.lacking = mark.iteration, sorted(set(range(ranks)) - found.keys())
             return
         self.mark, senders = max(whole)[0], holders[max(whole)]
@@ -85,6 +85,8 @@ class SnapshotReader:
         for rank, of_rank in enumerate(world.gather(missing - popular)):
             for file in of_rank:
                 receivers[file].append(rank)
+        if receivers:  # NCCL must connect all ranks before two of them can talk on their group.
+            world.spread(None, 1, 0, None)
         for file in filter(counts.__getitem__, files):
             sender = self._files[file][0]
             # Each passes it on to the next, so that a rank has few connections however many replicas there are.

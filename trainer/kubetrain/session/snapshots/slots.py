@@ -28,9 +28,11 @@ class Label(NamedTuple):
     """All that a slot says of its bytes."""
 
     mark: Mark
+    ranks: int
+    names: int
+    """A digest of the state's names. Pieces are of one snapshot only if all three of these are the same."""
     rank: int
     """Whose piece it is."""
-    ranks: int
     state: dict[str, Any]
     """What that rank adds to the state's JSON."""
     checksums: dict[str, list[int]]
@@ -46,8 +48,8 @@ class Label(NamedTuple):
         if not data or zlib.crc32(data[:-4]).to_bytes(4, "little") != data[-4:]:
             return None
         text, _, index = data[:-4].partition(b"\n")
-        mark, rank, ranks, state, checksums = json.loads(text)
-        return Label(Mark(*mark), rank, ranks, state, checksums, index)
+        mark, ranks, names, rank, state, checksums = json.loads(text)
+        return Label(Mark(*mark), ranks, names, rank, state, checksums, index)
 
     def packing(self) -> Packing:
         return Packing.from_index(self.index)

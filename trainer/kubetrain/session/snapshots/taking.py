@@ -2,8 +2,8 @@
 
 After an iteration each rank copies its piece into one of two slots, and sends it on to a slot in another pod. A
 snapshot is *whole* once a vote has shown that all ranks have done both. Only then may the next begin, and never in the
-slots of the last whole one, or of one that a checkpoint is being written from. So after any one fault some snapshot has
-all its pieces. Ranks take, keep and give up snapshots only on a vote, and so all alike.
+slots of the last whole one; or, while a checkpoint is being written from one, never in the slots of that. So after any
+one fault some snapshot has all its pieces. Ranks take, keep and give up snapshots only on a vote, and so all alike.
 """
 
 import logging
@@ -30,7 +30,7 @@ from kubetrain.session.snapshots.pieces import PieceMaker
 from kubetrain.session.snapshots.slots import Slot, WorkerMemory
 from kubetrain.state.frozen import FrozenWeights, NamedCopy, copies_to_json, parameters_by_key
 from kubetrain.state.plan import Mark
-from kubetrain.state.shards import Shard
+from kubetrain.state.shards import Shard, is_cut_in_boxes, is_distributed
 from kubetrain.state.splitting import split
 
 LARGE_BYTES = 2**28
@@ -38,6 +38,7 @@ LARGE_BYTES = 2**28
 _SLACK_BYTES = 2**20
 """An extension's state may grow a little."""
 _ROOM_SECONDS = 1.0
+_LEAST_WAIT_SECONDS = 0.002
 
 log = logging.getLogger("kubetrain")
 
@@ -52,7 +53,7 @@ class Taken(NamedTuple):
     """In the model, with the pretrained weights that the piece only names."""
     parameters: dict[str, Tensor]
     named: dict[str, NamedCopy]
-    copied: Future[None]
+    sealed: Future[bool]
 
 
 class Writer(Protocol):
@@ -86,20 +87,15 @@ class Snapshotter:
         capture: Callable[[bool], dict[str, Any]],
         *,
         is_replicated: bool,
+        may_defer: bool,
     ) -> None:
-        """`capture` is told whether a checkpoint will be written from the state that it gives."""
-        self._memory, self._world, self._progress, self._frozen, self._capture = (
-            memory,
-            world,
-            progress,
-            frozen,
-            capture,
-        )
-        self._is_replicated, self._maker, self._budget = (
-            is_replicated,
-            PieceMaker(world.rank, world.device),
-            TimeBudget(),
-        )
+        """`capture` is told whether a checkpoint will be written from the state that it gives.
+
+        Unless it `may_defer`, nothing is left to be copied during the next passes.
+        """
+        self._memory, self._world, self._progress, self._frozen = memory, world, progress, frozen
+        self._capture, self._is_replicated, self._budget = capture, is_replicated, TimeBudget()
+        self._maker = PieceMaker(world.rank, world.device, may_defer=may_defer)
         self.is_on, self.is_large = True, False
         self.has_dropped_work = False
         """Whether the snapshots that were given up had more than the checkpoint."""
@@ -110,8 +106,8 @@ class Snapshotter:
         self._transfer: Transfer | None = None
         self._copier: Copier | None = None
         self._is_due = self._must_confer = True
-        self._has_no_piece = self._is_short_of_memory = False
-        self._digest = self._reserved = self._serial = 0
+        self._is_short_of_memory = False
+        self._digest = self._reserved = self._serial = self._least_room = 0
         self._mirror: int | None = None
         self._mirrored: list[int] = []
         self._room_pace = Pace(_ROOM_SECONDS)
@@ -131,11 +127,11 @@ class Snapshotter:
         """For the vote before a step, which must not begin until the copy is made."""
         self.wait_for_copy()
         self._maker.note_passes()
-        if (transfer := self._transfer) and not transfer.mirrored.done():
-            # Ranks may wait at different times, and each wait holds up all of them.
-            begun, size = time.monotonic(), self._world.size
-            wait_for(transfer.mirrored, self._budget.seconds / size)
-            self._budget.spend(size * (time.monotonic() - begun))
+        # Ranks may wait at different times, and each wait holds up all of them. A late wake-up is not counted so.
+        begun, allowed = time.monotonic(), self._budget.seconds / self._world.size
+        if (transfer := self._transfer) and not transfer.mirrored.done() and allowed > _LEAST_WAIT_SECONDS:
+            wait_for(transfer.mirrored, allowed)
+            self._budget.spend(self._world.size * min(time.monotonic() - begun, allowed))
         return self._numbers()
 
     def hear(self, totals: Sequence[float]) -> None:
@@ -185,7 +181,7 @@ class Snapshotter:
         if self.saver:
             with pulse.slow():
                 self.saver.wait()  # It may be reading a slot.
-        self.is_on, self._maker = False, PieceMaker(self._world.rank, self._world.device)
+        self.is_on, self._maker = False, PieceMaker(self._world.rank, self._world.device, may_defer=False)
         self.has_dropped_work = self._progress.meter.snapshot_at > self._progress.saved_at
         self._note_whole(None)
         self._memory.release()
@@ -197,15 +193,15 @@ class Snapshotter:
             log.warning(f"No snapshots are kept in memory, so a fault {falls_back}. {why}")
 
     def _numbers(self) -> list[float]:
-        transfer, is_short = self._transfer, False
+        transfer, is_short, has_no_piece = self._transfer, False, False
         is_unfinished = transfer is not None and not transfer.mirrored.done()
         if transfer and not is_unfinished:
             self._budget.spend(transfer.mirrored.result() * (not transfer.is_paid))
-            transfer.is_paid = True
-        if (held := self._progress.meter.snapshot_bytes) and self._room_pace.is_due():
-            is_short = min(free_room()) < self._world.local_size * (held / 2 + bytes_below_peak())
+            transfer.is_paid, has_no_piece = True, not transfer.sealed.result()
+        if self._reserved and self._room_pace.is_due():
+            is_short = min(free_room()) < self._least_room + bytes_below_peak()
         is_saving = self.saver is not None and self.saver.is_writing
-        tally = _Tally(is_unfinished, self._budget.seconds < 0, is_saving, self._has_no_piece, is_short)
+        tally = _Tally(is_unfinished, self._budget.seconds < 0, is_saving, has_no_piece, is_short)
         return [*tally, *comparable(self._digest)]
 
     def _note_whole(self, mark: Mark | None) -> None:
@@ -246,14 +242,15 @@ class Snapshotter:
         named = self._frozen.pretrained_here(parameters)
         are_alike = world.all_have(digest_of_names(tensors, named))
         named = named if are_alike else self._frozen.pretrained(world, parameters)
-        self._digest, self._must_confer = 0, not are_alike
+        needs_gathering = any(is_distributed(each) and not is_cut_in_boxes(each) for each in tensors.values())
+        self._digest, self._must_confer = 0, needs_gathering or not are_alike
         state, shards, size = self._lay_out(state, tensors, parameters, named, are_alike=are_alike)
         is_first = not self._copier
         if world.sum([is_first or size > self._reserved])[0] and not self._make_room(size):
             return None
         slot, transfer = self._start(state, is_saved=is_saved)
         self._budget.spend(0 if is_first or is_saved else time.thread_time() - begun)
-        return Taken(state, [*self._maker.shards_in(slot).values()], shards, parameters, named, transfer.copied)
+        return Taken(state, [*self._maker.shards_in(slot).values()], shards, parameters, named, transfer.sealed)
 
     def _captured(self, *, is_saved: bool) -> tuple[dict[str, Any], dict[str, Tensor], dict[str, Tensor]]:
         state, tensors = split(whole := self._capture(is_saved))
@@ -290,7 +287,10 @@ class Snapshotter:
         wanted = [size, *(sizes[rank] for rank in self._mirrored)]
         own = Demand(pod, node, 2 * sum(wanted), memory.size, bytes_below_peak())
         room = free_room()  # Before the gather, after which others may begin to take theirs.
-        if lacking := max(world.gather(lacking_bytes(own, world.gather(own), room))):
+        demands = world.gather(own)
+        self._least_room = sum(each.wanted // 2 + each.below_peak for each in demands if each.pod == pod)
+        self._least_room -= own.below_peak  # That is measured anew each time.
+        if lacking := max(world.gather(lacking_bytes(own, demands, room))):
             self.give_up(
                 f"Raise resources.limits.memory, or leave more free on the nodes, by {-(-lacking // 2**20)} MiB a pod."
             )
@@ -310,9 +310,9 @@ class Snapshotter:
         self._note_whole(kept)
         self._memory.keep_only(kept)
         slot, *others = (next(each for each in pair if not each.mark) for pair in self._memory.pairs)
-        self._serial, self._is_due, self._has_no_piece = self._serial + 1, False, state is None
+        self._serial, self._is_due = self._serial + 1, False
         mark = Mark(self._progress.position.iteration, digest=self._serial)
-        piece = None if state is None else self._maker.piece_for(slot, state, is_saved=is_saved)
+        piece = None if state is None else self._maker.piece_for(slot, state, self._digest)
         assert self._copier
         self._transfer = self._copier.start(
             mark, piece, slot, self._mirror, dict(zip(self._mirrored, others, strict=False))

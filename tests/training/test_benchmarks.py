@@ -31,3 +31,10 @@ def test_every_peer_ends_with_the_trainers_weights(tmp_path):
     result = subprocess.run([*command, "--device=cpu"], cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert (tmp_path / "chart.png").exists(), result.stderr
     assert all(peer in result.stdout for peer in ("Lightning", "Ignite", "FSDP2 by hand", "DataLoader"))
+
+
+def test_the_manual_has_the_arithmetic_of_snapshots_as_the_script_prints_it():
+    root = Path(__file__).parents[2]
+    table = subprocess.check_output([sys.executable, "benchmarks/snapshot_arithmetic.py"], cwd=root, text=True)
+    assert "| A rank's piece | 6.0 GB | 13.1 GB |" in table
+    assert table in (root / "docs/snapshots.md").read_text()

@@ -123,6 +123,20 @@ def test_over_its_budget_it_copies_less_often_says_how_much_is_unprotected_and_r
     assert on_ranks(run, 2) == [(5, ("Rescue", 1))] * 2
 
 
+@pytest.mark.parametrize(("bytes_per_second", "iteration"), [(1e-9, 1), (1e18, 6)])
+def test_a_large_replicated_state_is_handed_on_only_if_that_is_quicker_than_redoing(
+    tmp_path, bytes_per_second, iteration
+):
+    with (
+        keeping_snapshots(tmp_path, 0.0, 1e-9),
+        mock.patch.object(taking, "_HANDED_ON_BYTES_PER_SECOND", bytes_per_second),
+    ):
+        with pytest.raises(RuntimeError, match="crash"):
+            trainer_for(crash=6, strategy="single_device").fit()
+        (trainer := trainer_for(strategy="single_device")).fit()
+    assert trainer.progress.meter.resumed.iteration == iteration
+
+
 def test_with_no_room_in_one_pod_none_keeps_snapshots_and_the_run_has_its_checkpoints(tmp_path):
     def run():
         settings = {"output": tmp_path / "out", "checkpoint": {"trigger": "at 2 iterations"}}

@@ -345,12 +345,11 @@ class Session:
         self._note_protection()
 
     def _note_protection(self) -> None:
-        """A large state is not handed on while there is a snapshot, as that would take minutes and the pod's disk."""
+        """A large state is not handed on while there is a recent snapshot, as that takes minutes and the pod's disk."""
         if (snapshots := self.snapshots) and not snapshots.is_on:
             self.snapshots = None
             self._is_save_due |= snapshots.has_dropped_work
-        is_large = bool(self.snapshots and self.snapshots.is_large and self.snapshots.whole)
-        self._hands_on = self.rescue is not None and not is_large
+        self._hands_on = self.rescue is not None and not (self.snapshots and self.snapshots.beats_handing_on)
         self.progress.meter.has_spare_replica = self._hands_on and self._is_replicated and self._world.size > 1
         if self._link:
             self._link.may_hand_on = self._hands_on

@@ -35,6 +35,7 @@ from kubetrain.state.splitting import split
 
 LARGE_BYTES = 2**28
 """A replicated state under this needs no snapshots: any survivor hands on all of it, in about a second."""
+_HANDED_ON_BYTES_PER_SECOND = 1e8
 _SLACK_BYTES = 2**20
 """An extension's state may grow a little."""
 _ROOM_SECONDS = 1.0
@@ -96,7 +97,7 @@ class Snapshotter:
         self._memory, self._world, self._progress, self._frozen = memory, world, progress, frozen
         self._capture, self._is_replicated, self._budget = capture, is_replicated, TimeBudget()
         self._maker = PieceMaker(world.rank, world.device, may_defer=may_defer)
-        self.is_on, self.is_large = True, False
+        self.is_on, self._size, self._whole_since = True, 0, 0.0
         self.has_dropped_work = False
         """Whether the snapshots that were given up had more than the checkpoint."""
         self.saver: Writer | None = None
@@ -115,7 +116,13 @@ class Snapshotter:
     def go_on_from(self, mark: Mark | None, size: int) -> None:
         """A snapshot of so many bytes that an earlier round has left."""
         self._note_whole(mark)
-        self.is_large = size >= LARGE_BYTES
+        self._size = size
+
+    @property
+    def beats_handing_on(self) -> bool:
+        """On any rank. Whether the work since the last snapshot is redone sooner than the state is handed on."""
+        is_recent = time.monotonic() - self._whole_since < self._size / _HANDED_ON_BYTES_PER_SECOND
+        return self.whole is not None and self._size >= LARGE_BYTES and is_recent
 
     def after_iteration(self) -> None:
         if self._is_short_of_memory and not self._transfer:
@@ -205,6 +212,7 @@ class Snapshotter:
         return [*tally, *comparable(self._digest)]
 
     def _note_whole(self, mark: Mark | None) -> None:
+        self._whole_since = self._whole_since if mark == self.whole else time.monotonic()
         self.whole, self._progress.meter.snapshot_at = mark, mark.iteration if mark else 0
 
     def _take(self, *, is_saved: bool) -> Taken | None:
@@ -235,7 +243,7 @@ class Snapshotter:
         unstored = {key for key in pretrained if not parameters[key].requires_grad}
         own_size = sum(each.numel() * each.itemsize for key, each in tensors.items() if key not in unstored)
         refusals, large = world.sum([bool(refusal), own_size >= LARGE_BYTES])
-        self.is_large = bool(large)
+        self._size = own_size
         if refusals or (self._is_replicated and not large):
             self.give_up(next(filter(None, world.gather(refusal))) if refusals else "")
             return None

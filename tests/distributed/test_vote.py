@@ -22,12 +22,14 @@ def test_each_field_of_a_ballot_comes_back_under_its_own_name_on_all_ranks():
         is_last = world.rank == 2
         found = [vote(world, Ballot(**{flag: is_last})) for flag in flags]
         means.add({"all": float(world.rank)} | ({"own": 5.0} if is_last else {}), 1 + is_last)
-        found.append(vote(world, Ballot(clock=7.0 + world.rank, path=2**39 + 5, used=[0, is_last, 1]), means))
+        found.append(
+            vote(world, Ballot(clock=7.0 + world.rank, path=2**39 + 5, used=[0, is_last, 1], tally=[2, is_last]), means)
+        )
         return [*found, vote(world, Ballot(samples=is_last)), vote(world, Ballot(path=is_last << 39))]
 
-    quiet = Verdict({}, False, 0.0, False, False, False, False, False, [])
+    quiet = Verdict({}, False, 0.0, False, False, False, False, False, [], tally=[])
     expected = [quiet._replace(**{flag: True}) for flag in flags]
-    expected += [quiet._replace(means={"all": 1.25, "own": 5.0}, clock=7.0, used=[0, 1, 3])]
+    expected += [quiet._replace(means={"all": 1.25, "own": 5.0}, clock=7.0, used=[0, 1, 3], tally=[6, 1])]
     expected += [quiet._replace(samples_differ=True)]
     assert on_ranks(verdicts, 3) == [[*expected, quiet._replace(paths_differ=True)]] * 3
 

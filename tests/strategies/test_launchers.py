@@ -75,8 +75,8 @@ def test_what_cannot_be_sent_to_a_spawned_rank_is_refused():
 def test_fit_works_under_torchrun(tmp_path):
     script = tmp_path / "train.py"
     script.write_text(
-        "from kubetrain.session import saving\nfrom tests.support.tasks import *\n"
-        "saving._LEAST_BALANCED_BYTES = 0\nfit(Noisy, micro_batch_size=2, output='out')"
+        "from kubetrain.session import shares\nfrom tests.support.tasks import *\n"
+        "shares._LEAST_BALANCED_BYTES = 0\nfit(Noisy, micro_batch_size=2, output='out')"
     )
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
     with listen("127.0.0.1") as free:

@@ -56,7 +56,7 @@ RANK_DATA_WAIT = MetricInfo(
 )
 HOST_MEMORY = MetricInfo("kubetrain_rank_host_memory_bytes", "gauge", "The worker's resident memory.", ("rank",))
 SNAPSHOT_MEMORY = MetricInfo(
-    "kubetrain_rank_snapshot_bytes", "gauge", "The part of it that holds snapshots: its own, and a peer's.", ("rank",)
+    "kubetrain_rank_snapshot_bytes", "gauge", "Host memory for snapshots: the worker's, and a peer's.", ("rank",)
 )
 GPU_MEMORY = MetricInfo(
     "kubetrain_rank_gpu_memory_bytes", "gauge", "GPU memory that torch has `allocated` or `reserved`.", ("rank", "kind")

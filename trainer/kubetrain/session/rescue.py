@@ -25,7 +25,7 @@ from kubetrain.state.frozen import FrozenWeights, copies_to_json, parameters_by_
 from kubetrain.state.lock import Holder, OutputLock
 from kubetrain.state.manifest import Damaged, Manifest, joined
 from kubetrain.state.plan import Holding, Mark, plan_restore
-from kubetrain.state.shards import Shard, is_cut_in_boxes, is_distributed, own_shard
+from kubetrain.state.shards import Shard, is_distributed, needs_gathering, own_shard
 from kubetrain.state.splitting import split
 from kubetrain.state.status_file import utc_now
 from kubetrain.state.storage import chunks_of, open_storage
@@ -111,7 +111,7 @@ class Rescue:
         state, tensors = split(whole_state)
         if named := self._frozen.pretrained_here(parameters_by_key(whole_state["weights"])):
             state["frozen"], tensors = copies_to_json(named), {key: tensors[key] for key in tensors if key not in named}
-        if any(is_distributed(each) and not is_cut_in_boxes(each) for each in tensors.values()):
+        if any(map(needs_gathering, tensors.values())):
             raise RuntimeError("a tensor is not cut in boxes, and could be saved only with the other ranks.")
         # Apart, so that what differs from rank to rank does not keep a pod from using its own copy of the model.
         files: dict[str, list[Shard]] = {f"model-{self._shard}.bin": [], f"rest-{self._shard}.bin": []}

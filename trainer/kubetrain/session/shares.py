@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from kubetrain.distributed.world import World
-from kubetrain.state.shards import Shard, is_cut_in_boxes, is_distributed, own_shard, replica_of
+from kubetrain.state.shards import Shard, is_distributed, needs_gathering, own_shard, replica_of
 from kubetrain.state.splitting import split
 
 _OF_THE_MODEL = ("weights", "requires_grad", "requires_grad_at_start", "optimizers")
@@ -45,7 +45,7 @@ def share_of(
         by_rank = world.gather(keys)
         common, earlier = common.intersection(*by_rank), set().union(*by_rank[: world.rank])
     stored = {
-        key: each.detach().full_tensor() if is_distributed(each) and not is_cut_in_boxes(each) else each  # type: ignore[attr-defined]
+        key: each.detach().full_tensor() if needs_gathering(each) else each  # type: ignore[attr-defined]
         for key, each in tensors.items()
     }
     places = {

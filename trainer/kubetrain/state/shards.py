@@ -96,6 +96,11 @@ def is_cut_in_boxes(tensor: Any) -> bool:
     )
 
 
+def needs_gathering(tensor: Any) -> bool:
+    """Whether it is a DTensor that can be stored only whole, which takes a collective."""
+    return is_distributed(tensor) and not is_cut_in_boxes(tensor)
+
+
 def _is_strided(placement: Any) -> bool:
     return hasattr(placement, "split_factor")
 

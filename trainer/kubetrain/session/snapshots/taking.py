@@ -30,7 +30,7 @@ from kubetrain.session.snapshots.pieces import PieceMaker
 from kubetrain.session.snapshots.slots import Slot, WorkerMemory
 from kubetrain.state.frozen import FrozenWeights, NamedCopy, copies_to_json, parameters_by_key
 from kubetrain.state.plan import Mark
-from kubetrain.state.shards import Shard, is_cut_in_boxes, is_distributed
+from kubetrain.state.shards import Shard, needs_gathering
 from kubetrain.state.splitting import split
 
 LARGE_BYTES = 2**28
@@ -127,8 +127,10 @@ class Snapshotter:
     def after_iteration(self) -> None:
         if self._is_short_of_memory and not self._transfer:
             self.give_up("A pod is running short of memory.")
+        elif self._is_due and self._must_confer:
+            self._take_conferring(is_saved=False)
         elif self._is_due:
-            self._take(is_saved=False)
+            self._take_alone()
 
     def tally(self) -> list[float]:
         """For the vote before a step, which must not begin until the copy is made."""
@@ -180,8 +182,7 @@ class Snapshotter:
         if self._is_short_of_memory:
             self.give_up("A pod is running short of memory.")
             return None
-        self._must_confer = True
-        return self._take(is_saved=is_saved)
+        return self._take_conferring(is_saved=is_saved)
 
     def give_up(self, why: str = "") -> None:
         """No snapshot may be under way."""
@@ -215,24 +216,21 @@ class Snapshotter:
         self._whole_since = self._whole_since if mark == self.whole else time.monotonic()
         self.whole, self._progress.meter.snapshot_at = mark, mark.iteration if mark else 0
 
-    def _take(self, *, is_saved: bool) -> Taken | None:
+    def _take_alone(self) -> None:
         """Ranks presume that they are alike and that their pieces fit, and the next vote shows it. Else they confer."""
-        if self._must_confer:
-            with pulse.slow():
-                return self._take_conferring(is_saved=is_saved)
         begun = time.thread_time()
         try:
             state, tensors, parameters = self._captured(is_saved=False)
         except MisconfigurationException:
             self._start(None, is_saved=False)
-            return None
+            return
         named = self._frozen.pretrained_here(parameters)
         self._digest = digest_of_names(tensors, named)
         state, _, size = self._lay_out(state, tensors, parameters, named, are_alike=True)
         self._start(state if size <= self._reserved else None, is_saved=False)
         self._budget.spend(time.thread_time() - begun)
-        return None
 
+    @pulse.slow()
     def _take_conferring(self, *, is_saved: bool) -> Taken | None:
         world, begun, refusal = self._world, time.thread_time(), ""
         try:
@@ -250,8 +248,7 @@ class Snapshotter:
         named = self._frozen.pretrained_here(parameters)
         are_alike = world.all_have(digest_of_names(tensors, named))
         named = named if are_alike else self._frozen.pretrained(world, parameters)
-        needs_gathering = any(is_distributed(each) and not is_cut_in_boxes(each) for each in tensors.values())
-        self._digest, self._must_confer = 0, needs_gathering or not are_alike
+        self._digest, self._must_confer = 0, not are_alike or any(map(needs_gathering, tensors.values()))
         state, shards, size = self._lay_out(state, tensors, parameters, named, are_alike=are_alike)
         is_first = not self._copier
         if world.sum([is_first or size > self._reserved])[0] and not self._make_room(size):

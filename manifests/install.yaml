@@ -339,6 +339,9 @@ spec:
               compile:
                 description: Whether the loss function runs under `torch.compile`.
                 type: boolean
+              deterministic:
+                description: The same bits on any number of ranks of like hardware. It needs `microBatchSize`.
+                type: boolean
               validation:
                 description: When and how the task's `val_data` is evaluated.
                 type: object
@@ -522,6 +525,8 @@ spec:
               message: 'params are the arguments of a task: remove them, or pass them in args or in the command'
             - rule: has(self.script) || !has(self.args) || size(self.args) == 0
               message: 'args are the arguments of a script: write params for a task, or add them to the command'
+            - rule: '!has(self.deterministic) || !self.deterministic || has(self.microBatchSize)'
+              message: 'deterministic: the micro-batches must not depend on the ranks. Write microBatchSize too'
             - rule: '!has(self.initPrefix) || has(self.initFrom)'
               message: 'initPrefix: there is nothing to read. Write initFrom too'
             - rule: '!has(self.task) || has(self.epochs) || has(self.iterations)'
@@ -554,6 +559,8 @@ spec:
               message: 'gradientClip applies to a task only: remove it, or pass it to your program in args or in the command'
             - rule: has(self.task) || !has(self.compile)
               message: 'compile applies to a task only: remove it, or pass it to your program in args or in the command'
+            - rule: has(self.task) || !has(self.deterministic)
+              message: 'deterministic applies to a task only: remove it, or pass it to your program in args or in the command'
             - rule: has(self.task) || !has(self.validation)
               message: 'validation applies to a task only: remove it, or pass it to your program in args or in the command'
             - rule: has(self.task) || !has(self.extensions)
@@ -591,15 +598,16 @@ spec:
                 && self.precision == oldSelf.precision : !has(oldSelf.precision)) && (has(self.amp) ? has(oldSelf.amp) &&
                 self.amp == oldSelf.amp : !has(oldSelf.amp)) && (has(self.gradientClip) ? has(oldSelf.gradientClip) && self.gradientClip
                 == oldSelf.gradientClip : !has(oldSelf.gradientClip)) && (has(self.compile) ? has(oldSelf.compile) && self.compile
-                == oldSelf.compile : !has(oldSelf.compile)) && (has(self.validation) ? has(oldSelf.validation) && self.validation
-                == oldSelf.validation : !has(oldSelf.validation)) && (has(self.extensions) ? has(oldSelf.extensions) && self.extensions
-                == oldSelf.extensions : !has(oldSelf.extensions)) && (has(self.plugins) ? has(oldSelf.plugins) && self.plugins
-                == oldSelf.plugins : !has(oldSelf.plugins)) && (has(self.output) ? has(oldSelf.output) && self.output == oldSelf.output
-                : !has(oldSelf.output)) && (has(self.checkpoint) ? has(oldSelf.checkpoint) && self.checkpoint == oldSelf.checkpoint
-                : !has(oldSelf.checkpoint)) && (has(self.initFrom) ? has(oldSelf.initFrom) && self.initFrom == oldSelf.initFrom
-                : !has(oldSelf.initFrom)) && (has(self.initPrefix) ? has(oldSelf.initPrefix) && self.initPrefix == oldSelf.initPrefix
-                : !has(oldSelf.initPrefix)) && (has(self.resume) ? has(oldSelf.resume) && self.resume == oldSelf.resume :
-                !has(oldSelf.resume))'
+                == oldSelf.compile : !has(oldSelf.compile)) && (has(self.deterministic) ? has(oldSelf.deterministic) && self.deterministic
+                == oldSelf.deterministic : !has(oldSelf.deterministic)) && (has(self.validation) ? has(oldSelf.validation)
+                && self.validation == oldSelf.validation : !has(oldSelf.validation)) && (has(self.extensions) ? has(oldSelf.extensions)
+                && self.extensions == oldSelf.extensions : !has(oldSelf.extensions)) && (has(self.plugins) ? has(oldSelf.plugins)
+                && self.plugins == oldSelf.plugins : !has(oldSelf.plugins)) && (has(self.output) ? has(oldSelf.output) &&
+                self.output == oldSelf.output : !has(oldSelf.output)) && (has(self.checkpoint) ? has(oldSelf.checkpoint) &&
+                self.checkpoint == oldSelf.checkpoint : !has(oldSelf.checkpoint)) && (has(self.initFrom) ? has(oldSelf.initFrom)
+                && self.initFrom == oldSelf.initFrom : !has(oldSelf.initFrom)) && (has(self.initPrefix) ? has(oldSelf.initPrefix)
+                && self.initPrefix == oldSelf.initPrefix : !has(oldSelf.initPrefix)) && (has(self.resume) ? has(oldSelf.resume)
+                && self.resume == oldSelf.resume : !has(oldSelf.resume))'
               messageExpression: '(!(has(self.task) ? has(oldSelf.task) && self.task == oldSelf.task : !has(oldSelf.task))
                 ? ''task'' : !(has(self.params) ? has(oldSelf.params) && self.params == oldSelf.params : !has(oldSelf.params))
                 ? ''params'' : !(has(self.script) ? has(oldSelf.script) && self.script == oldSelf.script : !has(oldSelf.script))
@@ -626,11 +634,12 @@ spec:
                 : !has(oldSelf.precision)) ? ''precision'' : !(has(self.amp) ? has(oldSelf.amp) && self.amp == oldSelf.amp
                 : !has(oldSelf.amp)) ? ''amp'' : !(has(self.gradientClip) ? has(oldSelf.gradientClip) && self.gradientClip
                 == oldSelf.gradientClip : !has(oldSelf.gradientClip)) ? ''gradientClip'' : !(has(self.compile) ? has(oldSelf.compile)
-                && self.compile == oldSelf.compile : !has(oldSelf.compile)) ? ''compile'' : !(has(self.validation) ? has(oldSelf.validation)
-                && self.validation == oldSelf.validation : !has(oldSelf.validation)) ? ''validation'' : !(has(self.extensions)
-                ? has(oldSelf.extensions) && self.extensions == oldSelf.extensions : !has(oldSelf.extensions)) ? ''extensions''
-                : !(has(self.plugins) ? has(oldSelf.plugins) && self.plugins == oldSelf.plugins : !has(oldSelf.plugins)) ?
-                ''plugins'' : !(has(self.output) ? has(oldSelf.output) && self.output == oldSelf.output : !has(oldSelf.output))
+                && self.compile == oldSelf.compile : !has(oldSelf.compile)) ? ''compile'' : !(has(self.deterministic) ? has(oldSelf.deterministic)
+                && self.deterministic == oldSelf.deterministic : !has(oldSelf.deterministic)) ? ''deterministic'' : !(has(self.validation)
+                ? has(oldSelf.validation) && self.validation == oldSelf.validation : !has(oldSelf.validation)) ? ''validation''
+                : !(has(self.extensions) ? has(oldSelf.extensions) && self.extensions == oldSelf.extensions : !has(oldSelf.extensions))
+                ? ''extensions'' : !(has(self.plugins) ? has(oldSelf.plugins) && self.plugins == oldSelf.plugins : !has(oldSelf.plugins))
+                ? ''plugins'' : !(has(self.output) ? has(oldSelf.output) && self.output == oldSelf.output : !has(oldSelf.output))
                 ? ''output'' : !(has(self.checkpoint) ? has(oldSelf.checkpoint) && self.checkpoint == oldSelf.checkpoint :
                 !has(oldSelf.checkpoint)) ? ''checkpoint'' : !(has(self.initFrom) ? has(oldSelf.initFrom) && self.initFrom
                 == oldSelf.initFrom : !has(oldSelf.initFrom)) ? ''initFrom'' : !(has(self.initPrefix) ? has(oldSelf.initPrefix)

@@ -13,6 +13,7 @@ from kubetrain.strategies.strategy import Strategy
 
 
 class _AllDevices(Strategy):
+    sums_in_order = False
     """Each device runs its own micro-batch on copies of the first device's weights, and gradients flow back to those.
 
     Unlike nn.DataParallel this uses no threads: launches are asynchronous, so the devices work at once all the same,

@@ -128,6 +128,14 @@ def unused(parameters: Sequence[Tensor], verdict: Verdict) -> list[Tensor]:
     return [parameter for parameter, users in zip(parameters, verdict.used, strict=False) if not users]
 
 
+def drop_unused(parameters: Sequence[Tensor], verdict: Verdict) -> bool:
+    """Returns whether any of them had a gradient."""
+    dropped = [each for each in unused(parameters, verdict) if each.grad is not None]
+    for parameter in dropped:
+        parameter.grad = None
+    return bool(dropped)
+
+
 def leaves_of(loss: Tensor) -> set[Tensor]:
     """The parameters that a backward pass from `loss` would reach."""
     return {node.variable for node in nodes_of(loss) if hasattr(node, "variable")}

@@ -29,6 +29,8 @@ from kubetrain.strategies.strategy import Forward
 
 
 class MeshStrategy(FullyShardedStrategy):
+    sums_in_order = False
+
     def __init__(
         self,
         tensor: int = 1,

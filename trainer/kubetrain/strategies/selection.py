@@ -59,7 +59,12 @@ def select(settings: TrainingFields, accelerator: DeviceType, devices: int | Non
         name = _in_place_of_auto(settings, accelerator, devices or 1)
     _check_accelerator(name, type(given) if given else StrategyRegistry[name]["strategy"], accelerator)
     strategy = given or _build(name, settings.strategy_options)
-    strategy.accelerator = accelerator
+    strategy.accelerator, strategy.is_deterministic = accelerator, settings.deterministic
+    if settings.deterministic and not strategy.sums_in_order:
+        raise FieldError(
+            ("deterministic",),
+            f"the sums of {name} depend on how the work is divided. Write ddp, ddp_sharded, fsdp or hsdp.",
+        )
     if name == "auto":
         strategy.spawns = True
     device_type = strategy.device_type or ("cuda" if accelerator == DeviceType.GPU else "cpu")

@@ -17,8 +17,9 @@ from kubetrain.reporting import is_metric
 from kubetrain.state.deferred import allocate
 from kubetrain.strategies import shardable
 from kubetrain.strategies.blocks import find_blocks, forwards_replaced, recomputing
-from kubetrain.strategies.gradients import Usage, local_part, unused
+from kubetrain.strategies.gradients import Usage, drop_unused, local_part
 from kubetrain.strategies.half_gather import halved_layers, kept_in_fp32, widening
+from kubetrain.strategies.in_order import ShardedSum
 from kubetrain.strategies.meta_init import materialize
 from kubetrain.strategies.registry import Registry
 from kubetrain.strategies.strategy import Forward, Gradients, Root, Strategy
@@ -35,6 +36,7 @@ class FullyShardedStrategy(Strategy):
     needs_process_group = True
     in_lockstep = True
     shards_unread_weights = True
+    sums_in_order = True
     _releases_blocks = True
 
     def __init__(
@@ -52,6 +54,7 @@ class FullyShardedStrategy(Strategy):
         self._own_meshes: dict[nn.Module, Any] = {}
         """The modules that are sharded over fewer ranks than the rest, each as a unit of its own."""
         self._halved_layers: list[nn.Module] = []
+        self._sums: list[ShardedSum] = []
         self._compiles_blocks = self._has_begun = False
 
     @classmethod
@@ -99,6 +102,11 @@ class FullyShardedStrategy(Strategy):
         self._shard(self._root, self.precision.model_dtype, releases=False)
         reduce_unused_too(self._root, self._units)
         self._track_usage(model)
+        for unit, own in zip(self._units, self._own_parameters, strict=True) if self.is_deterministic else ():
+            self._sums.append(ShardedSum(own, is_hybrid=self._mesh.ndim > 1))
+            unit.set_custom_reduce_scatter(self._sums[-1])
+            unit.set_gradient_divide_factor(1.0)
+            unit.set_force_sum_reduction_for_comms(True)
 
     def bind(self, model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
         if set(model.parameters()) != set(self._sharded):
@@ -120,7 +128,11 @@ class FullyShardedStrategy(Strategy):
         return loss if self._compiles_blocks else super().compiled(loss)
 
     def forward_backward(self, *args: Any, **kwargs: Any) -> Gradients:
-        return super().forward_backward(*args, **kwargs)._replace(used=self._usage.take())
+        try:
+            return super().forward_backward(*args, **kwargs)._replace(used=self._usage.take())
+        finally:
+            for each in self._sums:
+                each.total = None
 
     def after_vote(self, verdict: Verdict) -> bool:
         # Ranks that call different blocks of one shape gather each other's weights, and nothing else would say so.
@@ -129,14 +141,13 @@ class FullyShardedStrategy(Strategy):
                 "needs all ranks to call the same blocks in the same order. In the option `blocks`, name only classes "
                 "that every micro-batch calls, or write [] to shard the model as one."
             )
-        dropped = [each for each in unused(self._sharded, verdict) if each.grad is not None]
-        for parameter in dropped:
-            parameter.grad = None
-        return bool(dropped)
+        return drop_unused(self._sharded, verdict)
 
     def train_pass(self, forward: Forward, last: bool) -> None:
         # Every pass is reduced, so that gradients stay sharded. Only the sum between pods waits for the last.
         self._root.set_requires_all_reduce(last)
+        for each in self._sums:
+            each.is_last = last
         with forwards_replaced(self._training_forwards), without_key_caches(self._recomputed_models):
             self._forward(forward).backward()
 
@@ -263,7 +274,9 @@ class HybridShardedStrategy(FullyShardedStrategy):
 
     def make_topology(self) -> Topology:
         world = self.world
-        return Topology(world.rank, {REPLICATE: world.size // world.local_size, SHARD: world.local_size})
+        # FSDP2 skips the reduce-scatter of a lone shard, and that is where the sums are put in order.
+        shards = world.size if self.is_deterministic and world.local_size == 1 else world.local_size
+        return Topology(world.rank, {REPLICATE: world.size // shards, SHARD: shards})
 
     @property
     def rescued_shard(self) -> tuple[int, int] | None:

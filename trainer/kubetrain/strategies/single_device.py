@@ -6,6 +6,7 @@ from kubetrain.strategies.strategy import Strategy
 
 class SingleDeviceStrategy(Strategy):
     replicates_state = True
+    sums_in_order = True
 
     @classmethod
     def register_strategies(cls, registry: Registry) -> None:

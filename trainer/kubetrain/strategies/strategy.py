@@ -21,7 +21,8 @@ from kubetrain.plugins.plugin import Plugin, Replacement
 from kubetrain.plugins.precision import Precision
 from kubetrain.state.copies import share_unless_dense
 from kubetrain.state.deferred import Deferred
-from kubetrain.strategies.gradients import clip, gradients_of, norm_of, unscale_and_check
+from kubetrain.strategies.gradients import clip, gradients_of, local_part, norm_of, unscale_and_check
+from kubetrain.strategies.in_order import exact_norm
 
 if TYPE_CHECKING:
     from kubetrain.strategies.registry import Registry
@@ -110,8 +111,12 @@ class Strategy(Plugin):
     """Whether `connect` takes pretrained weights with no values, so that each rank can then read its own part."""
     replicates_state = False
     """Whether each rank alone can give the whole weights and optimizer state, so that a survivor can hand them on."""
+    sums_in_order = False
+    """Whether it honours `is_deterministic`."""
 
     name: str
+    is_deterministic = False
+    """Whether the gradients are to be the sum of the micro-batches' in their order, and not the mean over the ranks."""
     accelerator = DeviceType.CPU
     world: World
     precision: Precision
@@ -213,6 +218,9 @@ class Strategy(Plugin):
             with context:
                 self.train_pass(forward, last=number == len(passes))
             pulse.tick()
+        if self.is_deterministic:
+            for gradient in self.gradients(optimizer):
+                local_part(gradient).add_(0.0)  # A zero's sign would show whether any rank had run filler.
         not_finite = self.unscale_and_check(optimizer, loss_scale)
         clips_by_norm = self.gradient_clip and self.gradient_clip.algorithm != GradClipAlgorithmType.VALUE
         return Gradients(not_finite, self.gradient_norm(optimizer) if wants_norm or clips_by_norm else None)
@@ -238,7 +246,11 @@ class Strategy(Plugin):
 
     def gradient_norm(self, optimizer: Optimizer) -> Tensor:
         """Of the whole model's gradients."""
-        return norm_of(self.gradients(optimizer))
+        gradients = self.gradients(optimizer)
+        if self.is_deterministic:
+            is_sharded = self.world.size > 1 and not self.replicates_state
+            return exact_norm(gradients, [*map(local_part, gradients)], is_sharded=is_sharded)
+        return norm_of(gradients)
 
     def clip(self, optimizer: Optimizer, norm: Tensor | None) -> None:
         if self.gradient_clip:

@@ -62,15 +62,14 @@ def _is_unchanged(buffer: Any, copy: Tensor) -> bool:
 
 
 class BufferCopy:
-    def __init__(self, model: nn.Module, *, shares_memory: bool = True) -> None:
+    def __init__(self, model: nn.Module, *, shares_memory: bool = True, with_metrics: bool = True) -> None:
         """A write to shared memory moves the buffer, and a CUDA graph would go on using its old address. So only the
         copy that is taken before the first iteration `shares_memory` with the large buffers.
         """
         self._copy_of_large = torch_internals.lazy_copy if shares_memory else lambda each: each.detach().clone()
         self._buffers = saved_buffer_places(model)
-        self.places = self._buffers + [
-            (each, name) for each in model.modules() if is_metric(each) for name in vars(each).get("_defaults", ())
-        ]
+        metrics = filter(is_metric, model.modules() if with_metrics else ())
+        self.places = self._buffers + [(each, name) for each in metrics for name in vars(each).get("_defaults", ())]
         self._extra_states = extra if (extra := ExtraStates(model)).modules else None
         self.is_needed = bool(self.places or self._extra_states)
         self._copies: dict[_Place, Any] = {}

@@ -18,6 +18,7 @@ from kubetrain.state import layouts
 from kubetrain.state.model_file import MODEL_FILE
 from kubetrain.strategies.whole_weights import check_can_be_gathered
 from kubetrain.training.capture import state_of
+from kubetrain.training.determinism import check_determinism
 from kubetrain.training.heap import heap_kept
 from kubetrain.training.loop import Loop
 from kubetrain.training.modes import start_training
@@ -86,6 +87,8 @@ class Fit:
         self._identity = Resume(self._trainer, session)()
         if not parts.objectives:
             parts.task.make_optimizer()  # Raises, saying what to define.
+        if settings.deterministic:
+            check_determinism(parts.task, parts.optimizers, parts.strategy, compiles=settings.compile)
         self._progress.total = parts.total_from(self._progress.position)
         for stage in ("val", "test"):
             parts.evaluation_batches(stage)  # Better to learn of a fault in them now than after training.

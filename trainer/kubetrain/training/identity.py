@@ -49,6 +49,8 @@ def identity_of(parts: Assembly, params: Mapping[str, str]) -> dict[str, str]:
     }
     if settings.drop_last:
         identity["dropLast"] = True
+    if settings.deterministic:
+        identity["microBatchSize"] = settings.micro_batch_size
     if (checksum := parts.task._data_checksum()) is not None:
         identity[DATA_CHECKSUM] = checksum
     for index, (optimizer, groups) in enumerate(zip(parts.optimizers, parts.first_hyperparameters, strict=True)):

@@ -19,6 +19,7 @@ from kubetrain.plugins.plugin import hooks_named, is_ours
 from kubetrain.session.session import Session
 from kubetrain.strategies.strategy import ELEMENTWISE, Gradients, parameters_of
 from kubetrain.training.buffers import BufferCopy
+from kubetrain.training.determinism import FirstMicroBatchCounts
 from kubetrain.training.passes import MicroBatch, Passes
 from kubetrain.training.refusals import explain_failed_pass, explain_failed_step
 from kubetrain.training.task import Objective
@@ -37,7 +38,9 @@ class Loop:
         self._trainer, self._extensions, self._strategy = trainer, trainer._extensions, parts.strategy
         self._session, self._progress = session, session.progress
         self._passes = Passes(parts, parts.train_batches, "train")
-        self._data_size = parts.strategy.make_topology().data_size
+        is_summed = parts.strategy.is_deterministic
+        self._averaged_over = 1 if is_summed else parts.strategy.make_topology().data_size
+        self._first_counts = rule if is_summed and (rule := FirstMicroBatchCounts(parts.task)).is_needed else None
         self._before_step = hooks_named("pre_optimizer_step", parts.plugins)
         self._after_step = hooks_named("post_optimizer_step", parts.plugins)
         self._may_draw = (
@@ -135,9 +138,11 @@ class Loop:
             self._buffers.take()
             self._has_touched_buffers = True
         # The strategy averages over the ranks, and we want the weighted sum.
-        scale, place = self._data_size * loss_scale / weight, ("forward", batch.end.iteration, index)
+        scale, place = self._averaged_over * loss_scale / weight, ("forward", batch.end.iteration, index)
         forward = partial(self._passes.forward, objective.loss, objective.name, batch)
         passes = [(self._passes.context(each), partial(forward, each, place, scale)) for each in plan]
+        if self._first_counts:
+            passes = self._first_counts.around(passes, has_first=strategy.world.rank == plan[0][0].number == 0)
         wants_norm = self._progress.meter.gradient_norms is not None
         try:
             gradients = strategy.forward_backward(passes, objective.optimizer, loss_scale, wants_norm=wants_norm)

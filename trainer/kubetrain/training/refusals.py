@@ -35,6 +35,8 @@ _IN_A_PASS = {
     "strategy's option `blocks` to [], or write ddp.",
     r"got \[0\] but expected shape": "The loss uses a sharded weight without calling its module. Write ddp, or "
     "deepspeed_stage_2.",
+    "does not have a deterministic implementation": "The loss uses an operation that has no deterministic kernel on "
+    "this device. Use another, or do without `deterministic`.",
     "FSDP .*expects uniform": "A block trains parameters of different types. Give them one type, or write ddp.",
 }
 

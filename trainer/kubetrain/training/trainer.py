@@ -26,6 +26,7 @@ from kubetrain.strategies.selection import select
 from kubetrain.strategies.strategy import Strategy
 from kubetrain.training import spawn
 from kubetrain.training.assembly import Assembly
+from kubetrain.training.determinism import fixed_kernels
 from kubetrain.training.evaluate import evaluate
 from kubetrain.training.extension_list import ExtensionList
 from kubetrain.training.fit import Fit
@@ -105,6 +106,7 @@ class Trainer:
         amp: str | None = None,
         gradient_clip: Mapping[str, Any] | None = None,
         compile: bool | None = None,
+        deterministic: bool | None = None,
         validation: Mapping[str, Any] | None = None,
         extensions: Sequence[Any] = (),
         plugins: Sequence[Any] = (),
@@ -142,7 +144,7 @@ class Trainer:
         if spawn.is_needed(self):
             spawn.call(self, "fit")
         else:
-            with generators_kept(self.device):
+            with generators_kept(self.device), fixed_kernels(self.strategy.is_deterministic):
                 Fit(self)()
 
     @trainer_state(entering=TrainerState.RUNNING)
@@ -289,7 +291,7 @@ class Trainer:
             raise FieldError(("task",), f"{task!r:.200} is not a subclass of kubetrain.Task, or an instance of one.")
         arguments = check_arguments(task, params or {}, ("params",))
         self._params = params_with_defaults(task, arguments)
-        with generators_kept(strategy.device), pinned_by(settings.output):
+        with generators_kept(strategy.device), pinned_by(settings.output), fixed_kernels(settings.deterministic):
             seed_everything(settings.seed)
             with strategy.building():
                 built = task(**arguments)
@@ -307,7 +309,7 @@ class Trainer:
         return not (defined(self.task, "collate") or defined(self.task, "order_samples")) and all(map(is_ours, hooks))
 
     def _evaluate(self, stage: str, *, keeps_workers: bool = False) -> dict[str, float]:
-        with generators_kept(self.device):
+        with generators_kept(self.device), fixed_kernels(self.strategy.is_deterministic):
             self._parts.connect(self._progress.position)
             self._parts.check_whole()
             sets = self._parts.evaluation_batches(stage).values()

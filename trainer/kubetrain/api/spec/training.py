@@ -84,9 +84,20 @@ class TrainingFields:
     )
     gradient_clip: GradientClip | None = described("Clip gradients before each step.", None)
     compile: bool = described("Whether the loss function runs under `torch.compile`.", False)
+    deterministic: bool = described(
+        "The same bits on any number of ranks of like hardware. It needs `microBatchSize`.", False
+    )
     validation: Validation | None = described("When and how the task's `val_data` is evaluated.", None)
     extensions: list[ExtensionEntry] = described("Extensions to add.", list, max_items=64)
     plugins: list[PluginEntry] = described("Plugins to add.", list, max_items=64)
+
+    RULES: ClassVar[tuple[Rule, ...]] = (
+        Rule(
+            "!has(self.deterministic) || !self.deterministic || has(self.microBatchSize)",
+            lambda spec: not spec.deterministic or bool(spec.micro_batch_size),
+            "deterministic: the micro-batches must not depend on the ranks. Write microBatchSize too",
+        ),
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,7 +6,7 @@ Each job gets every fault. They train until the last fault is over, and the unbr
 the faults and their victims, but not the instruction that they hit. SIGUSR1 skips the remaining faults.
 
 The jobs `fsdp` and `mesh` save no periodic checkpoint, and so depend on their snapshots. With those, all workers are
-also killed at once, after the other faults.
+also killed at once, after the other faults. `elastic` is compared with a run on one pod.
 """
 
 import argparse
@@ -37,6 +37,15 @@ JOBS = {
     "ddp_fully_sharded": {"replicas": 3, **_SAVING},
     "fsdp": {"replicas": 3, **_UNSAVED},
     "mesh": {"replicas": 2, "devices": 2, "strategyOptions": {"tensor": 2}, **_UNSAVED},
+    "elastic": {
+        "strategy": "fsdp",
+        "replicas": 3,
+        "minReplicas": 1,
+        "deterministic": True,
+        "microBatchSize": 8,
+        **_SAVING,
+    },
+    "spare": {"strategy": "ddp", "replicas": 2, "spares": 1, **_SAVING},
 }
 # Of a hundred faults. A short run has one of each, from the top.
 SHARES = {
@@ -174,7 +183,7 @@ def weights(job):
 
 def assert_tidy(output, iterations):
     """Nothing is left of a failed write, and the log has one line for each iteration."""
-    stay = {"checkpoints", "log.jsonl", "model.safetensors", "status.json", ".fence.json", ".claim.json"}
+    stay = {"checkpoints", "log.jsonl", "model.safetensors", "status.json", ".fence.json", ".claim.json", ".sides"}
     left = {path.name for path in output.iterdir()} - stay
     left |= {path.name for path in (output / "checkpoints").iterdir() if not (path / "manifest.json").exists()}
     assert not left, f"{output} still has {left}"
@@ -197,6 +206,11 @@ def outcome_of(status, is_same, faults, redone):
     for (kind, moment), (_, next_moment), count in zip(faults, [*faults[1:], (None, None)], redone, strict=True):
         (together if RECOVERY in (moment, next_moment) else alone[kind]).append(count)
     return Outcome(status, is_same, dict(alone), together)
+
+
+def _as_reference(spec):
+    fixed = {name: value for name, value in spec.items() if name not in ("minReplicas", "spares")}
+    return fixed | _UNSAVED | ({"replicas": 1} if "minReplicas" in spec else {})
 
 
 def run_chaos(names, count, seed, *, shape=None, is_untimed=False):
@@ -225,7 +239,7 @@ def run_chaos(names, count, seed, *, shape=None, is_untimed=False):
                 print(job.status, job.recent_logs(), file=sys.stderr)
             raise
         unbroken = [
-            session.start(f"whole{n}", 0, iterations=status["progress"]["iteration"], **spec | _UNSAVED)
+            session.start(f"whole{n}", 0, iterations=status["progress"]["iteration"], **_as_reference(spec))
             for n, (spec, status) in enumerate(zip(specs, statuses, strict=True))
         ]
         for job in unbroken:

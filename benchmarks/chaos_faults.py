@@ -25,7 +25,7 @@ def _choose(job, dice, victims_in):
     return found[int(draw * len(found))]
 
 
-def _workers(pod):
+def workers_in(pod):
     return [process for process in processes_of(pod) if process.name == "worker" and process.state != "T"]
 
 
@@ -42,7 +42,7 @@ def _send(number, victims_in, job, dice, await_moment):
 
 
 def _kill_all_workers(job, dice, await_moment):
-    victims = eventually(lambda: [worker for pod in job.live_pods() for worker in _workers(pod)])
+    victims = eventually(lambda: [worker for pod in job.live_pods() for worker in workers_in(pod)])
     await_moment()
     for victim in victims:
         victim.send(signal.SIGKILL)
@@ -122,8 +122,8 @@ def shared_disk(name):
 ALL_WORKERS = "SIGKILL all workers"
 OF_A_JOB = {
     ALL_WORKERS: _kill_all_workers,
-    "SIGKILL a worker": functools.partial(_send, signal.SIGKILL, _workers),
-    "SIGSTOP a worker": functools.partial(_send, signal.SIGSTOP, _workers),
+    "SIGKILL a worker": functools.partial(_send, signal.SIGKILL, workers_in),
+    "SIGSTOP a worker": functools.partial(_send, signal.SIGSTOP, workers_in),
     "SIGKILL an agent": functools.partial(_send, signal.SIGKILL, _agent),
     "SIGSTOP an agent": functools.partial(_send, signal.SIGSTOP, _agent),
     "delete a pod": functools.partial(_take_away, _delete),

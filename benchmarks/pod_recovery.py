@@ -16,7 +16,7 @@ from tests.cluster.kube import ONE_THREAD, apply, eventually, kubectl
 PAUSE, SAVE_EVERY = 0.05, 100
 
 
-def start_rival(session, number, image, restarts):
+def start_rival(session, number, image, restarts, arguments=(), **pod_fields):
     name = session.make_folder(f"rival{number}")
     torchrun = ["python3", "-m", "torch.distributed.run", "--nnodes=2", "--node-rank=$(INDEX)"]
     torchrun += [f"--master-addr={name}-0.{name}", f"--max-restarts={restarts}"]
@@ -29,7 +29,7 @@ def start_rival(session, number, image, restarts):
     container = {
         "name": "trainer",
         "image": image,
-        "command": [*torchrun, "/code/rival.py", f"/runs/{name}", str(PAUSE), str(SAVE_EVERY)],
+        "command": [*torchrun, "/code/rival.py", f"/runs/{name}", str(PAUSE), str(SAVE_EVERY), *arguments],
         "env": [*ONE_THREAD, {"name": "USER", "value": "rival"}, {"name": "INDEX", "valueFrom": index}],
         "volumeMounts": [{"name": key, "mountPath": f"/{key}"} for key in volumes],
         "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},
@@ -40,6 +40,7 @@ def start_rival(session, number, image, restarts):
         "containers": [container],
         "volumes": [{"name": key, **source} for key, source in volumes.items()],
         "securityContext": {"runAsNonRoot": True, "runAsUser": 65532, "seccompProfile": {"type": "RuntimeDefault"}},
+        **pod_fields,
     }
     job = {"completionMode": "Indexed", "completions": 2, "parallelism": 2, "template": {"spec": pod}}
     service = {"clusterIP": "None", "publishNotReadyAddresses": True, "selector": {"job-name": name}}

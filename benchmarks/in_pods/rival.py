@@ -1,5 +1,6 @@
-"""The model as a script for torchrun, with a resume written by hand: rival.py FOLDER PAUSE SAVE_EVERY"""
+"""The model as a script for torchrun, with a resume written by hand: rival.py FOLDER PAUSE SAVE_EVERY [TIMEOUT]"""
 
+import datetime
 import itertools
 import sys
 import time
@@ -10,7 +11,7 @@ import torch.distributed as dist
 from model import Diary, build_data, build_model, build_optimizer
 
 folder, pause, save_every = Path(sys.argv[1]), float(sys.argv[2]), int(sys.argv[3])
-dist.init_process_group("gloo")
+dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=int(sys.argv[4])) if sys.argv[4:] else None)
 model = torch.nn.parallel.DistributedDataParallel(build_model())
 optimizer, (x, y) = build_optimizer(model.parameters()), build_data()
 diary, checkpoint, done = Diary(folder, dist.get_rank()), folder / "checkpoint.pt", 0

@@ -28,6 +28,7 @@ GPUS_BY_PHASE = f"{_in_phase('Running|' + WAITING)} * on (namespace, trainingjob
 TIME = _per_job("kubetrain_job_time_seconds", "activity")
 TRAINING = _per_job("kubetrain_job_time_seconds", where=', activity="training"')
 RESTARTS = _per_job("kubetrain_job_restarts_total", "reason")
+AVOIDED = _per_job("kubetrain_job_avoided_node", "node", "reason")
 
 
 def _headline():
@@ -107,6 +108,14 @@ def _trends():
             colours=ACTIVITY_COLOURS,
         ),
         graph("Restarts by reason", "Totals over the jobs that exist.", "none", restarts, width=12, stacked=True),
+        graph(
+            "Nodes that fail jobs",
+            "For each node, the jobs that keep off it after a fault there.",
+            "none",
+            {"{{node}} {{reason}}": or_none(f"sum by (node, reason) ({AVOIDED})", f"(sum({AVOIDED}) or vector(0))")},
+            width=24,
+            stacked=True,
+        ),
     ]
 
 

@@ -91,11 +91,14 @@ def check_hybrid(accelerator: str, folder: Path) -> Iterator[Row]:
 def check_device(accelerator: str, folder: Path) -> Iterator[Row]:
     acted = "" if accelerator == "gpu" else ", acted on the CPU"
     plans = {
-        f"out of memory{acted}": [Fault("exhaust", 1, "forward", 3, "GPUOutOfMemory")],
         f"a device-side assert{acted}": [Fault("assert", 1, "forward", 6, "WorkerError")],
         f"a GPU that hangs{acted}": [Fault("hang-device", 1, "forward", 10, "Stalled")],
     }
-    return _check(plans, "ddp", accelerator, folder)
+    yield from _check(plans, "ddp", accelerator, folder)
+    # Apart from the others, since smaller micro-batches have other random draws.
+    halved = _run(folder / "halved", [Fault("exhaust", 1, "forward", 3, "GPUOutOfMemory")], "ddp", accelerator)
+    has_gone_on = (halved.code, halved.story()) == (0, [("GPUOutOfMemory", 1, "Rescue", 2)])
+    yield Row(f"ddp: out of memory{acted}", verdict(has_gone_on), f"{halved.story()}, with half the micro-batch")
 
 
 def _check(plans: dict[str, list[Fault]], strategy: str, accelerator: str, folder: Path) -> Iterator[Row]:

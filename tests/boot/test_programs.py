@@ -137,7 +137,8 @@ def test_a_pods_ranks_come_from_the_plan_and_its_fault_names_its_replica(tmp_pat
     assignment = Assignment(job="uid", name="a", namespace="b", replica=2, spec=spec)
     membership = Membership(generation=1, replicas=3, leader="127.0.0.1")
     member = Member(assignment, ScriptLauncher(), tmp_path, PodRecord())
-    member.obey(decode(Decision, encode(Decision(action=RoundAction.WORK, round=1, plan=plan))), membership, None)
+    decision = decode(Decision, encode(Decision(action=RoundAction.WORK, round=1, plan=plan)))
+    member.obey(decision, membership, "127.0.0.1", None)
     try:
         fault = until(lambda: member.poll(membership) or member.fault)
     finally:

@@ -112,6 +112,21 @@ def test_an_elastic_job_gets_the_endpoint_that_kubeflow_would_set(convert, tmp_p
     assert endpoint in read_job(tmp_path / "job.yaml").spec.env
 
 
+def test_an_elastic_policy_is_carried_over(convert, tmp_path):
+    policy = {"minReplicas": 2, "maxReplicas": 64, "rdzvBackend": "c10d", "metrics": [{"type": "Resource"}]}
+    _, _, notes = convert(changed(PYTORCH_JOB, "spec.elasticPolicy", policy))
+    spec = read_job(tmp_path / "job.yaml").spec
+    assert (spec.min_replicas, spec.replicas) == (2, 4)
+    assert [key for key in policy if f"elasticPolicy.{key}" in notes] == ["maxReplicas", "metrics"]
+
+
+def test_an_elastic_policy_is_left_out_under_kueue(convert, tmp_path):
+    old = changed(PYTORCH_JOB, "metadata.labels", {"kueue.x-k8s.io/queue-name": "q"})
+    _, _, notes = convert(changed(old, "spec.elasticPolicy", {"minReplicas": 2}))
+    assert read_job(tmp_path / "job.yaml").spec.min_replicas is None
+    assert "elasticPolicy.minReplicas: not carried over: Kueue" in notes
+
+
 def test_a_train_job_keeps_the_index_of_its_pods(convert, tmp_path):
     convert(TRAIN_JOB)
     assert {"name": "JOB_COMPLETION_INDEX", "value": "$(PET_NODE_RANK)"} in read_job(tmp_path / "job.yaml").spec.env

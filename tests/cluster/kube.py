@@ -13,7 +13,7 @@ import tempfile
 import time
 import urllib.parse
 import urllib.request
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -232,6 +232,36 @@ def spread_over_nodes(name: str) -> Object:
     term = {"labelSelector": {"matchLabels": {"kubetrain.dev/job": name}}, "topologyKey": "kubernetes.io/hostname"}
     wish = {"preferredDuringSchedulingIgnoredDuringExecution": [{"weight": 100, "podAffinityTerm": term}]}
     return {"spec": {"affinity": {"podAntiAffinity": wish}}}
+
+
+def evenly_over_nodes(label: str, value: str) -> Object:
+    """Fields of a pod. A node that is down does not count, nor one that the pod keeps off."""
+    rule = {"maxSkew": 1, "topologyKey": "kubernetes.io/hostname", "whenUnsatisfiable": "DoNotSchedule"}
+    rule |= {"nodeTaintsPolicy": "Honor", "labelSelector": {"matchLabels": {label: value}}}
+    return {"topologySpreadConstraints": [rule]}
+
+
+@contextlib.contextmanager
+def plug_pulled(node: str) -> Iterator[None]:
+    """Its link goes first, or its dying processes would still close their connections."""
+    run(HACK, "cut", node)
+    try:
+        run(HACK, "stop", node)
+        yield
+    finally:
+        run(HACK, "start", node)
+
+
+@contextlib.contextmanager
+def no_operator() -> Iterator[None]:
+    operator = ("deployment/kubetrain", "--namespace", OPERATOR_NAMESPACE)
+    replicas = kubectl("get", *operator, "-o", "jsonpath={.spec.replicas}")
+    kubectl("scale", *operator, "--replicas=0")
+    try:
+        kubectl("wait", "--for=delete", "pods", "--all", "--namespace", OPERATOR_NAMESPACE, "--timeout=100s")
+        yield
+    finally:
+        kubectl("scale", *operator, f"--replicas={replicas}")
 
 
 def set_gpus(node: str, count: int) -> None:

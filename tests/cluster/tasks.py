@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 import time
 from pathlib import Path
 
@@ -66,6 +67,20 @@ class Poisoned(Line):
         return super().compute_loss(batch)
 
 
+class OnABadNode(Line):
+    """From its third pass on, a worker on that node raises."""
+
+    def __init__(self, node: str, error: str):
+        super().__init__()
+        self.error, self.passes = error if os.environ["KUBETRAIN_NODE"] == node else None, 0
+
+    def compute_loss(self, batch):
+        self.passes += 1
+        if self.error and self.passes >= 3:
+            raise RuntimeError(self.error)
+        return super().compute_loss(batch)
+
+
 class _Megabytes(Dataset):
     def __len__(self):
         return 8
@@ -97,4 +112,7 @@ if __name__ == "__main__":  # As torchrun's script.
     total = torch.tensor(int(os.environ["RANK"]) + 1)
     torch.distributed.all_reduce(total)
     print(f"sum {total.item()}")
+    while sys.argv[1:] == ["for ever"]:
+        torch.distributed.barrier()
+        time.sleep(0.2)
     torch.distributed.destroy_process_group()

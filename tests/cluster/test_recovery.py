@@ -11,13 +11,12 @@ from tests.cluster.conftest import starting_jobs
 from tests.cluster.kube import (
     BUSYBOX,
     HACK,
-    OPERATOR_NAMESPACE,
     eventually,
-    kubectl,
     leader,
     line,
     names,
     needs_own_cluster,
+    no_operator,
     prometheus,
     run,
     set_gpus,
@@ -82,17 +81,11 @@ def test_a_deleted_pod_is_replaced_alone(job, replica):
 
 def test_a_worker_is_restarted_with_no_operator_and_status_catches_up(job):
     before, pods = steady(job)
-    operator = ("deployment/kubetrain", "--namespace", OPERATOR_NAMESPACE)
-    replicas = kubectl("get", *operator, "-o", "jsonpath={.spec.replicas}")
-    kubectl("scale", *operator, "--replicas=0")
-    try:
-        kubectl("wait", "--for=delete", "pods", "--all", "--namespace", OPERATOR_NAMESPACE, "--timeout=100s")
+    with no_operator():
         # Only a worker that trains takes the second file away.
         wait = "while [ -e /tmp/{0} ]; do sleep 0.1; done".format
         job.exec(pods[1], f"touch /tmp/die; {wait('die')}; touch /tmp/ping; {wait('ping')}")
         assert job.status["restarts"] == before["restarts"]
-    finally:
-        kubectl("scale", *operator, f"--replicas={replicas}")
     status, failure = recovered(job, before)
     assert (failure["reason"], failure["rank"], failure["exitCode"]) == ("WorkerKilled", 1, 137)
     assert (failure["pod"], failure["resumed"]["source"]) == (names(pods)[1], "Rescue")

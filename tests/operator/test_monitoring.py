@@ -53,6 +53,8 @@ CASES = [
     ("KubetrainLossNotFinite", False, 8, RUNNING | {LOSS: "1 NaN -2x10"}),
     ("KubetrainCheckpointStale", True, 70, RUNNING | {SAVED: "0x200"}),
     ("KubetrainCheckpointStale", False, 70, RUNNING | {SAVED: "0+60x200"}),
+    ("KubetrainNodeFailsJobs", True, 5, {'kubetrain_job_avoided_node{node="a",reason="DeviceFailed"}': "1x10"}),
+    ("KubetrainNodeFailsJobs", False, 5, {'kubetrain_job_avoided_node{node="a",reason="Stalled"}': "1x10"}),
     ("KubetrainOperatorDown", True, 20, {"kubetrain_operator_leader{}": "1x5 0x30"}),
     ("KubetrainOperatorDown", True, 20, {"kubetrain_operator_leader{}": "1x5"}),
     (

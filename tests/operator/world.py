@@ -94,6 +94,7 @@ class World:
         self.heartbeat: Heartbeat | None = None
         self.refusal: Refusal | None = None
         self.frozen: frozenset[str] = frozenset()
+        self.unreachable: frozenset[str] = frozenset()
         self.quota, self.claimed = 9999, claimed
         self.created: list[Body] = []
         self.deleted = False
@@ -119,7 +120,7 @@ class World:
             scene = Scene(job=job, pods=pods, now=self.now, settings=self.settings, heartbeat=self.heartbeat)
             scene = replace(scene, deleted_pod_group=next(reversed(self.deleted_pod_groups), None))
             scene = replace(scene, claimed=self.claimed if reads_claims(scene) else None)
-            decided = plan(replace(scene, refusal=self.refusal, frozen=self.frozen))
+            decided = plan(replace(scene, refusal=self.refusal, frozen=self.frozen, unreachable=self.unreachable))
             self.status, self.wake_at, self.refusal = decided.status, decided.wake_at, None
             self.body["status"] = encode(decided.status)
             for action in decided.actions:

@@ -36,11 +36,38 @@ GPU = torch.device("cuda", 0)
         ("cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_HOST_ALLOCATION_FAILED", "WorkerError"),
         ("CUDA error: device-side assert triggered", "WorkerError"),
         ("the database is out of memory", "WorkerError"),
+        ("CUDA error: uncorrectable ECC error encountered", "DeviceFailed"),
+        ("CUDA error: uncorrectable NVLink error detected during the execution", "DeviceFailed"),
+        ("NCCL error: unhandled cuda error. Cuda failure 'uncorrectable ECC error encountered'", "DeviceFailed"),
+        ("NVRM: Xid (PCI:0000:3b:00): 79, pid=1, GPU has fallen off the bus.", "DeviceFailed"),
+        ("Xid 48: double bit error", "DeviceFailed"),
+        ("NVRM: Xid (PCI:0000:79:00): 31, MMU Fault", "WorkerError"),
+        ("CUDA error: an illegal memory access was encountered", "WorkerError"),
+        ("the check found 0 ECC errors, and no data", "WorkerError"),
     ],
 )
-def test_a_gpu_out_of_memory_is_known_in_a_task_and_in_a_script(message, reason):
+def test_a_gpus_fault_is_known_in_a_task_and_in_a_script(message, reason):
     printed = f'Traceback (most recent call last):\n  File "a.py", line 1\nRuntimeError: {message}\n'
     assert (fault_from(RuntimeError(message), 0).reason, fault_of("rank 0", 0, 1, printed).reason) == (reason, reason)
+
+
+@pytest.mark.parametrize(
+    ("variables", "reason"),
+    [
+        ({"KUBETRAIN_NODE": "a"}, "DeviceFailed"),
+        ({"KUBETRAIN_NODE": "a", "CUDA_VISIBLE_DEVICES": "0"}, "Misconfigured"),
+        ({}, "Misconfigured"),
+    ],
+)
+def test_a_gpu_that_a_pod_was_given_and_cannot_find_has_failed(variables, reason, monkeypatch):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 7)
+    monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: True)
+    with pytest.raises(Exception, match="8 GPU") as raised:
+        cuda.check_count(8, 1)
+    assert fault_from(raised.value, 0).reason == reason
 
 
 def test_a_driver_that_is_too_old_is_named_as_a_misconfiguration(monkeypatch):

@@ -11,6 +11,7 @@ from torch import nn
 import kubetrain as kt
 from kubetrain.api.link import GPUActivity, pulse
 from kubetrain.api.processes import stat_of
+from kubetrain.session.link import AgentLink
 from kubetrain.session.saving import Saver
 from kubetrain.session.snapshots.limits import TimeBudget
 from tests.support.tasks import Noisy
@@ -59,6 +60,24 @@ def _exhaust_memory():
     raise RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`")
 
 
+def _report_ecc():
+    raise RuntimeError("CUDA error: uncorrectable ECC error encountered")
+
+
+def flipped(gradient, bit=22):
+    wrong = gradient.clone()
+    wrong.view(-1).view(torch.int32)[1] ^= 1 << bit
+    return wrong
+
+
+def flip_a_bit_once(weight):
+    def flip(gradient):
+        hook.remove()
+        return flipped(gradient)
+
+    hook = weight.register_hook(flip)
+
+
 def _index_out_of_range():
     """On a GPU this is a device-side assert, after which every call into CUDA fails."""
     device = Now.trainer.device
@@ -79,6 +98,8 @@ def _act_hung_gpu():
 INJURIES = {
     "act-hung-gpu": _act_hung_gpu,
     "exhaust": _exhaust_memory,
+    "ecc": _report_ecc,
+    "flip": lambda: flip_a_bit_once(Now.trainer.task.net[0].weight),
     "assert": _index_out_of_range,
     "hang-device": _hang_device,
     "kill": lambda: os.kill(os.getpid(), signal.SIGKILL),
@@ -159,6 +180,31 @@ class Abreast(Fragile):
     def compute_loss(self, batch):
         Now.trainer.strategy.world.gather(None)
         return super().compute_loss(batch)
+
+
+class Regrowing(Fragile):
+    """Notes the job's size and micro-batches. With fewer than so many ranks it is slow, so that the others catch up."""
+
+    def __init__(self, ranks: int):
+        super().__init__(size=32, evaluates=False)
+        self.ranks = ranks
+
+    def compute_loss(self, batch):
+        note("samples", len(batch[0]))
+        return super().compute_loss(batch)
+
+    def make_optimizer(self):
+        optimizer = super().make_optimizer()
+        optimizer.register_step_post_hook(self._after_step)
+        return optimizer
+
+    def _after_step(self, *_):
+        trainer = Now.trainer
+        if trainer.rank == 0:
+            note("size", trainer.iteration + 1, trainer.world_size)
+        deadline = time.monotonic() + 120
+        while trainer.world_size < self.ranks and not AgentLink.current.regrouping and time.monotonic() < deadline:
+            time.sleep(0.05)
 
 
 class Centered(Fragile):

@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     from kubetrain.extensions.measurements import Throughput as Throughput
     from kubetrain.extensions.plot import Plot as Plot
     from kubetrain.extensions.profiler import Profiler as Profiler
+    from kubetrain.extensions.routines import Audit as Audit
     from kubetrain.extensions.routines import Evaluation as Evaluation
     from kubetrain.extensions.routines import Snapshot as Snapshot
     from kubetrain.extensions.tensorboard import TensorBoard as TensorBoard

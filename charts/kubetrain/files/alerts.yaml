@@ -69,6 +69,17 @@ groups:
           summary: "{{ $labels.namespace }}/{{ $labels.trainingjob }} has saved no checkpoint for over an hour."
           runbook: docs/monitoring.md#kubetraincheckpointstale
 
+      # One job's suspicion is not enough: its own bug may be the cause.
+      - alert: KubetrainNodeFailsJobs
+        expr: |
+          count by (node) (max by (node, namespace, trainingjob) (kubetrain_job_avoided_node)) > 1
+          or max by (node) (kubetrain_job_avoided_node{reason=~"DeviceFailed|Corruption"})
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "Jobs have left the node {{ $labels.node }} after faults there."
+          runbook: docs/monitoring.md#kubetrainnodefailsjobs
+
       - alert: KubetrainOperatorDown
         expr: absent(kubetrain_operator_leader == 1)
         for: 5m

@@ -173,6 +173,16 @@ spec:
                 minimum: 1
                 maximum: 1024
                 default: 1
+              minReplicas:
+                description: 'Makes the job elastic: it trains on as few pods as this, and takes in the others as they come.'
+                type: integer
+                minimum: 1
+                maximum: 1024
+              spares:
+                description: Pods beyond `replicas` that wait, ready to take a lost pod's place.
+                type: integer
+                minimum: 0
+                maximum: 256
               accelerator:
                 description: '`cpu`, `gpu`, `tpu` or `ipu`. Default: what `resources` asks for, else `cpu`.'
                 type: string
@@ -508,12 +518,16 @@ spec:
               message: 'params are the arguments of a task: remove them, or pass them in args or in the command'
             - rule: has(self.script) || !has(self.args) || size(self.args) == 0
               message: 'args are the arguments of a script: write params for a task, or add them to the command'
+            - rule: '!has(self.minReplicas) || self.minReplicas <= (has(self.replicas) ? self.replicas : 1)'
+              message: 'minReplicas is more than replicas: raise replicas, or lower minReplicas'
             - rule: '!has(self.deterministic) || !self.deterministic || has(self.microBatchSize)'
               message: 'deterministic: the micro-batches must not depend on the ranks. Write microBatchSize too'
             - rule: '!has(self.initPrefix) || has(self.initFrom)'
               message: 'initPrefix: there is nothing to read. Write initFrom too'
             - rule: '!has(self.task) || has(self.epochs) || has(self.iterations)'
               message: 'say how long to train: write epochs, iterations or both'
+            - rule: '!has(self.command) || !has(self.spares) || self.spares == 0'
+              message: 'spares wait for the agents to call them, and a command has its own launcher: write script, or minReplicas'
             - rule: has(self.task) || !has(self.strategy)
               message: 'strategy applies to a task only: remove it, or pass it to your program in args or in the command'
             - rule: has(self.task) || !has(self.strategyOptions)
@@ -802,8 +816,36 @@ spec:
                 description: The `metadata.generation` that this status describes.
                 type: integer
               replicas:
-                description: Pods that run now.
+                description: Pods that run now. In a job with `minReplicas` or `spares`, those that train.
                 type: integer
+              spares:
+                description: Pods that are ready to take another's place.
+                type: integer
+              avoidedNodes:
+                description: The nodes that the job's new pods keep off.
+                type: array
+                items:
+                  type: object
+                  properties:
+                    name:
+                      description: The node.
+                      type: string
+                    reason:
+                      description: That of the failure there.
+                      type: string
+                    since:
+                      description: When the job left it.
+                      type: string
+                    rank:
+                      description: The rank that failed.
+                      type: integer
+                    iteration:
+                      description: The iteration that it was in.
+                      type: integer
+                  required:
+                  - name
+                  - reason
+                  - since
               operatorVersion:
                 description: The release of the operator that first saw the job.
                 type: string
@@ -892,7 +934,7 @@ spec:
                     description: Counts up from 1, whenever a pod is made anew. It is part of that pod's name.
                     type: integer
                   replicas:
-                    description: The number of pods.
+                    description: The number of pods, with the spares.
                     type: integer
                   fingerprint:
                     description: A hash of the pod fields that they were made from.
@@ -995,6 +1037,23 @@ spec:
                   setbacks:
                     description: Generations in a row that got nowhere. It sets the back-off.
                     type: integer
+                  flexible:
+                    description: True if the job goes on without a lost pod.
+                    type: boolean
+                  leaders:
+                    description: The replicas that may lead such a job, in the order of their claim.
+                    type: array
+                    items:
+                      type: integer
+                  voters:
+                    description: How many of its pods run.
+                    type: integer
+                  speaker:
+                    description: The pod that its last heartbeat came from.
+                    type: string
+                  keepsNodes:
+                    description: True if no pod is to leave its node for a fault that repeats.
+                    type: boolean
                 required:
                 - generation
                 - replicas
@@ -1003,35 +1062,40 @@ spec:
         - rule: self.metadata.name.size() <= 63
           message: 'metadata.name goes into a label of each pod: shorten it to 63 characters or fewer'
         - rule: '!oldSelf.?status.?startTime.hasValue() || oldSelf.spec.?suspend.orValue(false) || self.spec.?suspend.orValue(false)
-            || self.spec == oldSelf.spec || (has(self.spec.accelerator) ? has(oldSelf.spec.accelerator) && self.spec.accelerator
-            == oldSelf.spec.accelerator : !has(oldSelf.spec.accelerator)) && (has(self.spec.devices) ? has(oldSelf.spec.devices)
-            && self.spec.devices == oldSelf.spec.devices : !has(oldSelf.spec.devices)) && (has(self.spec.resources) ? has(oldSelf.spec.resources)
-            && self.spec.resources == oldSelf.spec.resources : !has(oldSelf.spec.resources)) && (has(self.spec.env) ? has(oldSelf.spec.env)
-            && self.spec.env == oldSelf.spec.env : !has(oldSelf.spec.env)) && (has(self.spec.envFrom) ? has(oldSelf.spec.envFrom)
-            && self.spec.envFrom == oldSelf.spec.envFrom : !has(oldSelf.spec.envFrom)) && (has(self.spec.volumes) ? has(oldSelf.spec.volumes)
-            && self.spec.volumes == oldSelf.spec.volumes : !has(oldSelf.spec.volumes)) && (has(self.spec.volumeMounts) ? has(oldSelf.spec.volumeMounts)
-            && self.spec.volumeMounts == oldSelf.spec.volumeMounts : !has(oldSelf.spec.volumeMounts)) && (has(self.spec.nodeSelector)
-            ? has(oldSelf.spec.nodeSelector) && self.spec.nodeSelector == oldSelf.spec.nodeSelector : !has(oldSelf.spec.nodeSelector))
-            && (has(self.spec.tolerations) ? has(oldSelf.spec.tolerations) && self.spec.tolerations == oldSelf.spec.tolerations
-            : !has(oldSelf.spec.tolerations)) && (has(self.spec.serviceAccountName) ? has(oldSelf.spec.serviceAccountName)
-            && self.spec.serviceAccountName == oldSelf.spec.serviceAccountName : !has(oldSelf.spec.serviceAccountName)) &&
-            (has(self.spec.terminationGracePeriodSeconds) ? has(oldSelf.spec.terminationGracePeriodSeconds) && self.spec.terminationGracePeriodSeconds
+            || self.spec == oldSelf.spec || (has(self.spec.minReplicas) ? has(oldSelf.spec.minReplicas) && self.spec.minReplicas
+            == oldSelf.spec.minReplicas : !has(oldSelf.spec.minReplicas)) && (has(self.spec.spares) ? has(oldSelf.spec.spares)
+            && self.spec.spares == oldSelf.spec.spares : !has(oldSelf.spec.spares)) && (has(self.spec.accelerator) ? has(oldSelf.spec.accelerator)
+            && self.spec.accelerator == oldSelf.spec.accelerator : !has(oldSelf.spec.accelerator)) && (has(self.spec.devices)
+            ? has(oldSelf.spec.devices) && self.spec.devices == oldSelf.spec.devices : !has(oldSelf.spec.devices)) && (has(self.spec.resources)
+            ? has(oldSelf.spec.resources) && self.spec.resources == oldSelf.spec.resources : !has(oldSelf.spec.resources))
+            && (has(self.spec.env) ? has(oldSelf.spec.env) && self.spec.env == oldSelf.spec.env : !has(oldSelf.spec.env))
+            && (has(self.spec.envFrom) ? has(oldSelf.spec.envFrom) && self.spec.envFrom == oldSelf.spec.envFrom : !has(oldSelf.spec.envFrom))
+            && (has(self.spec.volumes) ? has(oldSelf.spec.volumes) && self.spec.volumes == oldSelf.spec.volumes : !has(oldSelf.spec.volumes))
+            && (has(self.spec.volumeMounts) ? has(oldSelf.spec.volumeMounts) && self.spec.volumeMounts == oldSelf.spec.volumeMounts
+            : !has(oldSelf.spec.volumeMounts)) && (has(self.spec.nodeSelector) ? has(oldSelf.spec.nodeSelector) && self.spec.nodeSelector
+            == oldSelf.spec.nodeSelector : !has(oldSelf.spec.nodeSelector)) && (has(self.spec.tolerations) ? has(oldSelf.spec.tolerations)
+            && self.spec.tolerations == oldSelf.spec.tolerations : !has(oldSelf.spec.tolerations)) && (has(self.spec.serviceAccountName)
+            ? has(oldSelf.spec.serviceAccountName) && self.spec.serviceAccountName == oldSelf.spec.serviceAccountName : !has(oldSelf.spec.serviceAccountName))
+            && (has(self.spec.terminationGracePeriodSeconds) ? has(oldSelf.spec.terminationGracePeriodSeconds) && self.spec.terminationGracePeriodSeconds
             == oldSelf.spec.terminationGracePeriodSeconds : !has(oldSelf.spec.terminationGracePeriodSeconds)) && (has(self.spec.podTemplate)
             ? has(oldSelf.spec.podTemplate) && self.spec.podTemplate == oldSelf.spec.podTemplate : !has(oldSelf.spec.podTemplate))'
-          messageExpression: '(!(has(self.spec.accelerator) ? has(oldSelf.spec.accelerator) && self.spec.accelerator == oldSelf.spec.accelerator
-            : !has(oldSelf.spec.accelerator)) ? ''accelerator'' : !(has(self.spec.devices) ? has(oldSelf.spec.devices) &&
-            self.spec.devices == oldSelf.spec.devices : !has(oldSelf.spec.devices)) ? ''devices'' : !(has(self.spec.resources)
-            ? has(oldSelf.spec.resources) && self.spec.resources == oldSelf.spec.resources : !has(oldSelf.spec.resources))
-            ? ''resources'' : !(has(self.spec.env) ? has(oldSelf.spec.env) && self.spec.env == oldSelf.spec.env : !has(oldSelf.spec.env))
-            ? ''env'' : !(has(self.spec.envFrom) ? has(oldSelf.spec.envFrom) && self.spec.envFrom == oldSelf.spec.envFrom
-            : !has(oldSelf.spec.envFrom)) ? ''envFrom'' : !(has(self.spec.volumes) ? has(oldSelf.spec.volumes) && self.spec.volumes
-            == oldSelf.spec.volumes : !has(oldSelf.spec.volumes)) ? ''volumes'' : !(has(self.spec.volumeMounts) ? has(oldSelf.spec.volumeMounts)
-            && self.spec.volumeMounts == oldSelf.spec.volumeMounts : !has(oldSelf.spec.volumeMounts)) ? ''volumeMounts'' :
-            !(has(self.spec.nodeSelector) ? has(oldSelf.spec.nodeSelector) && self.spec.nodeSelector == oldSelf.spec.nodeSelector
-            : !has(oldSelf.spec.nodeSelector)) ? ''nodeSelector'' : !(has(self.spec.tolerations) ? has(oldSelf.spec.tolerations)
-            && self.spec.tolerations == oldSelf.spec.tolerations : !has(oldSelf.spec.tolerations)) ? ''tolerations'' : !(has(self.spec.serviceAccountName)
-            ? has(oldSelf.spec.serviceAccountName) && self.spec.serviceAccountName == oldSelf.spec.serviceAccountName : !has(oldSelf.spec.serviceAccountName))
-            ? ''serviceAccountName'' : !(has(self.spec.terminationGracePeriodSeconds) ? has(oldSelf.spec.terminationGracePeriodSeconds)
+          messageExpression: '(!(has(self.spec.minReplicas) ? has(oldSelf.spec.minReplicas) && self.spec.minReplicas == oldSelf.spec.minReplicas
+            : !has(oldSelf.spec.minReplicas)) ? ''minReplicas'' : !(has(self.spec.spares) ? has(oldSelf.spec.spares) && self.spec.spares
+            == oldSelf.spec.spares : !has(oldSelf.spec.spares)) ? ''spares'' : !(has(self.spec.accelerator) ? has(oldSelf.spec.accelerator)
+            && self.spec.accelerator == oldSelf.spec.accelerator : !has(oldSelf.spec.accelerator)) ? ''accelerator'' : !(has(self.spec.devices)
+            ? has(oldSelf.spec.devices) && self.spec.devices == oldSelf.spec.devices : !has(oldSelf.spec.devices)) ? ''devices''
+            : !(has(self.spec.resources) ? has(oldSelf.spec.resources) && self.spec.resources == oldSelf.spec.resources :
+            !has(oldSelf.spec.resources)) ? ''resources'' : !(has(self.spec.env) ? has(oldSelf.spec.env) && self.spec.env
+            == oldSelf.spec.env : !has(oldSelf.spec.env)) ? ''env'' : !(has(self.spec.envFrom) ? has(oldSelf.spec.envFrom)
+            && self.spec.envFrom == oldSelf.spec.envFrom : !has(oldSelf.spec.envFrom)) ? ''envFrom'' : !(has(self.spec.volumes)
+            ? has(oldSelf.spec.volumes) && self.spec.volumes == oldSelf.spec.volumes : !has(oldSelf.spec.volumes)) ? ''volumes''
+            : !(has(self.spec.volumeMounts) ? has(oldSelf.spec.volumeMounts) && self.spec.volumeMounts == oldSelf.spec.volumeMounts
+            : !has(oldSelf.spec.volumeMounts)) ? ''volumeMounts'' : !(has(self.spec.nodeSelector) ? has(oldSelf.spec.nodeSelector)
+            && self.spec.nodeSelector == oldSelf.spec.nodeSelector : !has(oldSelf.spec.nodeSelector)) ? ''nodeSelector'' :
+            !(has(self.spec.tolerations) ? has(oldSelf.spec.tolerations) && self.spec.tolerations == oldSelf.spec.tolerations
+            : !has(oldSelf.spec.tolerations)) ? ''tolerations'' : !(has(self.spec.serviceAccountName) ? has(oldSelf.spec.serviceAccountName)
+            && self.spec.serviceAccountName == oldSelf.spec.serviceAccountName : !has(oldSelf.spec.serviceAccountName)) ?
+            ''serviceAccountName'' : !(has(self.spec.terminationGracePeriodSeconds) ? has(oldSelf.spec.terminationGracePeriodSeconds)
             && self.spec.terminationGracePeriodSeconds == oldSelf.spec.terminationGracePeriodSeconds : !has(oldSelf.spec.terminationGracePeriodSeconds))
             ? ''terminationGracePeriodSeconds'' : !(has(self.spec.podTemplate) ? has(oldSelf.spec.podTemplate) && self.spec.podTemplate
             == oldSelf.spec.podTemplate : !has(oldSelf.spec.podTemplate)) ? ''podTemplate'' : '''') + '' cannot change once

@@ -40,6 +40,9 @@ def device_variables(job: TrainingJob, replica: int) -> dict[str, str]:
 
 def device_placement(spec: Spec) -> dict[str, Any]:
     """Fields of the pod's spec, which the user's own are merged into."""
+    if spec.is_flexible and spec.device_type == DeviceType.TPU:
+        field = "minReplicas" if spec.min_replicas else "spares"
+        raise FieldError(("spec", field), "a slice of TPUs works only whole, and has no host to spare. Remove this.")
     if not (request := request_of(spec)):
         return {"tolerations": []}
     return {"tolerations": request.tolerations, **(_slice_placement(spec) if request.kind == DeviceType.TPU else {})}

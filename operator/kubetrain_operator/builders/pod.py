@@ -1,12 +1,13 @@
 """A training pod: our defaults, then the spec's pod fields, then `podTemplate`."""
 
 import json
+from collections.abc import Collection
 from typing import Any
 
 from kubetrain.api.assignment import ADDRESS_VARIABLE, NODE_VARIABLE, Assignment, for_agent
 from kubetrain.api.codec import encode
 from kubetrain.api.errors import FieldError
-from kubetrain.api.heartbeat import TERMINATION_MESSAGE_BYTES
+from kubetrain.api.heartbeat import CORRUPTION, TERMINATION_MESSAGE_BYTES
 from kubetrain.api.merge import merge
 from kubetrain.api.names import (
     ASSIGNMENT_ANNOTATION,
@@ -22,7 +23,7 @@ from kubetrain_operator.builders.membership import membership_text
 from kubetrain_operator.builders.names import child_metadata, host_name, pod_names, service_name
 from kubetrain_operator.builders.network import agent_port
 from kubetrain_operator.builders.runtime import add_code
-from kubetrain_operator.builders.scheduling import add_scheduling
+from kubetrain_operator.builders.scheduling import add_scheduling, keep_off
 from kubetrain_operator.builders.secret import mount_secret, secret_file
 from kubetrain_operator.builders.security import restrict
 from kubetrain_operator.builders.storage import add_storage, outlives_the_pod
@@ -36,7 +37,9 @@ _MESSAGE_BYTES_IN_A_POD = 12 * 1024  # The kubelet shares them out among the ter
 _TRACKING_LABELS = ("app.kubernetes.io/instance", "app.kubernetes.io/managed-by", "applyset.", "argocd.argoproj.io/")
 
 
-def build_pod(job: TrainingJob, gang: Gang, replica: int, image: str, settings: OperatorSettings) -> dict[str, Any]:
+def build_pod(
+    job: TrainingJob, gang: Gang, replica: int, image: str, settings: OperatorSettings, avoided: Collection[str] = ()
+) -> dict[str, Any]:
     """The trainer is the first container. Raises FieldError where the pod fields make no sense."""
     _check_template(job.spec.pod_template)
     labels = {key: value for key, value in job.labels.items() if not key.startswith(_TRACKING_LABELS)}
@@ -66,6 +69,7 @@ def build_pod(job: TrainingJob, gang: Gang, replica: int, image: str, settings: 
         # As process 1, a program with no handler for SIGTERM would ignore it, and sit out the grace period.
         pod.setdefault("shareProcessNamespace", True)
     metadata = _metadata(job, gang, _assignment(job, gang, replica, pod), merged.get("metadata", {}))
+    keep_off(avoided, pod, metadata)
     return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": pod}
 
 
@@ -118,6 +122,8 @@ def _tolerate_briefly_a_node_that_is_down(pod: dict[str, Any]) -> None:
 def _assignment(job: TrainingJob, gang: Gang, replica: int, pod: dict[str, Any]) -> Assignment:
     share = _MESSAGE_BYTES_IN_A_POD // len(pod["containers"] + pod.get("initContainers", []))
     is_durable = job.spec.output and outlives_the_pod(job.spec.output, pod, pod["containers"][0])
+    may_lead = replica == 0 or gang.flexible
+    has_gone_back = any(failure.reason == CORRUPTION for failure in job.status.failures[-1:])
     return Assignment(
         job=job.uid,
         name=job.name,
@@ -128,7 +134,8 @@ def _assignment(job: TrainingJob, gang: Gang, replica: int, pod: dict[str, Any])
         secret_file=secret_file(job, gang),
         last_word_bytes=min(max(share, 512), TERMINATION_MESSAGE_BYTES),
         commit=job.status.commit,
-        checkpoint=job.status.checkpoint if is_durable and replica == 0 else None,
+        checkpoint=job.status.checkpoint if is_durable and may_lead and not has_gone_back else None,
+        generation=gang.generation_of(replica) if gang.flexible else None,
     )
 
 

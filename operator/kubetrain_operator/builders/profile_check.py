@@ -15,7 +15,7 @@ from kubetrain_operator.model.profiles import Profiles, fields_of
 
 _MAX_BYTES = 16 * 1024  # A profile is copied into the status of each job.
 _KEYS = {camel_case(field.name) for group in (PodFields, LifecycleFields) for field in fields(group)}
-_KEYS = (_KEYS | {"image", "imagePullSecrets", "output"}) - {"replicas", "suspend"}
+_KEYS = (_KEYS | {"image", "imagePullSecrets", "output"}) - {"replicas", "minReplicas", "spares", "suspend"}
 _OF_RESOURCES = ("requests", "limits", "claims")
 
 

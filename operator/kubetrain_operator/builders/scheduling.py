@@ -1,14 +1,24 @@
 """What makes queues, gang schedulers, autoscalers and service meshes treat a job's pods as one job."""
 
+import copy
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
+from kubetrain.api.errors import FieldError
 from kubetrain.api.names import REPLICA_LABEL
+from kubetrain.api.profiles import as_map, as_maps
 from kubetrain.api.status import Gang
 from kubetrain_operator.builders.names import child_metadata, group_name
 from kubetrain_operator.model.job import TrainingJob
+from kubetrain_operator.model.pod import AVOIDS_ANNOTATION
 from kubetrain_operator.model.settings import OperatorSettings
 
 KUEUE_GROUP_LABEL = "kueue.x-k8s.io/pod-group-name"
+ELASTIC_UNDER_KUEUE = (
+    "Kueue admits a fixed number of pods, and only all at once, so the job could neither start small nor grow. "
+    "Remove this, or write spares."
+)
+_REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 _KAI_POOL = "kai.scheduler/node-pool"
 _ISTIO_KEYS = {"sidecar.istio.io/inject": "false", "istio.io/dataplane-mode": "none"}
 _NO_CONSOLIDATION = {"karpenter.sh/do-not-disrupt": "true", "cluster-autoscaler.kubernetes.io/safe-to-evict": "false"}
@@ -30,6 +40,8 @@ _SCHEDULERS = {
 def add_scheduling(job: TrainingJob, gang: Gang, metadata: dict[str, Any]) -> None:
     """Complete a pod's labels and annotations. Only those that make the group replace the user's own."""
     labels, annotations = metadata["labels"], metadata["annotations"]
+    if job.spec.min_replicas and "kueue.x-k8s.io/queue-name" in labels:
+        raise FieldError(("spec", "minReplicas"), ELASTIC_UNDER_KUEUE)
     for key, value in _NO_CONSOLIDATION.items():
         annotations.setdefault(key, value)
     # Ranks call each other by address, on ports that no Service names, and a mesh may refuse that.
@@ -51,6 +63,20 @@ def add_scheduling(job: TrainingJob, gang: Gang, metadata: dict[str, Any]) -> No
         annotations["kai.scheduler/skip-podgrouper"] = "true"
 
 
+def keep_off(nodes: Collection[str], pod: dict[str, Any], metadata: dict[str, Any]) -> None:
+    """A node's terms are alternatives, so each gets the condition. The kubelet would refuse a pod that names one."""
+    if not nodes:
+        return
+    metadata["annotations"][AVOIDS_ANNOTATION] = " ".join(sorted(nodes))
+    if not pod.get("nodeName"):
+        affinity = pod["affinity"] = copy.deepcopy(as_map(pod.get("affinity")))
+        of_nodes = affinity["nodeAffinity"] = as_map(affinity.get("nodeAffinity"))
+        terms = as_maps(as_map(of_nodes.get(_REQUIRED)).get("nodeSelectorTerms")) or [{}]
+        others = [{"key": "metadata.name", "operator": "NotIn", "values": [name]} for name in sorted(nodes)]
+        terms = [{**term, "matchFields": [*as_maps(term.get("matchFields")), *others]} for term in terms]
+        of_nodes[_REQUIRED] = {"nodeSelectorTerms": terms}
+
+
 def gang_scheduler_of(pod: dict[str, Any], settings: OperatorSettings) -> str | None:
     """None also where the user has put the pods into a PodGroup of their own."""
     kind = settings.gang_schedulers.get(str(pod["spec"].get("schedulerName")))
@@ -67,7 +93,7 @@ def build_pod_group(job: TrainingJob, gang: Gang, pod: dict[str, Any]) -> dict[s
     """It takes from the pod what the scheduler would have, had it made the group itself."""
     labels, annotations = pod["metadata"]["labels"], pod["metadata"]["annotations"]
     group, priority = pod_group_identity(job, gang), pod["spec"].get("priorityClassName")
-    spec: dict[str, Any] = {"minMember": gang.replicas}
+    spec: dict[str, Any] = {"minMember": job.spec.min_replicas or gang.replicas - job.spec.spares}
     if gang.pod_group == "volcano":
         group["metadata"]["labels"] |= _of_volcano(labels)
         group["metadata"]["annotations"] = _of_volcano(annotations)

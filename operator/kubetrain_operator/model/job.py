@@ -78,7 +78,8 @@ class TrainingJob:
         else:
             spec, problem = _read_spec(written, status, labels)
         # Hashed as written, so that a new default or field in a later operator does not restart running jobs.
-        pod_fields = json.dumps({key: written[key] for key in _POD_KEYS if key in written}, sort_keys=True)
+        keys = [key for key in _POD_KEYS if key != "replicas" or not (spec.min_replicas and spec.has_agent)]
+        pod_fields = json.dumps({key: written[key] for key in keys if key in written}, sort_keys=True)
         given = json.loads(status.profile.fields) if status.profile else {}
         pod_fields += "".join(json.dumps({key: value}) for key, value in given.items() if key not in _LIFECYCLE_KEYS)
         return TrainingJob(

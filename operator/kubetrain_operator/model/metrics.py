@@ -13,7 +13,13 @@ TIME = MetricInfo(
     "`status.goodput`: time spent `queueing`, `starting`, `training`, `saving`, `recovering` or `redone`.",
     ("activity",),
 )
-JOB_METRICS = (STATE, PHASE, INFO, GPUS, RESTARTS, TIME)
+AVOIDED = MetricInfo(
+    "kubetrain_job_avoided_node",
+    "gauge",
+    "1 for each node that has failed the job in the last day.",
+    ("node", "reason"),
+)
+JOB_METRICS = (STATE, PHASE, INFO, GPUS, RESTARTS, TIME, AVOIDED)
 
 GPU_SECONDS = MetricInfo("kubetrain_gpu_seconds_total", "counter", "GPUs that pods have held on nodes, times seconds.")
 GOODPUT_GPU_SECONDS = MetricInfo(

@@ -10,6 +10,7 @@ from kubetrain.api.times import parse_time
 from kubetrain_operator.model.text import clip
 
 REMINDER_ANNOTATION = f"{GROUP}/reminder"
+AVOIDS_ANNOTATION = f"{GROUP}/avoids"
 KUEUE_FINALIZER = "kueue.x-k8s.io/managed"
 _MAX_MESSAGE = 1500
 _SETTING_UP = ("ContainerCreating", "PodInitializing")
@@ -59,6 +60,7 @@ class Pod:
     ip: str | None = None
     node: str | None = None
     placed_at: float | None = None
+    avoids: frozenset[str] = frozenset()  # The nodes that it was made to keep off.
     gates: tuple[str, ...] = ()
     waiting: Why | None = None  # The scheduler's words, or the kubelet's.
     started: bool = False  # The trainer container runs, or has run.
@@ -122,6 +124,7 @@ class Pod:
             ip=status.get("podIP"),
             node=spec.get("nodeName"),
             placed_at=parse_time(placed) if spec.get("nodeName") else None,
+            avoids=frozenset(metadata.get("annotations", {}).get(AVOIDS_ANNOTATION, "").split()),
             gates=tuple(gate["name"] for gate in spec.get("schedulingGates", ())),
             waiting=_waiting(conditions, inits + containers),
             started="running" in trainer.get("state", {}) or _ran(trainer_exit),

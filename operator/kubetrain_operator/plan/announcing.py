@@ -2,12 +2,16 @@
 
 from collections.abc import Iterator
 
+from kubetrain.api.assignment import Candidate
 from kubetrain.api.enums import TrainerState
 from kubetrain.api.status import GangState
 from kubetrain.api.times import parse_time
 from kubetrain_operator.builders.membership import membership_text
+from kubetrain_operator.builders.network import agent_port
+from kubetrain_operator.model.pod import Pod
 from kubetrain_operator.plan.actions import Announce
 from kubetrain_operator.plan.cleanup import all_retired_have_ended
+from kubetrain_operator.plan.observe import latest_heartbeat
 from kubetrain_operator.plan.scene import Scene
 
 # A busy kubelet can write the file from the pod as it was before a change, and then not again for over a minute.
@@ -17,20 +21,31 @@ _REMINDERS_AFTER_START = (9, 27)
 
 
 def announcements(scene: Scene) -> Iterator[Announce]:
+    gang, due = scene.gang, sum(time <= scene.now for time in reminder_times(scene))
+    reminder = ".".join(str(each) for each in (gang.generation, gang.voters, due) if each) if due else None
+    for pod, membership in _of_a_flexible_gang(scene) if scene.has_roster else _of_a_whole_gang(scene):
+        if pod.live and pod.membership and (pod.membership != membership or reminder not in (None, pod.reminder)):
+            yield Announce(pod, membership, reminder)
+
+
+def _of_a_whole_gang(scene: Scene) -> Iterator[tuple[Pod, str]]:
     gang, members = scene.gang, scene.members
     leader = members[0].ip if members[0] and _needs_leader(scene) else None
     # A new generation is news even with no leader yet: it breaks the others out of a collective with the lost pod.
     has_news = leader or gang.state is GangState.REPLACING or not _needs_leader(scene)
-    if not has_news or not all_retired_have_ended(scene):
-        return
-    membership = membership_text(scene.job, gang, leader)
-    due = sum(time <= scene.now for time in reminder_times(scene))
-    reminder = f"{gang.generation}.{due}" if due else None
-    for pod in members:
-        if not (pod and pod.live and pod.membership):
-            continue
-        if pod.membership != membership or reminder not in (None, pod.reminder):
-            yield Announce(pod, membership, reminder)
+    if has_news and all_retired_have_ended(scene):
+        membership = membership_text(scene.job, gang, leader)
+        yield from ((pod, membership) for pod in members if pod)
+
+
+def _of_a_flexible_gang(scene: Scene) -> Iterator[tuple[Pod, str]]:
+    """Only a candidate needs the roster, so a pod that starts costs a few writes however many there are."""
+    gang, roster, port = scene.gang, scene.roster, agent_port(scene.gang)
+    leaders = [Candidate(replica=each, address=str(roster[each].ip), port=port) for each in gang.leaders]
+    generations = [gang.generation_of(each) * (each in roster) for each in range(gang.replicas)]
+    with_roster, without = (membership_text(scene.job, gang, None, leaders, each) for each in (generations, ()))
+    yield from ((roster[each], with_roster) for each in gang.leaders)
+    yield from ((pod, without) for replica, pod in roster.items() if replica not in gang.leaders)
 
 
 def reminder_times(scene: Scene) -> list[float]:
@@ -41,7 +56,13 @@ def reminder_times(scene: Scene) -> list[float]:
     delays = _REMINDERS_AFTER_REPLACEMENT if gang.whole_at else _REMINDERS_AFTER_START
     times = [parse_time(since) + delay for delay in delays]
     # Long afterwards, a job that does not train is in a restart in place, and has no news to hear.
-    return times if scene.status.state != TrainerState.RUNNING and scene.now < times[-1] + delays[-1] else []
+    is_waiting = scene.status.state != TrainerState.RUNNING or (scene.has_roster and _has_not_heard(scene))
+    return times if is_waiting and scene.now < times[-1] + delays[-1] else []
+
+
+def _has_not_heard(scene: Scene) -> bool:
+    beat = latest_heartbeat(scene)
+    return beat is None or beat.generation != scene.gang.generation or not scene.roster.keys().isdisjoint(beat.absent)
 
 
 def _needs_leader(scene: Scene) -> bool:

@@ -1,5 +1,6 @@
 """Finds the one cause behind a gang's failure, and says whose it is."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from enum import IntEnum
@@ -13,7 +14,7 @@ from kubetrain_operator.builders.security import USER_ID
 from kubetrain_operator.model import reasons
 from kubetrain_operator.model.pod import Exit, Pod, Why
 from kubetrain_operator.model.text import clip
-from kubetrain_operator.plan.observe import is_interrupted
+from kubetrain_operator.plan.observe import is_interrupted, latest_heartbeat
 from kubetrain_operator.plan.scene import Scene
 
 _MAX_MESSAGE = 2400
@@ -21,7 +22,7 @@ _MAX_MESSAGE = 2400
 RESTART_REASONS = (
     *(heartbeat.WORKER_ERROR, heartbeat.WORKER_KILLED, heartbeat.GPU_OUT_OF_MEMORY, heartbeat.NON_FINITE),
     *(heartbeat.PEER_LOST, heartbeat.STALLED, heartbeat.OOM_KILLED, reasons.EVICTED, reasons.PREEMPTED),
-    *(reasons.NODE_LOST, reasons.POD_DELETED, reasons.UNKNOWN),
+    *(reasons.NODE_LOST, reasons.POD_DELETED, reasons.UNKNOWN, heartbeat.DEVICE_FAILED, heartbeat.CORRUPTION),
 )
 
 
@@ -41,6 +42,8 @@ class Blame:
     failure: Failure
     time: float = 0.0
     gave_up: bool = False  # Its agent ended by its own choice, so the others do not wait for a replacement.
+    leaves_node: bool = False  # The replacement is to go to another.
+    is_final: bool = False
 
 
 _DISRUPTIONS = {
@@ -57,6 +60,7 @@ _HINTS = {
     ),
     heartbeat.GPU_OUT_OF_MEMORY: "Lower microBatchSize, which keeps the batch as it is, or use a sharded strategy.",
 }
+_OWN_ADVICE = re.compile("[bB]atchSize|sharded strategy")  # A task's worker knows better.
 _PERMISSION_HINT = (
     f"Pods run as user and group {USER_ID} unless told otherwise. Give them the folder, or set runAsUser or fsGroup "
     "in podTemplate.spec.securityContext to its owner."
@@ -69,8 +73,10 @@ def find_blames(scene: Scene) -> dict[int, Blame]:
     found = {replica: _examine(scene, replica, names[replica], pod) for replica, pod in scene.unfinished.items()}
     blames = {replica: blame for replica, blame in found.items() if blame}
     # Silence alone is no failure, as a pod can train on while its kubelet restarts. With a failure, it is the cause.
+    beat = latest_heartbeat(scene)
     for replica, pod in scene.unfinished.items():
-        if pod and pod.node_silent and (blames or is_interrupted(scene)):
+        is_missed = pod and (pod.uid in scene.unreachable or (beat and beat.lineup and replica in beat.absent))
+        if pod and pod.node_silent and (blames or is_missed or is_interrupted(scene)):
             lost = Failure(reason=reasons.NODE_LOST, pod=pod.name, node=pod.node, message="the node stopped reporting")
             blames[replica] = Blame(Kind.INFRASTRUCTURE, lost, scene.now)
     return blames
@@ -156,7 +162,12 @@ def _exited(scene: Scene, replica: int, ended: Exit) -> Blame:
     if fault:
         reason = fault.reason if fault.reason == heartbeat.MISCONFIGURED else known_reason(fault.reason)
         kind = {heartbeat.MISCONFIGURED: Kind.CONFIGURATION, heartbeat.PEER_LOST: Kind.EFFECT}.get(reason, Kind.PROGRAM)
-        return Blame(kind, replace(failure, reason=reason, message=fault.message), time, gave_up=True)
+        failure = replace(failure, reason=reason, message=fault.message)
+        if fault.blames_node or fault.suspects_node:
+            return Blame(Kind.INFRASTRUCTURE if fault.blames_node else kind, failure, time, leaves_node=True)
+        return Blame(kind, failure, time, gave_up=True, is_final=fault.is_final)
+    if failure.reason == heartbeat.DEVICE_FAILED:
+        return Blame(Kind.INFRASTRUCTURE, failure, time, leaves_node=True)
     if scene.job.spec.has_agent and ended.code in (0, EXIT_INTERRUPTED):
         message = "a process in the pod was told to stop before the end"
         return Blame(Kind.PROGRAM, replace(failure, reason=heartbeat.WORKER_KILLED, message=message), time)
@@ -175,6 +186,7 @@ def _with_log(sentence: str, ended: Exit) -> str:
 
 def with_hint(failure: Failure) -> str:
     denied = "Permission denied" in failure.message and failure.reason != heartbeat.MISCONFIGURED  # That has its own.
-    hint = _HINTS.get(failure.reason) or (_PERMISSION_HINT if denied else None)
+    has_own = _OWN_ADVICE.search(failure.message) and failure.reason == heartbeat.GPU_OUT_OF_MEMORY
+    hint = None if has_own else _HINTS.get(failure.reason) or (_PERMISSION_HINT if denied else None)
     cause, newline, details = failure.message.partition("\n")
     return clip(f"{clip(cause, 600).rstrip('.')}. {hint}{newline}{details}" if hint else failure.message, _MAX_MESSAGE)

@@ -44,4 +44,7 @@ def _equipment(scene: Scene, *, is_new: bool) -> Iterator[dict[str, Any]]:
 
 
 def _pod(scene: Scene, replica: int) -> dict[str, Any]:
-    return build_pod(scene.job, scene.gang, replica, scene.status.image or "", scene.settings)
+    """The pods of one of Kueue's groups must be alike."""
+    of_the_group = (pod.avoids for pod in scene.members if pod and pod.in_kueue)
+    avoided = next(of_the_group, frozenset(each.name for each in scene.status.avoided_nodes))
+    return build_pod(scene.job, scene.gang, replica, scene.status.image or "", scene.settings, avoided)

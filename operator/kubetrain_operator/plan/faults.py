@@ -5,6 +5,8 @@ from kubetrain.api.status import GangState
 from kubetrain.api.times import parse_time
 from kubetrain_operator.plan.blame import Blame, Kind, find_blames, find_cause
 from kubetrain_operator.plan.gang import back_off, close_gang, note_suspect, replace_pods
+from kubetrain_operator.plan.nodes import avoid_nodes, doubt_device_faults
+from kubetrain_operator.plan.observe import latest_heartbeat
 from kubetrain_operator.plan.outcomes import count_restarts, fail, record, story_of
 from kubetrain_operator.plan.replacement import others_can_wait, release
 from kubetrain_operator.plan.scene import Scene
@@ -16,7 +18,7 @@ STEADY_AFTER = 60.0  # A command reports no iterations, so running this long sta
 
 def handle_failure(scene: Scene) -> Scene | None:
     """Giving up the pods and counting their fault are one write, so no fault can be counted twice."""
-    blames, state = find_blames(scene), scene.gang.state
+    blames, state = doubt_device_faults(scene, find_blames(scene)), scene.gang.state
     if not blames:
         return note_suspect(scene, None) if scene.gang.suspect else None
     cause, alone = find_cause(scene, blames.values()), others_can_wait(scene, blames)
@@ -30,8 +32,9 @@ def handle_failure(scene: Scene) -> Scene | None:
         return scene
 
     failure = cause.failure
-    scene, story = record(scene, failure), story_of(failure)
-    if cause.kind is Kind.CONFIGURATION:
+    has_stopped_training = any(_was_training(scene, replica) for replica in blames)
+    scene, story = avoid_nodes(record(scene, failure), blames), story_of(failure)
+    if cause.kind is Kind.CONFIGURATION or cause.is_final:
         return fail(scene, failure.reason, failure.message)
     if cause.kind > Kind.START:
         spent, policy = scene.status.counted_restarts or 0, scene.job.spec.failure_policy
@@ -40,7 +43,9 @@ def handle_failure(scene: Scene) -> Scene | None:
             return fail(scene, failure.reason, message)
         scene = scene.with_status(counted_restarts=spent + 1)
     # Pods that go one after the other, as in a drain, make one restart.
-    if cause.kind > Kind.START or (cause.kind is Kind.INFRASTRUCTURE and state is GangState.RUNNING):
+    if cause.kind > Kind.START or (
+        cause.kind is Kind.INFRASTRUCTURE and state is GangState.RUNNING and has_stopped_training
+    ):
         scene = count_restarts(scene, failure.reason)
     if alone:
         return replace_pods(scene, list(blames), failure.reason, story, _pause_alone(scene, cause, blames))
@@ -48,6 +53,13 @@ def handle_failure(scene: Scene) -> Scene | None:
         pause = back_off(scene, first=2, longest=60)
         return close_gang(scene, failure.reason, story, pause, clock_runs=not scene.gang.started_at)
     return close_gang(scene, failure.reason, story, 0 if _progressed(scene) else back_off(scene, first=2, longest=300))
+
+
+def _was_training(scene: Scene, replica: int) -> bool:
+    if not scene.gang.flexible:
+        return True
+    pod, beat = scene.members[replica], latest_heartbeat(scene)
+    return (pod is None or pod.started) and not (beat and beat.lineup and replica in beat.lineup.standing_by)
 
 
 def _patient_until(scene: Scene, cause: Blame) -> float:

@@ -6,9 +6,12 @@ all exist, to RUNNING once all run, and to FINISHING once an agent says that the
 once the new pods run and the old ones have ended. `close_gang`, `suspend_gang`, `deactivate_gang` and `end_gang` lead
 from any state to CLOSED. The other functions leave the state as it is.
 
+A flexible gang needs only enough pods for each step, and stays RUNNING while it has those, whatever is being replaced.
+`resize_gang` changes an elastic one's size, in the next generation.
+
 What always holds: the generation never falls, and rises whenever a pod is to be made anew, so no name is used twice. A
-gang keeps its size and fingerprint until it closes. A FINISHING gang can only close. The state is not stored but
-follows from the fields, which mean what they did in earlier releases.
+gang keeps its fingerprint until it closes, and its size unless it is elastic. A FINISHING gang can only close. The
+state is not stored but follows from the fields, which mean what they did in earlier releases.
 """
 
 import zlib
@@ -16,6 +19,7 @@ from dataclasses import replace
 
 from kubetrain.api.assignment import TPU_AGENT_PORT
 from kubetrain.api.enums import DeviceType, TrainerState
+from kubetrain.api.heartbeat import Heartbeat
 from kubetrain.api.status import POD_REVISION, Gang, Phase, Tally
 from kubetrain.api.times import format_time
 from kubetrain_operator.model import reasons
@@ -29,7 +33,9 @@ def open_gang(scene: Scene) -> Scene:
     changed = last.fingerprint != scene.job.fingerprint
     gang = Gang(
         generation=last.generation + 1,
-        replicas=spec.replicas,
+        replicas=spec.replicas + spec.spares,
+        flexible=spec.is_flexible or None,
+        keeps_nodes=last.keeps_nodes,
         fingerprint=scene.job.fingerprint,
         template_image=scene.job.template_image,
         iteration=status.progress.iteration if status.progress else 0,
@@ -57,10 +63,10 @@ def _unusual_agent_port(devices: DeviceType) -> int | None:
 
 
 def advance_gang(scene: Scene, finished: set[int], *, started: bool, work_is_done: bool) -> Scene:
-    """`finished` has the replicas that have succeeded, and `started` says whether all the others run."""
+    """`finished` has the replicas that have succeeded, and `started` says whether enough of the others run."""
     gang, members, now = scene.gang, scene.members, format_time(scene.now)
-    placed = all(replica in finished or (pod and pod.node) for replica, pod in enumerate(members))
-    if gang.waiting_since and started and all_retired_have_ended(scene):
+    placed = scene.are_enough(replica in finished or (pod and pod.node) for replica, pod in enumerate(members))
+    if gang.waiting_since and started and (gang.flexible or all_retired_have_ended(scene)):
         gang = replace(gang, waiting_since=None, whole_at=now)
     gang = replace(
         gang,
@@ -69,21 +75,25 @@ def advance_gang(scene: Scene, finished: set[int], *, started: bool, work_is_don
         started_at=gang.started_at or (now if started else None),
         finished_at=gang.finished_at or (now if work_is_done else None),
         finished=sorted(finished),
+        keeps_nodes=gang.keeps_nodes or any(pod and pod.in_kueue for pod in members) or None,  # It would queue anew.
         unmade=[replica for replica in gang.unmade if not members[replica]],
     )
     return scene.with_status(gang=gang)
 
 
 def replace_pods(scene: Scene, replicas: list[int], reason: str, message: str, pause: float) -> Scene:
-    """Make these replicas anew after `pause` seconds, while the others wait."""
-    status, gang = scene.status, rename_pods(scene, replicas).gang
+    """Make these replicas anew after `pause` seconds, while the others wait, or go on if they are enough."""
+    status, gang = scene.status, (renamed := rename_pods(scene, replicas)).gang
+    goes_on = gang.flexible and renamed.are_enough(pod and pod.running for pod in renamed.members)
     gang = replace(
         _paused(gang, scene.now, pause),
-        waiting_since=gang.waiting_since or format_time(scene.now),
+        waiting_since=None if goes_on else gang.waiting_since or format_time(scene.now),
         suspect=None,
         suspected_at=None,
         iteration=status.progress.iteration if status.progress else 0,
     )
+    if goes_on:
+        return scene.with_status(gang=gang, reason=reason, message=message)
     # Only a heartbeat ends INTERRUPTED, so a job from which none has ever come stays as it is.
     state = status.state if status.state == TrainerState.INITIALIZING else TrainerState.INTERRUPTED
     return scene.with_status(gang=gang, phase=Phase.RESTARTING, state=state, reason=reason, message=message)
@@ -92,7 +102,7 @@ def replace_pods(scene: Scene, replicas: list[int], reason: str, message: str, p
 def rename_pods(scene: Scene, replicas: list[int]) -> Scene:
     """Their old pods are no members from here on, so they are never told of the new generation."""
     gang, generation = scene.gang, scene.gang.generation + 1
-    if 0 in replicas:
+    if 0 in replicas and not scene.has_roster:
         gang = replace(gang, saving_seconds=0.0, recovering_seconds=0.0)
     gang = replace(
         gang,
@@ -101,8 +111,33 @@ def rename_pods(scene: Scene, replicas: list[int]) -> Scene:
         replaced={**gang.replaced, **{str(replica): generation for replica in replicas}},
         unmade=sorted({*gang.unmade, *replicas}),
         seed=gang.heard,
+        leaders=[each for each in gang.leaders if each not in replicas],
     )
     return scene.with_status(gang=gang)
+
+
+def resize_gang(scene: Scene, size: int) -> Scene:
+    """The last pods go, or new ones come after them."""
+    gang = scene.gang
+    resized = replace(
+        gang,
+        replicas=size,
+        replaced={replica: generation for replica, generation in gang.replaced.items() if int(replica) < size},
+        unmade=[each for each in gang.unmade if each < size],
+        leaders=[each for each in gang.leaders if each < size],
+    )
+    scene = rename_pods(scene.with_status(gang=resized), list(range(gang.replicas, size)))
+    if not gang.started_at or scene.are_enough(pod and pod.running for pod in scene.members):
+        return scene
+    return scene.with_status(gang=replace(scene.gang, waiting_since=gang.waiting_since or format_time(scene.now)))
+
+
+def make_later(scene: Scene, seconds: float) -> Scene:
+    """The pods that are still missing become replacements, so that the others need not wait for them."""
+    gang = scene.gang
+    if not gang.created:
+        gang = replace(gang, created=True, unmade=[replica for replica, pod in enumerate(scene.members) if not pod])
+    return postpone_replacement(scene.with_status(gang=gang), seconds)
 
 
 def retry_creation(scene: Scene, pause: float) -> Scene:
@@ -127,10 +162,10 @@ def close_gang(scene: Scene, reason: str, message: str, pause: float = 0.0, *, c
 
 
 def suspend_gang(scene: Scene) -> Scene:
-    """The next gang starts with no back-off, and with the whole start-up timeout."""
+    """The next gang starts with no back-off, with the whole start-up timeout, and on any node."""
     gang = scene.status.gang
     gang = gang and replace(gang, closed=True, deactivated=False, retry_at=None, setbacks=0, placed_at=None)
-    return scene.with_status(gang=gang)
+    return scene.with_status(gang=gang, avoided_nodes=[])
 
 
 def deactivate_gang(scene: Scene, message: str) -> Scene:
@@ -180,3 +215,21 @@ def note_saving_time(scene: Scene, seconds: float) -> Scene:
 
 def note_recovering_time(scene: Scene, seconds: float) -> Scene:
     return scene.with_status(gang=replace(scene.gang, recovering_seconds=seconds))
+
+
+def note_roster(scene: Scene, leaders: list[int], voters: int) -> Scene:
+    gang = scene.gang
+    if (gang.leaders, gang.voters) == (leaders, voters):
+        return scene
+    whole_at = format_time(scene.now) if gang.started_at else None
+    return scene.with_status(gang=replace(gang, leaders=leaders, voters=voters, whole_at=whole_at))
+
+
+def note_speaker(scene: Scene, pod: str, beat: Heartbeat) -> Scene:
+    """Each pod counts its own seconds."""
+    gang = replace(scene.gang, saving_seconds=beat.saving_seconds, recovering_seconds=beat.recovering_seconds)
+    return scene.with_status(gang=replace(gang, speaker=pod))
+
+
+def keep_nodes(scene: Scene) -> Scene:
+    return scene.with_status(gang=replace(scene.gang, keeps_nodes=True))

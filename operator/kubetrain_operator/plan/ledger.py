@@ -7,6 +7,7 @@ from kubetrain.api.heartbeat import Fault, Ledger
 from kubetrain.api.status import Failure, GangState, Tally
 from kubetrain_operator.model import reasons
 from kubetrain_operator.plan.blame import known_reason, with_hint
+from kubetrain_operator.plan.cleanup import all_retired_have_ended
 from kubetrain_operator.plan.gang import note_heard
 from kubetrain_operator.plan.observe import is_interrupted, latest_heartbeat, trains_again
 from kubetrain_operator.plan.outcomes import count_restarts, record, story_of
@@ -63,7 +64,8 @@ def _failure(scene: Scene, number: int, fault: Fault) -> Failure:
 
 def _note_resumption(scene: Scene, listed: dict[int, Fault]) -> Scene:
     """The ledger knows best. Any other failure that is still open was ended by the training that goes on now."""
-    beat = None if scene.gang.state is GangState.CLOSED else trains_again(scene)
+    may_be_the_old_round = scene.has_roster and not all_retired_have_ended(scene)
+    beat = None if scene.gang.state is GangState.CLOSED or may_be_the_old_round else trains_again(scene)
     latest, failures = beat.resumed if beat else None, []
     for failure in reversed(scene.status.failures):
         fault = listed.get(failure.in_place) if failure.in_place else None

@@ -36,8 +36,12 @@ def handle_success(scene: Scene) -> Scene | None:
     if (limit := stragglers_end_at(scene)) is None:
         return None if scene.unfinished else succeed(scene)
     # A replacement that came too late took no part, and would wait for ever.
-    last = max((word.generation for word in news_of_the_end(scene)), default=gang.generation)
-    took_part = [pod for replica, pod in scene.unfinished.items() if pod and gang.generation_of(replica) <= last]
+    news = news_of_the_end(scene)
+    last = max((word.generation for word in news), default=gang.generation)
+    absent = {replica for word in news for replica in word.absent}
+    took_part = [
+        pod for at, pod in scene.unfinished.items() if pod and gang.generation_of(at) <= last and at not in absent
+    ]
     ending = any(pod.running and not pod.node_silent for pod in took_part)
     return scene if ending and scene.now < limit else succeed(scene)
 
@@ -108,7 +112,7 @@ def handle_change(scene: Scene) -> Scene | None:
     gang, replicas = scene.gang, scene.job.spec.replicas
     if gang.state is GangState.CLOSED or gang.fingerprint == scene.job.fingerprint:
         return None
-    if gang.replicas != replicas:
+    if gang.replicas != replicas + scene.job.spec.spares:
         return close_gang(scene, reasons.RESIZING, f"stopping {gang.replicas} pods, to go on with {replicas}")
     return close_gang(scene, reasons.STARTING, "replacing the pods, as the pod fields have changed")
 

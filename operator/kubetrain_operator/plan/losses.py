@@ -12,7 +12,7 @@ def note_lost_work(scene: Scene) -> Scene:
     status, members = scene.status, [pod for pod in scene.members if pod]
     if scene.job.ended or scene.gang.state is not GangState.CLOSED or not any(map(_outlasted_its_grace, members)):
         return scene
-    if (leader := scene.members[0]) and leader.running:  # Its last word may yet name a checkpoint.
+    if (leader := scene.members[scene.speaker]) and leader.running:  # Its last word may yet name a checkpoint.
         return scene
     if (warning := lost_in_a_stop(scene.job.spec, status.progress, status.checkpoint)) is None:
         return scene

@@ -7,7 +7,7 @@ from kubetrain.api.times import format_time
 from kubetrain_operator.builders.names import group_name
 from kubetrain_operator.model.pod import Pod
 from kubetrain_operator.model.text import clip
-from kubetrain_operator.plan.gang import advance_gang, note_lowest_iteration, note_pod_group
+from kubetrain_operator.plan.gang import advance_gang, note_lowest_iteration, note_pod_group, note_speaker
 from kubetrain_operator.plan.scene import Scene
 
 
@@ -17,21 +17,24 @@ def note_pods(scene: Scene) -> Scene:
         is_gone = gang.pod_group and scene.deleted_pod_group == group_name(scene.job, gang)
         return note_pod_group(scene, None) if is_gone else scene
     finished = {*gang.finished, *(replica for replica, pod in enumerate(members) if pod and _succeeded(pod))}
-    started = all(replica in finished or (pod and pod.started) for replica, pod in enumerate(members))
+    started = scene.are_enough(replica in finished or (pod and pod.started) for replica, pod in enumerate(members))
     if started and not scene.status.start_time:
         scene = scene.with_status(start_time=format_time(scene.now))
-        if first := members[0]:
+        if first := next((pod for pod in members if pod and pod.started), None):
             scene = scene.with_status(
                 image=_pinned(scene.status.image, first.image_id),
                 runtime_image=_pinned(scene.status.runtime_image, first.runtime_image_id),
             )
     if (source := scene.job.spec.source) and source.git and not scene.status.commit:
         scene = scene.with_status(commit=next((pod.commit for pod in members if pod and pod.commit), None))
-    return advance_gang(scene, finished, started=started, work_is_done=bool(news_of_the_end(scene)))
+    has_launcher_ended = gang.flexible and not scene.has_roster and 0 in finished  # A late pod would wait for ever.
+    return advance_gang(
+        scene, finished, started=started, work_is_done=bool(has_launcher_ended or news_of_the_end(scene))
+    )
 
 
 def news_of_the_end(scene: Scene) -> list[Heartbeat]:
-    """Replica 0 says so while it still flushes its loggers, and whatever happens then cannot undo the run."""
+    """The leader says so while it still flushes its loggers, and whatever happens then cannot undo the run."""
     beat = latest_heartbeat(scene) if scene.job.spec.has_agent else None
     return _final_words(scene) + ([beat] if beat and beat.state == TrainerState.FINISHED else [])
 
@@ -64,15 +67,15 @@ def _pinned(image: str | None, image_id: str | None) -> str | None:
 
 
 def latest_heartbeat(scene: Scene) -> Heartbeat | None:
-    leader = scene.members[0] if scene.members else None
+    leader = scene.members[speaker := scene.speaker] if scene.members else None
     final = [word for word in _final_words(scene) if word.progress]
-    if final:  # The other pods repeat what replica 0 had said by then, and it may have had more to say.
+    if final:  # The other pods repeat what the leader had said by then, and it may have had more to say.
         own = leader.exit.last_word if leader and leader.exit else None
         return own if own in final else final[0]
     if leader is None:  # Status has its last word by now, and the last poll is older than that.
         return None
     last_word = leader.exit.last_word if leader.exit else None
-    return next((beat for beat in (last_word, scene.heartbeat) if beat and scene.is_from(0, beat)), None)
+    return next((beat for beat in (last_word, scene.heartbeat) if beat and scene.is_from(speaker, beat)), None)
 
 
 def shows_training(beat: Heartbeat) -> bool:
@@ -83,6 +86,12 @@ def trains_again(scene: Scene) -> Heartbeat | None:
     """The heartbeat, if it shows the pods of the present generation at work."""
     beat = latest_heartbeat(scene)
     return beat if beat and shows_training(beat) and beat.generation == scene.gang.generation else None
+
+
+def trains_on(scene: Scene) -> bool:
+    """A flexible job's round outlasts its generation."""
+    beat = latest_heartbeat(scene) if scene.has_roster else trains_again(scene)
+    return beat is not None and shows_training(beat)
 
 
 def is_interrupted(scene: Scene) -> bool:
@@ -96,6 +105,8 @@ def note_heartbeat(scene: Scene) -> Scene:
     beat, status = latest_heartbeat(scene), scene.status
     if beat is None:
         return scene
+    if scene.has_roster and (speaker := scene.members[scene.speaker]) and speaker.name != scene.gang.speaker:
+        scene = note_speaker(scene, speaker.name, beat)
     if beat.progress and beat.progress.iteration < scene.gang.iteration:
         scene = note_lowest_iteration(scene, beat.progress.iteration)
     return scene.with_status(

@@ -8,7 +8,7 @@ from kubetrain.api.status import GangState, Status
 from kubetrain.api.times import parse_time
 from kubetrain_operator.builders.scheduling import pod_group_identity
 from kubetrain_operator.model.job import changes_the_spec
-from kubetrain_operator.plan import defaults, faults, lifecycle, replacement, startup
+from kubetrain_operator.plan import defaults, faults, flexible, lifecycle, nodes, replacement, startup
 from kubetrain_operator.plan.actions import Action, DeleteJob, DeletePodGroup, SuspendJob
 from kubetrain_operator.plan.announcing import announcements, reminder_times
 from kubetrain_operator.plan.cleanup import free_pods, give_up_at, in_the_way, remove_if_overdue
@@ -34,13 +34,17 @@ _POLICIES = (
     defaults.pin_claimed_gpus,
     lifecycle.start_next_generation,
     lifecycle.handle_change,
+    flexible.refuse_kueue,
+    flexible.handle_scaling,
     lifecycle.handle_moved_branch,
     replacement.release_the_others,
+    flexible.handle_refusal,
     replacement.handle_refusal,
     startup.handle_refusal,
     replacement.rename_half_made,
     startup.abandon_half_made,
     faults.handle_failure,
+    nodes.remake_held_back,
     startup.release_half_gang,
     replacement.describe,
     startup.describe,
@@ -58,10 +62,11 @@ def plan(scene: Scene) -> NextStep:
     if scene.job.deleting:  # The garbage collector takes it from here, but would wait for ever on a dead node.
         forced = [action for pod in scene.pods for action in remove_if_overdue(pod, scene.now)]
         return NextStep(scene.status, forced[:MAX_ACTIONS], _next(scene, (give_up_at(p) for p in scene.pods if p.live)))
-    scene = note_lost_work(note_ledger(note_heartbeat(note_pods(scene))))
+    scene = note_lost_work(note_ledger(note_heartbeat(note_pods(nodes.presume_silent(scene)))))
     before = scene.status
     if not scene.job.ended:
         scene = next(filter(None, (policy(scene) for policy in _POLICIES)))
+    scene = flexible.choose_leaders(nodes.reconsider_nodes(scene))
     scene = account_for_time(lifecycle.run_deadline_clock(scene), restarted=scene.status.restarts > before.restarts)
     actions = [] if changes_the_spec(before, scene.status) else list(islice(_actions(scene), MAX_ACTIONS))
     return NextStep(summarise(scene), actions, _next(scene, _times(scene)))
@@ -92,6 +97,7 @@ def _times(scene: Scene) -> Iterator[float | None]:
     gang = scene.gang
     yield lifecycle.expires_at(scene)
     yield from (give_up_at(pod) for pod in scene.pods if pod.live)
+    yield from nodes.times_to_reconsider(scene)
     if scene.job.ended:
         return
     yield lifecycle.deadline_at(scene)

@@ -5,18 +5,28 @@ from kubetrain.api.status import GangState
 from kubetrain.api.times import parse_time
 from kubetrain_operator.model import reasons
 from kubetrain_operator.model.pod import KUEUE_FINALIZER, Pod
-from kubetrain_operator.plan.blame import Blame
+from kubetrain_operator.plan.blame import Blame, Kind
 from kubetrain_operator.plan.cleanup import may_run
 from kubetrain_operator.plan.gang import back_off, close_gang, postpone_replacement, rename_pods
+from kubetrain_operator.plan.observe import trains_on
 from kubetrain_operator.plan.scene import Scene
 from kubetrain_operator.plan.startup import why_in_status, why_waiting
 
 
 def others_can_wait(scene: Scene, blames: dict[int, Blame]) -> bool:
     gang, pods = scene.gang, {replica: pod for replica, pod in enumerate(scene.members) if pod}
-    if not scene.job.spec.has_agent or gang.state not in (GangState.RUNNING, GangState.REPLACING) or gang.finished:
+    if gang.state not in (GangState.RUNNING, GangState.REPLACING) or gang.finished:
         return False
-    if any(blame.gave_up for blame in blames.values()) or any(pod.group_stopped for pod in pods.values()):
+    if not scene.job.spec.has_agent:  # An elastic launcher goes on without a lost pod, and waits for none.
+        are_left = scene.are_enough(pod and pod.running and at not in blames for at, pod in enumerate(scene.members))
+        return are_left and all(each.kind in (Kind.INFRASTRUCTURE, Kind.START) for each in blames.values())
+    # One that could not meet the others has given up only for itself, if they train.
+    given_up = [each for each in blames.values() if each.gave_up]
+    if any(each.kind is not Kind.EFFECT or not (gang.flexible and trains_on(scene)) for each in given_up):
+        return False
+    # Kueue would not take a replacement with another affinity for one of the group.
+    moves = any(each.leaves_node for each in blames.values())
+    if any(pod.group_stopped or (pod.in_kueue and moves) for pod in pods.values()):
         return False
     return any(pod.running for replica, pod in pods.items() if replica not in blames)
 

@@ -1,6 +1,6 @@
 """All that the planner knows about one job."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -36,7 +36,8 @@ class Scene:
     pods: list[Pod]  # Of all generations.
     now: float
     settings: OperatorSettings
-    heartbeat: Heartbeat | None = None  # The latest from replica 0, of whichever generation.
+    heartbeat: Heartbeat | None = None  # The latest from the leader, of whichever generation.
+    unreachable: frozenset[str] = frozenset()  # The UIDs of pods that neither their peers nor we have reached of late.
     complaints: Mapping[str, Why] = field(default_factory=dict)  # The kubelet's latest warning, by pod UID.
     frozen: frozenset[str] = frozenset()  # The UIDs of pods that the kubelet ended because a probe failed.
     refusal: Refusal | None = None
@@ -75,6 +76,28 @@ class Scene:
     def unfinished(self) -> dict[int, Pod | None]:
         finished = set(self.gang.finished)
         return {replica: pod for replica, pod in enumerate(self.members) if replica not in finished}
+
+    @property
+    def has_roster(self) -> bool:
+        """Whether the agents choose, among the pods that run, those that train."""
+        return bool(self.gang.flexible) and self.job.spec.has_agent
+
+    @cached_property
+    def roster(self) -> dict[int, Pod]:
+        return {replica: pod for replica, pod in enumerate(self.members) if pod and pod.started and pod.ip}
+
+    @property
+    def speaker(self) -> int:
+        """The replica that was last heard to lead."""
+        lineup = self.heartbeat.lineup if self.heartbeat and self.has_roster else None
+        return lineup.leader if lineup and lineup.leader < self.gang.replicas else next(iter(self.gang.leaders), 0)
+
+    def are_enough(self, flags: Iterable[object]) -> bool:
+        """Whether the job can train on the replicas for which these are true. A command's pods meet at replica 0."""
+        there, spec = [bool(each) for each in flags], self.job.spec
+        if not self.gang.flexible:
+            return all(there)
+        return spec.pods_to_train(sum(there)) > 0 and (spec.has_agent or there[0])
 
     def is_from(self, replica: int, heartbeat: Heartbeat) -> bool:
         """Whether it can be from the replica's present pod, which may not have heard of the latest generation."""

@@ -9,7 +9,7 @@ from kubetrain_operator.model import reasons
 from kubetrain_operator.model.pod import Why
 from kubetrain_operator.model.text import format_duration
 from kubetrain_operator.plan.gang import back_off, close_gang, note_equipped, retry_creation
-from kubetrain_operator.plan.observe import is_interrupted, trains_again
+from kubetrain_operator.plan.observe import is_interrupted, trains_on
 from kubetrain_operator.plan.outcomes import fail
 from kubetrain_operator.plan.scene import Scene
 
@@ -40,7 +40,7 @@ def abandon_half_made(scene: Scene) -> Scene | None:
 
 def timeout_at(scene: Scene) -> float | None:
     gang = scene.gang
-    have_nodes = all(pod and pod.node for pod in scene.unfinished.values())
+    have_nodes = scene.are_enough(at in gang.finished or (pod and pod.node) for at, pod in enumerate(scene.members))
     if gang.started_at or not gang.placed_at or not (have_nodes or gang.state is GangState.CLOSED):
         return None
     return parse_time(gang.placed_at) + seconds_in(scene.job.spec.failure_policy.startup_timeout)
@@ -63,6 +63,8 @@ def release_at(scene: Scene) -> float | None:
     placed = [pod.placed_at for pod in pods if pod.placed_at is not None]
     wanted = scene.unfinished if gang.retry_at else pods  # Until a create fails, more pods are on their way.
     if gang.state not in (GangState.CREATING, GangState.STARTING) or not placed or len(placed) == len(wanted):
+        return None
+    if gang.flexible and scene.are_enough(pod and pod.node for pod in scene.members):
         return None
     if policy.scheduling_timeout:
         return min(placed) + seconds_in(policy.scheduling_timeout)
@@ -88,12 +90,12 @@ def describe(scene: Scene) -> Scene:
     if scene.gang.state is GangState.CREATING:
         return scene
     if scene.gang.state is GangState.STARTING:
-        why = why_waiting(scene)
+        why = _why_incomplete(scene)
         init_failed = scene.gang.placed_at and scene.status.reason == reasons.INIT_CONTAINER_FAILED
         if why.reason == reasons.STARTING and init_failed:
             return scene  # It will most likely fail again, and that is the better answer to "why is it waiting?".
         return scene.with_status(reason=why.reason, message=why.message)
-    if not scene.job.spec.has_agent or trains_again(scene):
+    if not scene.job.spec.has_agent or trains_on(scene):
         scene = scene.with_status(state=TrainerState.RUNNING)
     elif is_interrupted(scene) or scene.status.state == TrainerState.INTERRUPTED:
         if not scene.status.reason:
@@ -103,7 +105,15 @@ def describe(scene: Scene) -> Scene:
     if silent:
         message = f"{silent.node} has stopped reporting. Unless it comes back soon, pod {silent.name} is given up"
         return scene.with_status(phase=Phase.RUNNING, reason=reasons.NODE_NOT_READY, message=message)
+    if scene.gang.flexible and not all(pod and pod.started for pod in scene.unfinished.values()):
+        if (why := _why_incomplete(scene)).reason != reasons.STARTING:
+            return scene.with_status(phase=Phase.RUNNING, reason=why.reason, message=why.message)
     return scene.with_status(phase=Phase.RUNNING, reason=None, message=None)
+
+
+def _why_incomplete(scene: Scene) -> Why:
+    is_refused = scene.gang.unmade and scene.status.reason == reasons.FAILED_CREATE
+    return why_in_status(scene) if is_refused else why_waiting(scene)
 
 
 def why_in_status(scene: Scene) -> Why:
@@ -118,7 +128,8 @@ def why_waiting(scene: Scene) -> Why:
         return Why(reasons.QUEUED, f"waiting to be admitted: the pods have the scheduling gate {gates}")
     for pod in sorted(pods, key=lambda pod: bool(pod.node)):
         if why := (scene.complaints.get(pod.uid) if pod.being_set_up else pod.waiting):
-            return Why(why.reason, f"pod {pod.name}: {why.message}")
+            keeps_off = f" It keeps off {', '.join(sorted(pod.avoids))} (status.avoidedNodes)." * bool(pod.avoids)
+            return Why(why.reason, f"pod {pod.name}: {why.message}{'' if pod.node else keeps_off}")
     if all(pod.node for pod in pods):
         return Why(reasons.STARTING, "the pods have nodes, and are starting")
     return Why(reasons.STARTING, "waiting for the scheduler")

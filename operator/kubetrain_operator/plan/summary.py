@@ -3,11 +3,11 @@
 from dataclasses import replace
 
 from kubetrain.api.faults import KILLED_WHILE_STOPPING
-from kubetrain.api.status import Columns, Phase, Status, conditions_for
+from kubetrain.api.status import Columns, GangState, Phase, Status, conditions_for
 from kubetrain.api.times import format_time
 from kubetrain_operator.model.text import clip, format_duration
 from kubetrain_operator.plan.lifecycle import NO_DURABLE_OUTPUT
-from kubetrain_operator.plan.observe import heartbeat_warnings
+from kubetrain_operator.plan.observe import heartbeat_warnings, latest_heartbeat
 from kubetrain_operator.plan.scene import Scene
 
 _MAX_MESSAGE = 3000
@@ -17,6 +17,10 @@ def summarise(scene: Scene) -> Status:
     status = scene.status
     message = status.message and clip(status.message, _MAX_MESSAGE)
     running = sum(pod.running for pod in scene.members if pod)
+    spec, beat = scene.job.spec, latest_heartbeat(scene)
+    lineup = beat.lineup if beat and scene.has_roster and scene.gang.state is not GangState.CLOSED else None
+    running = min(running, (lineup and lineup.training) or spec.replicas) if scene.gang.flexible else running
+    spares = sum(each in scene.roster for each in lineup.standing_by) if lineup and spec.spares else None
     reported = heartbeat_warnings(scene)
     ours = [warning for warning in status.warnings[:1] if warning.startswith(NO_DURABLE_OUTPUT)]
     ours += [warning for warning in status.warnings if warning.startswith(KILLED_WHILE_STOPPING)][:1]
@@ -30,7 +34,8 @@ def summarise(scene: Scene) -> Status:
         operator_version=status.operator_version if status.observed_generation else scene.settings.version,
         observed_generation=scene.job.generation,
         replicas=running,
-        columns=_columns(status, f"{running}/{scene.job.spec.replicas}"),
+        spares=spares,
+        columns=_columns(status, f"{running}/{spec.replicas}" + (f"+{spares}" if spares else "")),
     )
 
 

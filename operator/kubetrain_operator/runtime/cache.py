@@ -25,6 +25,7 @@ class Cache:
         self.changed = changed
         self.jobs: dict[str, TrainingJob] = {}
         self.heartbeats: dict[str, Heartbeat] = {}
+        self.unreachable: dict[str, frozenset[str]] = {}  # By the job's UID: those of its pods on a dead node.
         self.complaints: dict[str, Why] = {}  # By pod UID.
         self.accounted_for: dict[str, int] = {}  # For each job, a generation of which we know every pod ever made.
         self.lost_services: set[str] = set()  # By the job's UID, as is the next.
@@ -78,6 +79,7 @@ class Cache:
         self._deleted[uid] = time.monotonic()
         self.jobs.pop(uid, None)
         self.heartbeats.pop(uid, None)
+        self.unreachable.pop(uid, None)
         self.accounted_for.pop(uid, None)
         self.deleted_pod_groups.pop(uid, None)
         self.lost_services.discard(uid)

@@ -58,7 +58,8 @@ class CostMeter(Collector):
         last = self._readings.get(job.uid) or _Reading(now, gpus, trained)
         total = self._totals.setdefault((job.namespace, *(job.labels.get(key, "") for key in self._labels)), _Total())
         held = last.gpus * max(now - last.time, 0)
-        size = job.status.gang.replicas * job.spec.device_count if job.status.gang else 0
+        gang = job.status.gang
+        size = ((job.status.replicas or 0) if gang.flexible else gang.replicas) * job.spec.device_count if gang else 0
         # The first heartbeat that a new leader hears also has the training from before its time.
         used = min(size * max(trained - last.trained, 0), last.spare + held)
         total.held, total.trained, total.seen_at = total.held + held, total.trained + used, now

@@ -11,7 +11,8 @@ from kubetrain.api.goodput import seconds_by_activity
 from kubetrain.api.metrics import ITERATIONS, JOB_LABELS, PLANNED, VALUE, MetricInfo
 from kubetrain.api.status import Phase
 from kubetrain_operator.model.job import TrainingJob
-from kubetrain_operator.model.metrics import GPUS, INFO, JOB_METRICS, PHASE, RESTARTS, STATE, TIME
+from kubetrain_operator.model.metrics import AVOIDED, GPUS, INFO, JOB_METRICS, PHASE, RESTARTS, STATE, TIME
+from kubetrain_operator.model.reasons import NODE_LOST
 from kubetrain_operator.plan.blame import RESTART_REASONS
 
 _FAMILIES: dict[str, type[CounterMetricFamily | GaugeMetricFamily]] = {
@@ -44,7 +45,9 @@ def _samples(job: TrainingJob, now: float) -> Iterator[tuple[MetricInfo, float, 
     yield from ((STATE, status.state == state, (state.value,)) for state in TrainerState)
     yield from ((PHASE, status.phase is phase, (phase.value,)) for phase in Phase)
     yield INFO, 1, (status.phase.value, status.reason or "")
-    yield GPUS, spec.replicas * spec.device_count if spec.device_type == DeviceType.GPU and not at_rest else 0, ()
+    gpus = (spec.replicas + spec.spares) * spec.device_count
+    yield GPUS, gpus if spec.device_type == DeviceType.GPU and not at_rest else 0, ()
+    yield from ((AVOIDED, 1, (each.name, each.reason)) for each in status.avoided_nodes if each.reason != NODE_LOST)
     yield from ((RESTARTS, status.restarts_by_reason.get(reason, 0), (reason,)) for reason in RESTART_REASONS)
     yield from (
         (TIME, seconds, (activity,)) for activity, seconds in seconds_by_activity(job.spec, job.status, now).items()

@@ -80,6 +80,7 @@ class Reconciler:
             job=job,
             pods=self.cache.pods_of(job),
             heartbeat=self.cache.heartbeats.get(job.uid),
+            unreachable=self.cache.unreachable.get(job.uid, frozenset()),
             complaints=self.cache.complaints,
             refusal=refusal,
             service_lost=job.uid in self.cache.lost_services,
@@ -117,4 +118,6 @@ def _generation(status: Status) -> int:
 def _moved_on(before: Status, after: Status) -> bool:
     """A gang that has just closed, or lost a pod, may have no pod whose events would bring on the next step."""
     gang = after.gang
+    if before.avoided_nodes != after.avoided_nodes:
+        return True
     return gang is not None and (gang.state is GangState.CLOSED or bool(gang.unmade)) and gang != before.gang

@@ -15,6 +15,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from kubetrain.agent.election import Election
 from kubetrain.agent.forks import ForkLauncher
 from kubetrain.agent.member import Member
 from kubetrain.agent.peers import Follower, Leader
@@ -28,7 +29,7 @@ from kubetrain.api import assignment as api
 from kubetrain.api.codec import decode
 from kubetrain.api.enums import TrainerState
 from kubetrain.api.errors import FieldError
-from kubetrain.api.faults import fault_from, in_a_line
+from kubetrain.api.faults import fault_from, in_a_line, points_at_the_node, restarts_left
 from kubetrain.api.heartbeat import MAX_WARNINGS, MISCONFIGURED, PEER_LOST, Fault, Heartbeat
 from kubetrain.api.metrics import registry_of
 from kubetrain.api.processes import as_in_a_shell
@@ -46,13 +47,13 @@ class Agent:
     def __init__(self, folder: Path, assignment: api.Assignment, command: Sequence[str] = ()) -> None:
         self._folder, self._assignment, self._command = folder, assignment, command
         self._membership, self._membership_text = api.Membership(generation=0, replicas=0), b""
-        self._peers: Leader | Follower | None = None
+        self._peers: Leader | Follower | Election | None = None
         self._record = PodRecord()
         self._fault: Fault | None = None
         self._exit_code_of_command: int | None = None
         self._is_stopping = self._has_finished = False
         self._warning_of_the_pod: str | None = None
-        self._parent = os.getppid()
+        self._parent, self._started_at = os.getppid(), time.time()
 
     def run(self) -> int:
         for number in (signal.SIGTERM, signal.SIGINT):
@@ -76,7 +77,8 @@ class Agent:
         beat, ledger, generation = self._record.heartbeat, self._record.ledger, self._membership.generation
         own = filter(None, (self._warning_of_the_pod, self._record.warning))
         is_outdated = beat.generation != generation and beat.state is TrainerState.RUNNING
-        state = TrainerState.INTERRUPTED if is_outdated else beat.state
+        state = TrainerState.INTERRUPTED if is_outdated and not self._assignment.spec.is_flexible else beat.state
+        peers = self._peers
         return replace(
             beat,
             job=self._assignment.job,
@@ -84,6 +86,8 @@ class Agent:
             state=TrainerState.FINISHED if self._has_finished else state,
             ledger=ledger if ledger.restarts else None,
             warnings=list(dict.fromkeys([*beat.warnings, *own]))[-MAX_WARNINGS:],
+            lineup=peers.leader.lineup() if isinstance(peers, Election) and peers.leads else None,
+            absent=peers.absent if peers and not self._has_finished else beat.absent,
         )
 
     def _serve(self) -> None:
@@ -104,7 +108,7 @@ class Agent:
         Server(listener, self.heartbeat, registry, self._leader).start()
 
     def _leader(self) -> Leader | None:
-        return peers if isinstance(peers := self._peers, Leader) else None
+        return peers.leader if (peers := self._peers) else None
 
     def _run_command(self) -> None:
         group = Programs(leads=self._assignment.replica == 0, has_coordinator=False)
@@ -132,13 +136,15 @@ class Agent:
             decision = self._take_part(member)
             if self._peers:
                 self._peers.close(lingers=decision is not None)
+            leads = self._peers and self._peers.leads
             self._has_finished = decision is not None and decision.action is RoundAction.FINISH
             if self._has_finished:
                 self._see_out(member)
-                if decision and decision.results and not self._leader():
-                    self._record.heartbeat = decision.results
+                if decision and decision.results:
+                    own = replace(self._record.heartbeat, absent=decision.results.absent)
+                    self._record.heartbeat = own if leads else decision.results
             elif decision and decision.cause:
-                message = f"no restart is left after a fault of replica {decision.replica}."
+                message = f"the job cannot go on after a fault of replica {decision.replica}."
                 elsewhere = Fault(reason=PEER_LOST, message=message)
                 self._fault = decision.cause if decision.replica == self._assignment.replica else elsewhere
         finally:
@@ -170,29 +176,40 @@ class Agent:
         return None
 
     def _exchange(self, member: Member) -> Decision | None:
-        if self._peers is None:
+        if (peers := self._peers) is None:
             return None
-        decision, is_in_touch = self._peers.exchange(member.report(), self._membership)
+        decision, is_in_touch = peers.exchange(member.report(), self._membership)
         if decision and decision.action in (RoundAction.FINISH, RoundAction.GIVE_UP):
             return decision
         if not is_in_touch:
             member.lose_touch()
-        if decision and (is_in_touch or self._leader()):
-            if self._leader() and decision.ledger.restarts > self._record.ledger.restarts and decision.ledger.faults:
+        if decision and (is_in_touch or peers.leads):
+            if peers.leads and decision.ledger.restarts > self._record.ledger.restarts and decision.ledger.faults:
                 print(f"kubetrain: restarting after a fault{in_a_line(decision.ledger.faults[-1])}", file=sys.stderr)
-            member.obey(decision, self._membership, self._peers.store)
-        if (leader := self._leader()) and member.group and member.group.heartbeat().state is TrainerState.RUNNING:
-            self._record.note_warning(leader.warning())
+            member.obey(decision, self._membership, peers.address, peers.store)
+        is_training = member.group and member.group.heartbeat().state is TrainerState.RUNNING
+        if peers.leads and peers.leader and is_training and is_in_touch:
+            self._record.note_warning(peers.leader.warning())
         return None
 
     def _must_leave(self, member: Member) -> bool:
         fault, timeout = member.fault, self._membership.failure_policy.startup_timeout
-        if fault and (fault.reason == MISCONFIGURED or (self._is_stopping and fault.reason != PEER_LOST)):
+        has_elsewhere_to_go = self._assignment.port  # `kubetrain run` assigns none.
+        if fault and (fault.is_final or (self._is_stopping and fault.reason != PEER_LOST)):
             self._fault = fault
+        elif fault and has_elsewhere_to_go and (fault.blames_node or self._suspects_its_node(fault)):
+            self._fault = fault if fault.blames_node else replace(fault, suspects_node=True)
         elif member.idle_since and time.monotonic() - member.idle_since > seconds_in(timeout) + _OPERATORS_LEAD_SECONDS:
             message = f"the pods have not all met within {timeout} (failurePolicy.startupTimeout)."
             self._fault = Fault(reason=PEER_LOST, message=message, time=time.time())
         return self._is_stopping or self._fault is not None
+
+    def _suspects_its_node(self, fault: Fault) -> bool:
+        membership, ledger = self._membership, self._record.ledger
+        if membership.replicas == 1 or membership.keeps_nodes or fault.replica != self._assignment.replica:
+            return False
+        left = restarts_left(membership.failure_policy, membership.counted_restarts + ledger.counted)
+        return points_at_the_node(fault, [each for each in ledger.faults if each.time > self._started_at], left)
 
     def _see_out(self, member: Member) -> None:
         deadline = time.monotonic() + _SECONDS_TO_EXIT
@@ -209,6 +226,10 @@ class Agent:
         except (OSError, ValueError, FieldError):  # The file is missing or half written.
             return False
         before, self._membership, self._membership_text = self._membership, now, text
+        if self._assignment.spec.is_flexible and not self._command:
+            is_new = self._peers is None and bool(now.leaders)
+            self._peers = Election(self._assignment, now, self.heartbeat) if is_new else self._peers
+            return is_new
         leads = self._assignment.replica == 0
         # Replica 0 needs its own address only for its workers, so with peers it waits for that too.
         is_usable = not self._command and (now.leader is not None or now.replicas == 1)

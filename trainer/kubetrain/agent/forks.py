@@ -20,13 +20,13 @@ from typing import Any
 
 from kubetrain.agent.group import COPIES_FOLDER, RESCUE_FOLDER, Launcher, Round, WorkerGroup
 from kubetrain.agent.memory import PodMemory
-from kubetrain.agent.rounds import Stall
+from kubetrain.agent.rounds import Regrouping, Stall
 from kubetrain.agent.watchdog import Watchdog, stacks_of
 from kubetrain.api.assignment import Assignment, Membership
 from kubetrain.api.enums import TrainerState
 from kubetrain.api.faults import fault_of_exit
-from kubetrain.api.heartbeat import MISCONFIGURED, STALLED, Fault, Heartbeat
-from kubetrain.api.link import METRICS, SIGNALLED, Pulse, Stage
+from kubetrain.api.heartbeat import STALLED, Fault, Heartbeat
+from kubetrain.api.link import BREAK_OUT, METRICS, REGROUP, SAVE_AND_REGROUP, SIGNALLED, Pulse, Stage
 from kubetrain.api.metrics import Sample
 from kubetrain.api.printing import drop_what_cannot_be_printed
 from kubetrain.api.processes import (
@@ -94,21 +94,30 @@ class ForkLauncher(Launcher):
             os.environ.setdefault(name, value)
         warm_up(assignment.spec.device_count)
         self.is_ready = False
+        self._last_round: Round | None = None
         for duty in (self._wait_until_warm, _keep_parent_awake):
             threading.Thread(target=duty, name=duty.__name__, daemon=True).start()
 
     def start(self, round: Round, store: socket.socket | None) -> WorkerGroup:
         _reap_orphans()
+        self._last_round = round
         shutil.rmtree(round.folder / COPIES_FOLDER, ignore_errors=True)
         (round.folder / COPIES_FOLDER).mkdir(exist_ok=True)
         if not round.membership.failure_policy.rescue:
             self._memory.release()
         return ForkedWorkers(round, store, _forks, self._watchdog, self._memory)
 
+    def forget(self) -> None:
+        self._memory.release()
+        for store in self._rescue_folder.iterdir():
+            shutil.rmtree(store, ignore_errors=True)
+
     def save(self, membership: Membership) -> None:
-        if self._assignment.spec.output and (any(self._rescue_folder.iterdir()) or self._memory.is_in_use):
-            held = self._rescue_folder, self._memory.paths
-            saver = Forked(_forks, _call, "save", self._assignment, membership.generation, *held)
+        has_state = any(self._rescue_folder.iterdir()) or self._memory.is_in_use
+        if (round := self._last_round) and self._assignment.spec.output and has_state:
+            # A flexible job's round outlasts its generation, and must not be outranked by a pod that has left it.
+            round = round if self._assignment.spec.is_flexible else replace(round, membership=membership)
+            saver = Forked(_forks, _call, "save", round, self._memory.paths)
             saver.join(max(seconds_in(membership.failure_policy.startup_timeout), _LEAST_SECONDS_TO_SAVE))
             saver.kill()
 
@@ -149,6 +158,10 @@ class _ForkedWorker(Forked):
 
     def waitables(self) -> list[Any]:
         return super().waitables() + ([] if self.pipe.closed else [self.pipe])
+
+    def tell(self, message: bytes) -> None:
+        with contextlib.suppress(OSError):
+            self.pipe.send_bytes(message)
 
     def kill(self) -> None:
         self.killed_at = self.killed_at or time.monotonic()
@@ -211,12 +224,15 @@ class ForkedWorkers(WorkerGroup):
         self._is_broken_off = True
         for worker in self._running():
             is_stuck = cause and cause.reason == STALLED and cause.rank == worker.rank
-            has_more_to_say = worker.beat.fault or (cause and cause.reason == MISCONFIGURED)
+            has_more_to_say = worker.beat.fault or (cause and cause.is_final)
             if is_stuck or (worker.pulse.stage is Stage.STARTING and not has_more_to_say):
                 worker.kill()
             else:
-                with contextlib.suppress(OSError):
-                    worker.pipe.send_bytes(b"")
+                worker.tell(BREAK_OUT)
+
+    def regroup(self, how: Regrouping) -> None:
+        for worker in self._running():
+            worker.tell(REGROUP if how is Regrouping.KEEP else SAVE_AND_REGROUP)
 
     def kill(self) -> None:
         self._workers.kill(SECONDS_TO_EXPLAIN)

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from kubetrain.agent.rounds import Stall
+from kubetrain.agent.rounds import Regrouping, Stall
 from kubetrain.api.assignment import Assignment, Membership
 from kubetrain.api.heartbeat import Fault, Heartbeat, Ledger
 from kubetrain.api.metrics import Sample
-from kubetrain.api.rendezvous import RankInfo
+from kubetrain.api.rendezvous import RankInfo, RoundPlan
 from kubetrain.api.spec.lifecycle import FailurePolicy
 
 RESCUE_FOLDER, COPIES_FOLDER = "rescue", "copies"
@@ -28,6 +28,8 @@ class Round:
     """The agent's own, for its whole life."""
     checkpoint: str | None = None
     """The last that the job is known to have saved."""
+    number: int = 0
+    plan: RoundPlan | None = None
 
 
 class WorkerGroup(ABC):
@@ -64,6 +66,10 @@ class WorkerGroup(ABC):
     def break_off(self, cause: Fault | None) -> None:
         """The round is over. From now on `poll` sees to it that `is_running` turns false within a bound."""
 
+    def regroup(self, how: Regrouping) -> None:
+        """End the round at the next moment that loses nothing, if the workers know of such."""
+        self.break_off(None)
+
     @abstractmethod
     def kill(self) -> None:
         """Leave no process behind."""
@@ -87,7 +93,10 @@ class Launcher(ABC):
 
     @abstractmethod
     def start(self, round: Round, store: socket.socket | None) -> WorkerGroup:
-        """On replica 0, `store` listens on the ranks' `store_port`. The agent closes it afterwards."""
+        """On the leader, `store` listens on the ranks' `store_port`. The agent closes it afterwards."""
+
+    def forget(self) -> None:  # noqa: B027
+        """Other pods train on, so what the workers have left behind is out of date."""
 
     def save(self, membership: Membership) -> None:  # noqa: B027
         """The pod is about to end: put into the output whatever the workers have left behind."""

@@ -1,7 +1,7 @@
-"""How an agent joins replica 0.
+"""How an agent joins its leader.
 
 Each of the two proves that it knows the job's secret by signing a number that the other has just drawn, so the secret
-is never sent, and no proof can be used again. A proof also names its side, the job, the generation and replica 0's
+is never sent, and no proof can be used again. A proof also names its side, the job, the generation and the leader's
 address, so it is worth nothing to whoever has taken over the address of a pod that has gone.
 """
 

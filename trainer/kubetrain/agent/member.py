@@ -1,4 +1,4 @@
-"""One pod's part in the rounds: it starts and ends its workers as replica 0 decides, and reports how they fare."""
+"""One pod's part in the rounds: it starts and ends its workers as the leader decides, and reports how they fare."""
 
 import socket
 import time
@@ -26,7 +26,8 @@ class Member:
         self.idle_since: float | None = None
         """Since when it has been waiting for the pods of its generation."""
         self._round = self._generation = self._oom_kills = 0
-        self._is_broken_off = self._lost_touch = False
+        self._is_broken_off = self._lost_touch = self._is_regrouping = False
+        self._first_rank: int | None = None
         self._stall: Stall | None = None
         self._stack_samples, self._samples_pace = list[tuple[int, int]](), Pace(1.0)
 
@@ -61,23 +62,37 @@ class Member:
             generation=self._generation,
             fault=self.fault,
             stall=self._stall,
-            lost_touch=self._lost_touch,
+            lost_touch=self._lost_touch or (self._is_regrouping and self.group is None),
             stack_samples=self._stack_samples,
             ledger=None if self.group else self._record.ledger,
         )
 
-    def obey(self, decision: Decision, membership: Membership, store: socket.socket | None) -> None:
+    def obey(self, decision: Decision, membership: Membership, leader: str, store: socket.socket | None) -> None:
+        """`leader` is its address."""
         if decision.ledger.restarts > self._record.ledger.restarts:
             self._record.ledger = decision.ledger
             self.fault = self.fault if decision.cause else None
+        plan = decision.plan or RoundPlan.in_order(membership.replicas)  # An older release's replica 0 sends none.
+        stands_by = decision.action is RoundAction.WORK and self._assignment.replica not in plan.replicas
+        if stands_by and self.group is None:
+            self.idle_since = time.monotonic()
+            if self._first_rank is not None:
+                self._first_rank = None
+                self._launcher.forget()
+                self._record.change_ranks()
         if decision.round > self._round and self.group is None:
             self._round, self._generation = decision.round, membership.generation
-            self.fault, self._is_broken_off, self._lost_touch = None, False, False
-            if decision.action is RoundAction.WORK:
-                self._start(decision, membership, store)
+            self.fault, self._is_broken_off, self._lost_touch, self._is_regrouping = None, False, False, False
+            if decision.action is RoundAction.WORK and not stands_by:
+                self._start(plan, membership, "127.0.0.1" if len(plan.replicas) == 1 else leader, decision, store)
+        elif decision.round > self._round:  # It has missed the end of its own.
+            self.break_off(None)
+        elif decision.action is RoundAction.WORK and decision.regroup and self.group and not self._is_regrouping:
+            self._is_regrouping = True
+            self.group.regroup(decision.regroup)
         elif decision.action is RoundAction.BREAK and self.group and not self._is_broken_off:
             if decision.cause and decision.cause.reason == STALLED:
-                self.fault = decision.cause  # Only replica 0 knew. Now it is not lost with it.
+                self.fault = decision.cause  # Only the leader knew. Now it is not lost with it.
             self.break_off(decision.cause)
 
     def lose_touch(self) -> None:
@@ -95,12 +110,16 @@ class Member:
             fault = replace(fault, reason=OOM_KILLED, message=f"the pod ran out of memory: {fault.message}")
         return fault if fault.rank is None else replace(fault, replica=self._assignment.replica)
 
-    def _start(self, decision: Decision, membership: Membership, store: socket.socket | None) -> None:
-        assignment, host = self._assignment, "127.0.0.1" if membership.replicas == 1 else str(membership.leader)
-        plan = decision.plan or RoundPlan.in_order(membership.replicas)  # An older release's replica 0 sends none.
+    def _start(
+        self, plan: RoundPlan, membership: Membership, host: str, decision: Decision, store: socket.socket | None
+    ) -> None:
+        assignment, ledger = self._assignment, self._record.ledger
         ranks = plan.ranks_of(assignment.replica, assignment.spec.device_count, host, decision.store_port)
         checkpoint = beat.checkpoint if (beat := self._record.heartbeat).progress else assignment.checkpoint
-        round = Round(assignment, membership, self._record.ledger, ranks, self._folder, checkpoint)
+        round = Round(assignment, membership, ledger, ranks, self._folder, checkpoint, decision.round, plan)
+        if self._first_rank != ranks[0].rank:
+            self._first_rank = ranks[0].rank
+            self._record.change_ranks()
         self._record.begin_round()
         self._oom_kills = count_oom_kills()
         try:

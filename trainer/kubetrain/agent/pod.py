@@ -29,7 +29,7 @@ def share_cpus(folder: Path, assignment: Assignment, cgroup: Path = Path("/sys/f
     if not file.exists() or cpu_limit(cgroup):
         return None
     requested = min(int(file.read_text()), usable_cpus(cgroup))
-    if spec.replicas > 1:
+    if spec.replicas > 1 or spec.is_flexible:
         os.environ.setdefault("OMP_NUM_THREADS", str(max(requested // spec.device_count, 1)))
     return None if requested else NO_RESOURCES
 

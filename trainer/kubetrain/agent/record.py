@@ -67,6 +67,10 @@ class PodRecord:
         elif time.monotonic() - self._warned_at > _SECONDS_TO_WARN:
             self.warning = None
 
+    def change_ranks(self) -> None:
+        """Other pods now speak for the ranks that this one had."""
+        self._earlier, self._samples = {}, ({}, [])
+
     def begin_round(self) -> None:
         self._earlier = {(name, tuple(labels)): value for name, labels, value in self.samples()}
         self._samples, self._saved_before = (self._earlier, []), self.heartbeat.saving_seconds

@@ -1,11 +1,13 @@
-"""The protocol of a round: what each agent reports to replica 0, and what replica 0 decides for all.
+"""The protocol of a round: what each agent reports to the leader, and what the leader decides for all.
+
+The leader is replica 0, and all pods train, unless the job is flexible: `lineups` has what differs then.
 
 A round is one start of the workers in all pods. It starts only when every agent of the generation is in touch and has
 no worker left, so two rounds never overlap. Its number is higher than any that an agent has heard of, and its plan
 assigns the ranks. The first fault in any pod breaks it off in all, and so does a loss of touch. Its cause is entered
 in the ledger once, when all are ready again, so that an effect that was heard of first is not blamed. The job has
 finished only when all pods have finished the same round. Reports and decisions are whole states and not events, so
-only the latest of each matters, and a new replica 0 can carry on from the reports alone.
+only the latest of each matters, and a new leader can carry on from the reports alone.
 """
 
 import itertools
@@ -15,7 +17,7 @@ from enum import Enum
 
 from kubetrain.api.assignment import Membership
 from kubetrain.api.faults import latest_ledger, restarts_left, with_fault
-from kubetrain.api.heartbeat import MISCONFIGURED, PEER_LOST, Fault, Heartbeat, Ledger
+from kubetrain.api.heartbeat import PEER_LOST, Fault, Heartbeat, Ledger
 from kubetrain.api.rendezvous import RoundPlan
 
 _LONGEST_PAUSE = 20.0
@@ -26,6 +28,8 @@ class Standing(str, Enum):
     """Its workers run, or it could not start any yet."""
     READY = "ready"
     FINISHED = "finished"
+    ELSEWHERE = "elsewhere"
+    """It reports to another leader."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,22 +65,31 @@ class RoundAction(str, Enum):
     GIVE_UP = "give up"
 
 
+class Regrouping(str, Enum):
+    """How a round ends at an iteration's end, for other pods to train."""
+
+    KEEP = "keep"
+    """With the state in the pods' memory, as they all stay."""
+    SAVE = "save"
+
+
 @dataclass(frozen=True, kw_only=True)
 class Decision:
     action: RoundAction = RoundAction.BREAK
     round: int = 0
     plan: RoundPlan | None = None
     store_port: int = 0
+    regroup: Regrouping | None = None
     ledger: Ledger = field(default_factory=Ledger)
     cause: Fault | None = None
     replica: int = 0
     """Where the cause is."""
     results: Heartbeat | None = None
-    """With FINISH: replica 0's heartbeat. All repeat it in their last words, as any pod may be the only one left."""
+    """With FINISH: the leader's heartbeat. All repeat it in their last words, as any pod may be the only one left."""
 
 
 class Coordinator:
-    """Replica 0's decisions: when a round starts, when it is broken off, whose fault that was, and when to give up."""
+    """The leader's decisions: when a round starts, when it is broken off, whose fault that was, and when to give up."""
 
     def __init__(self, open_store: Callable[[], int]) -> None:
         self.decision, self._open_store = Decision(), open_store
@@ -84,31 +97,36 @@ class Coordinator:
 
     def decide(self, membership: Membership, reports: Sequence[Report | None], now: float) -> Decision:
         """`reports` are by replica, with None for one that is out of touch."""
-        present = [report for report in reports if report]
-        are_all_here = len(present) == len(reports)
         if self.decision.action is RoundAction.WORK:
-            self._watch(present, are_all_here)
-        is_ready = (each.standing is Standing.READY and each.round >= self.decision.round for each in present)
-        if self.decision.action is RoundAction.BREAK and are_all_here and all(is_ready):
+            self._watch(membership, reports, now)
+        if self.decision.action is RoundAction.BREAK and (plan := self._next_plan(membership, reports, now)):
             if self._start_at is None:
-                self._start_at = now + self._judge(membership, present)
+                self._start_at = now + self._judge(membership, reports)
             if self.decision.action is RoundAction.BREAK and now >= self._start_at:
-                self._start_at = None
-                self.decision = Decision(
-                    action=RoundAction.WORK,
-                    round=max(each.round for each in present) + 1,
-                    plan=RoundPlan.in_order(membership.replicas),
-                    store_port=self._open_store(),
-                    ledger=self.decision.ledger,
-                )
+                self._begin(plan, max(self.decision.round, *(each.round for each in reports if each)) + 1)
         return self.decision
 
-    def _watch(self, reports: list[Report], are_all_here: bool) -> None:
-        current = [each for each in reports if each.round == self.decision.round]
+    def _next_plan(self, membership: Membership, reports: Sequence[Report | None], now: float) -> RoundPlan | None:
+        are_ready = (each and each.standing is Standing.READY and each.round >= self.decision.round for each in reports)
+        return RoundPlan.in_order(membership.replicas) if all(are_ready) else None
+
+    def _begin(self, plan: RoundPlan, number: int) -> None:
+        self._start_at = None
+        self.decision = Decision(action=RoundAction.WORK, round=number, plan=plan, ledger=self.decision.ledger)
+        self.decision = replace(self.decision, store_port=self._open_store())
+
+    def _trainers(self, reports: Sequence[Report | None]) -> list[Report | None]:
+        return list(reports)
+
+    def _watch(self, membership: Membership, reports: Sequence[Report | None], now: float) -> None:
+        reports = self._trainers(reports)
+        current = [each for each in reports if each and each.round == self.decision.round]
         faults = [each.fault for each in current if each.fault]
         busy = [each for each in current if each.standing is Standing.BUSY]
         stalls = [each.stall for each in busy if each.stall]
-        if faults or not are_all_here or any(each.standing is Standing.READY or each.lost_touch for each in current):
+        # In a regrouping, one pod's workers are done before another's, which must be left in peace.
+        have_ended = [each for each in current if each.standing is Standing.READY or each.lost_touch]
+        if faults or not all(reports) or (have_ended and not (self.decision.regroup and busy)):
             self._break(min(faults, key=lambda fault: fault.blame_order, default=None))
         elif len(current) == len(reports) and not busy:
             self.decision = replace(self.decision, action=RoundAction.FINISH)
@@ -119,25 +137,31 @@ class Coordinator:
     def _break(self, cause: Fault | None) -> None:
         self.decision = replace(self.decision, action=RoundAction.BREAK, cause=cause)
 
-    def _judge(self, membership: Membership, reports: list[Report]) -> float:
-        """Enter the last round's fault in the ledger, or give up. Returns how long to pause."""
-        ledger = latest_ledger([self.decision.ledger, *(each.ledger for each in reports), membership.ledger])
+    def _adopt_ledger(self, membership: Membership, reports: Sequence[Report | None]) -> Ledger:
+        ledger = latest_ledger([self.decision.ledger, *(each.ledger for each in reports if each), membership.ledger])
         self.decision = replace(self.decision, ledger=ledger, cause=None)
-        last = max(each.round for each in reports)
-        faults = [(each.fault, replica) for replica, each in enumerate(reports) if each.fault and each.round == last]
+        return ledger
+
+    def _judge(self, membership: Membership, reports: Sequence[Report | None]) -> float:
+        """Enter the last round's fault in the ledger, or give up. Returns how long to pause."""
+        ledger, present = self._adopt_ledger(membership, reports), {at: each for at, each in enumerate(reports) if each}
+        last = max(each.round for each in present.values())
+        faults = [(each.fault, replica) for replica, each in present.items() if each.fault and each.round == last]
         unexplained = Fault(reason=PEER_LOST, message="the pods lost touch with each other.")
         cause, replica = min(faults, key=lambda each: each[0].blame_order, default=(unexplained, 0))
         is_effect = cause.reason == PEER_LOST
-        if is_effect and any(each.generation != membership.generation for each in reports):
+        if is_effect and any(each.generation != membership.generation for each in present.values()):
             return 0.0  # A pod was lost, and whoever replaced it keeps that record.
-        counts = not (is_effect and any(each.lost_touch for each in reports))
+        is_partition = is_effect and any(each.lost_touch for each in present.values())
+        counts = not (is_partition or cause.micro_batch_size)
         left = restarts_left(membership.failure_policy, membership.counted_restarts + ledger.counted)
-        if cause.reason == MISCONFIGURED or (counts and not left):
+        if cause.is_final or (counts and not left):
             self.decision = replace(self.decision, action=RoundAction.GIVE_UP, cause=cause, replica=replica)
             return 0.0
-        ledger = with_fault(ledger, cause if counts else replace(unexplained, iteration=cause.iteration), counts=counts)
+        entry = replace(unexplained, iteration=cause.iteration) if is_partition else cause
+        ledger = with_fault(ledger, entry, counts=counts)
         self.decision = replace(self.decision, ledger=ledger)
-        return _pause_after(ledger.faults)
+        return 0.0 if cause.micro_batch_size else _pause_after(ledger.faults)
 
 
 def _pause_after(faults: list[Fault]) -> float:

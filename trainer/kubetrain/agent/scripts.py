@@ -22,7 +22,7 @@ class ScriptLauncher(Launcher):
             hint = did_you_mean(str(script), [str(each) for each in script.parent.glob("*.py")])
             advice = hint or ("" if spec.source else " Put it into the image, or bring it with spec.source.")
             raise FieldError(("script",), f"there is no {script} in {Path.cwd()}.{advice}")
-        group = Programs(leads=round.assignment.replica == 0, reserved=_hand_over(store) if store else None)
+        group = Programs(leads=round.ranks[0].rank == 0, reserved=_hand_over(store) if store else None)
         try:
             for info in round.ranks:
                 variables = _variables(round, info)

@@ -73,9 +73,9 @@ class _Handler(BaseHTTPRequestHandler):
         if not (leader and leader.expects(job, generation, replica)):
             self.send_error(HTTPStatus.FORBIDDEN, "Not a member of this job's present generation")
             return
-        if not leader.credentials.are_required:
+        if not (credentials := leader.credentials_for(generation)).are_required:
             self._answer(HTTPStatus.OK, b"")
-        elif not self._knows_the_secret(leader.credentials, replica, str(challenge)):
+        elif not self._knows_the_secret(credentials, replica, str(challenge)):
             return
         leader.admit(replica, socket.socket(fileno=self.connection.detach()))  # It stays open, as their link.
 

@@ -144,7 +144,8 @@ def stacks_of(workers: Sequence[Watched]) -> dict[int, list[str]]:
 def straggler_warning(plan: RoundPlan, by_replica: Sequence[Sequence[tuple[int, int]]]) -> str | None:
     """Ranks keep in step, so the slow one is the one that is still at work when the others are found waiting."""
     by_rank = [(replica, *each) for replica in plan.replicas for each in by_replica[replica]]
-    if len(by_rank) < 2 or not all(by_replica) or min(total for _, _, total in by_rank) < _FEWEST_SAMPLES:
+    are_all_here = all(by_replica[each] for each in plan.replicas)
+    if len(by_rank) < 2 or not are_all_here or min(total for _, _, total in by_rank) < _FEWEST_SAMPLES:
         return None
     shares = [at_work / total for _, at_work, total in by_rank]
     rank = shares.index(max(shares))

@@ -9,18 +9,17 @@ import socket
 import sys
 import threading
 import traceback
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
 from kubetrain.agent.group import COPIES_FOLDER, RESCUE_FOLDER, Round
 from kubetrain.agent.watchdog import offer_stack
-from kubetrain.api.assignment import Assignment
 from kubetrain.api.construct import load
 from kubetrain.api.enums import TrainerState
 from kubetrain.api.errors import MisconfigurationException
 from kubetrain.api.faults import restarts_left
-from kubetrain.api.heartbeat import GPU_OUT_OF_MEMORY, OOM_KILLED, WORKER_ERROR, Heartbeat
+from kubetrain.api.heartbeat import DEVICE_FAILED, GPU_OUT_OF_MEMORY, OOM_KILLED, WORKER_ERROR, Heartbeat
 from kubetrain.api.link import pulse
 from kubetrain.api.processes import end_with_parent_thread
 from kubetrain.api.rendezvous import RankInfo
@@ -31,9 +30,10 @@ from kubetrain.session.link import AgentLink
 from kubetrain.session.rescue import save_as_checkpoint
 from kubetrain.session.snapshots.writing import save_snapshots
 from kubetrain.session.waiting import wait_out
-from kubetrain.state.lock import LockBusy, LockLost, holder_for
+from kubetrain.state.lock import Holder, LockBusy, LockLost, OutputLock, holder_for
 from kubetrain.state.manifest import Damaged
-from kubetrain.state.storage import Storage
+from kubetrain.state.sides import Side, has_trained_last, pod_name
+from kubetrain.state.storage import Storage, open_storage
 from kubetrain.strategies.registry import StrategyRegistry
 from kubetrain.strategies.selection import registered_name
 from kubetrain.training.settings import Settings
@@ -69,20 +69,23 @@ def main(
         link.send_heartbeat(Heartbeat(state=_train(round.assignment.spec, info, store)))
     except BaseException as error:
         fault = link.send_fault(error)
-        if fault.reason in (WORKER_ERROR, GPU_OUT_OF_MEMORY):
+        if fault.reason in (WORKER_ERROR, GPU_OUT_OF_MEMORY, DEVICE_FAILED):
             traceback.print_exc()
         sys.exit(fault.exit_code)
     finally:
         atexit._run_exitfuncs()  # A forked process skips them, and users' loggers flush there.
 
 
-def save(assignment: Assignment, generation: int, folder: Path, slots: list[list[Path]]) -> None:
-    """Make a checkpoint of what the workers have left with the agent. SIGTERM stays blocked."""
-    spec = assignment.spec
-    output, holder = str(spec.output), holder_for(assignment, generation)
-    keep = (spec.checkpoint or CheckpointPolicy()).keep
+def save(round: Round, slots: list[list[Path]]) -> None:
+    """Make a checkpoint of what the workers of that round have left with the agent. SIGTERM stays blocked."""
+    assignment, spec, folder = round.assignment, round.assignment.spec, round.folder / RESCUE_FOLDER
+    output, holder, keep = str(spec.output), _holder_in(round), (spec.checkpoint or CheckpointPolicy()).keep
 
     def attempt() -> str | None:
+        if spec.is_flexible:
+            storage, own = open_storage(output), pod_name(assignment.replica, assignment.generation or 0)
+            if not (has_trained_last(storage, assignment.job, own) and OutputLock(storage, holder).may_be_taken()):
+                return None
         of_survivors = save_as_checkpoint(folder, output, holder, keep)
         return save_snapshots(slots, output, holder) or of_survivors
 
@@ -105,7 +108,9 @@ def _link_for(round: Round, info: RankInfo, pipe: Any, slots: list[Path]) -> Age
         has_peers=info.groups * info.local_size > 1,
         name=assignment.name,
         namespace=assignment.namespace,
-        holder=holder_for(assignment, membership.generation),
+        holder=_holder_in(round),
+        side=_side_of(round),
+        full_size=membership.replicas * info.local_size if assignment.spec.min_replicas else None,
         policy=membership.failure_policy,
         ledger=round.ledger,
         may_restart=restarts_left(membership.failure_policy, membership.counted_restarts + round.ledger.counted) > 0,
@@ -116,6 +121,19 @@ def _link_for(round: Round, info: RankInfo, pipe: Any, slots: list[Path]) -> Age
         checkpoint=round.checkpoint,
         grace_seconds=assignment.spec.termination_grace_period_seconds,
     )
+
+
+def _holder_in(round: Round) -> Holder:
+    holder = holder_for(round.assignment, round.membership.generation)
+    return replace(holder, round=round.number) if round.assignment.spec.is_flexible else holder
+
+
+def _side_of(round: Round) -> Side | None:
+    if not (round.assignment.spec.is_flexible and round.plan):
+        return None
+    pods = {replica: pod_name(replica, made_in) for replica, made_in in enumerate(round.membership.roster) if made_in}
+    lists = round.plan.replicas, round.plan.side, pods
+    return Side(round.assignment.job, *(frozenset(pods[each] for each in pods.keys() & listed) for listed in lists))
 
 
 def _train(spec: Spec, info: RankInfo, store: socket.socket | None) -> TrainerState:

@@ -57,13 +57,24 @@ class Assignment:
     commit: str | None = None  # Of `source.git`, once it is pinned.
     scratch: str = "/tmp"  # Where the agent makes a folder for what its workers leave with it.
     checkpoint: str | None = None  # The last that the job had saved in a durable output when the pod was made.
+    generation: int | None = None  # In a flexible job: the one in which this pod was made.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Candidate:
+    """A pod that leads a flexible job while none before it is there."""
+
+    replica: int
+    address: str
+    port: int = AGENT_PORT
 
 
 @dataclass(frozen=True, kw_only=True)
 class Membership:
-    """Which pods make up the job. The agent waits until the file is there and names replica 0.
+    """Which pods make up the job. The agent waits until the file is there and names a leader.
 
-    An agent that sees a new generation breaks off its round, and meets only agents of that generation.
+    An agent that sees a new generation breaks off its round, and meets only agents of that generation. In a flexible
+    job it goes by the roster instead, and the round goes on.
     """
 
     generation: int
@@ -74,6 +85,16 @@ class Membership:
     counted_restarts: int = 0  # Those that count against `maxRestarts` and are in no ledger: pods were replaced.
     ledger: Ledger = field(default_factory=Ledger)  # Its totals as last heard of, in case no agent has outlived them.
     has_run_out_of_memory: bool | None = None  # True once any pod has, which may be gone by now.
+    keeps_nodes: bool | None = None  # True if a pod is not to leave its node for a fault that repeats.
+    roster: list[int] = field(default_factory=list)  # By replica: the generation of its pod, or 0 if none runs.
+    leaders: list[Candidate] = field(default_factory=list)
+
+    @property
+    def voters(self) -> int:
+        return sum(map(bool, self.roster))
+
+    def generation_of(self, replica: int) -> int:
+        return self.roster[replica] if 0 <= replica < len(self.roster) else 0
 
 
 def read_assignment(folder: Path) -> Assignment:
@@ -85,17 +106,26 @@ def for_agent(spec: Spec) -> Spec:
     blank = {each.name: default_of(each) for each in fields(PodFields)}
     blank.update(accelerator=spec.device_type.lower(), devices=spec.device_count, replicas=spec.replicas)
     del blank["termination_grace_period_seconds"]  # A worker warns if a save takes longer.
+    del blank["min_replicas"], blank["spares"]
     return replace(spec, **blank)
 
 
 def torchrun_variables(spec: Spec, replica: int, leader: str, port: int = TORCHRUN_PORT) -> dict[str, str]:
     """With these set, a bare `torchrun train.py` joins the other pods of a `command` job."""
+    elastic = {
+        "PET_NNODES": f"{spec.min_replicas}:{spec.replicas}",
+        "PET_RDZV_BACKEND": "c10d",
+        "PET_RDZV_ENDPOINT": f"{leader}:{port}",
+        "PET_RDZV_CONF": f"is_host={int(replica == 0)}",
+        "PET_MAX_RESTARTS": str(spec.failure_policy.max_restarts),
+    }
     return {
         "PET_NNODES": str(spec.replicas),
         "PET_NPROC_PER_NODE": str(spec.device_count),
         "PET_NODE_RANK": str(replica),
         "PET_MASTER_ADDR": leader,
         "PET_MASTER_PORT": str(port),
+        **(elastic if spec.min_replicas else {}),
     }
 
 

@@ -14,6 +14,26 @@ class NonFiniteError(ArithmeticError):
     """Too many iterations in a row were skipped, as their loss or gradients were not finite."""
 
 
+class DeviceFailed(RuntimeError):
+    """A device that the pod was given is not there."""
+
+
+class Corruption(RuntimeError):
+    """An audit has found gradients that are wrong. Unless it `is_located`, they may be another rank's."""
+
+    def __init__(self, message: str, is_located: bool = False) -> None:
+        super().__init__(message)
+        self.is_located = is_located
+
+
+class CorruptPeer(RuntimeError):
+    """An audit has found that another rank's gradients are wrong."""
+
+
+class Outvoted(RuntimeError):
+    """Pods of the same job have the output, on the other side of a partition."""
+
+
 class BadSample(Exception):
     """It names a sample, as the cause of what loading that has raised."""
 

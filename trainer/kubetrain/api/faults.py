@@ -1,13 +1,15 @@
 """What counts as which fault, and how many restarts faults may cost. Agent, command line and operator share this."""
 
+import itertools
 import re
+import signal
 import time
 import traceback
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from kubetrain.api import heartbeat
 from kubetrain.api.assignment import EXIT_FAILED, EXIT_MISCONFIGURED
-from kubetrain.api.errors import BadSample, MisconfigurationException, NonFiniteError
+from kubetrain.api.errors import BadSample, Corruption, DeviceFailed, MisconfigurationException, NonFiniteError
 from kubetrain.api.location import iteration_of
 from kubetrain.api.processes import as_in_a_shell, signal_name
 from kubetrain.api.spec import Spec
@@ -18,12 +20,26 @@ _LOST_PEER = re.compile(
     r"|NCCL.*(remote process exited|communicator was aborted)|Gloo connectFullMesh failed",
     re.DOTALL,
 )
-_LOST_PEER_ERRORS = ("DistNetworkError", "DistStoreError", "HorovodInternalError")
+_LOST_PEER_ERRORS = ("DistNetworkError", "DistStoreError", "HorovodInternalError", "Outvoted", "CorruptPeer")
 _GPU_OUT_OF_MEMORY = re.compile(
     r"\b(CUDA|HIP)( error:| driver error:|\]:)? out of memory|\b(Cuda|HIP) failure( [0-9]+)? 'out of memory'"
     r"|\b(CU|HIP|MIOPEN_)[A-Z_]*(?<!HOST)_ALLOC(ATION)?_FAILED\b"
     r"|\bCUDA_ERROR_OUT_OF_MEMORY\b|\bcudaErrorMemoryAllocation\b"
 )
+# Only the Xids that NVIDIA puts down to the hardware. Others, such as 13, 31 and 43, follow a program's own mistake.
+_DEVICE_FAILED = re.compile(
+    r"\b(ECC|NVLink) error\b|(cudaError|CUDA_ERROR_|hipError)(ECC|Nvlink|NVLINK)"
+    r"|fallen off the bus|GPU is lost|GPU_IS_LOST"
+    r"|\bXid\b(?: \([^)]*\))?\W{0,3}(48|62|63|64|74|79|92|94|95|119|120|140)\b"
+)
+_OWN_ERRORS = {
+    MisconfigurationException: heartbeat.MISCONFIGURED,
+    NonFiniteError: heartbeat.NON_FINITE,
+    DeviceFailed: heartbeat.DEVICE_FAILED,
+    Corruption: heartbeat.CORRUPTION,
+}
+_MAY_BE_THE_NODES = (heartbeat.WORKER_ERROR, heartbeat.WORKER_KILLED, heartbeat.STALLED)
+_REPEATS_TO_MOVE = 3
 _HEADLINE_LENGTH = 900
 _BAD_SAMPLE = re.compile(rf"{BadSample.__name__}: (.*)")
 
@@ -32,7 +48,7 @@ KILLED_WHILE_STOPPING = "The job was killed at the end of its grace period"
 
 def fault_from(error: BaseException, rank: int | None) -> heartbeat.Fault:
     is_misconfiguration = isinstance(error, MisconfigurationException)
-    is_explained = is_misconfiguration or isinstance(error, NonFiniteError)
+    is_explained = is_misconfiguration or isinstance(error, NonFiniteError | DeviceFailed | Corruption)
     headline = str(error) if is_explained else f"{type(error).__name__}: {error}"
     # A loader worker sends its traceback as text, in the message.
     if match := _BAD_SAMPLE.search(f"{type(error.__cause__).__name__}: {error.__cause__}\n{error}"):
@@ -43,6 +59,7 @@ def fault_from(error: BaseException, rank: int | None) -> heartbeat.Fault:
     trace = "".join(line for line in lines if not re.search(r'"<frozen|/importlib/|/kubetrain/api/', line)).rstrip()
     message = message_of(headline, [trace]).encode(errors="replace").decode()
     exit_code = EXIT_MISCONFIGURED if is_misconfiguration else EXIT_FAILED
+    rank = None if isinstance(error, Corruption) and not error.is_located else rank
     return heartbeat.Fault(reason=_reason(error), message=message, rank=rank, exit_code=exit_code, time=time.time())
 
 
@@ -67,7 +84,7 @@ def fault_of_exit(
     was_killed = exit_code > 128 if is_from_shell else exit_code < 0
     reason = heartbeat.WORKER_KILLED if was_killed else heartbeat.WORKER_ERROR
     return heartbeat.Fault(
-        reason=heartbeat.GPU_OUT_OF_MEMORY if is_gpu_out_of_memory(how) else reason,
+        reason=_reason_of_a_gpu(how) or reason,
         message=f"{who} {how}",
         rank=rank,
         exit_code=as_in_a_shell(exit_code),
@@ -78,6 +95,18 @@ def fault_of_exit(
 def restarts_left(policy: FailurePolicy, counted: int) -> int:
     """`counted` is all that count against `maxRestarts` so far: those in the ledger, and those of the operator."""
     return max(policy.max_restarts - counted, 0)
+
+
+def points_at_the_node(fault: heartbeat.Fault, earlier: Sequence[heartbeat.Fault], left: int) -> bool:
+    """Whether the job's last few faults were all of this kind, in this pod. Two will do if one restart is `left`.
+
+    SIGKILL comes from outside a worker, and says nothing of the node.
+    """
+    alike = itertools.takewhile(
+        lambda each: (each.reason, each.replica) == (fault.reason, fault.replica), earlier[::-1]
+    )
+    is_repeated = 1 + len(list(alike)) >= _REPEATS_TO_MOVE - (left == 1)
+    return is_repeated and left > 0 and fault.reason in _MAY_BE_THE_NODES and fault.exit_code != 128 + signal.SIGKILL
 
 
 def with_fault(ledger: heartbeat.Ledger, fault: heartbeat.Fault, *, counts: bool = True) -> heartbeat.Ledger:
@@ -106,16 +135,18 @@ def in_a_line(fault: heartbeat.Fault) -> str:
     return f"{on_rank}{in_iteration} ({fault.reason}): {headline}"
 
 
-def is_gpu_out_of_memory(text: str) -> bool:
-    """Only torch's allocator has an exception for it. The driver, NCCL and each CUDA library have their own words."""
-    return _GPU_OUT_OF_MEMORY.search(text) is not None
+def _reason_of_a_gpu(text: str) -> str | None:
+    """Only torch's allocator has an exception of its own. The driver, NCCL and each CUDA library have their words."""
+    if _DEVICE_FAILED.search(text):
+        return heartbeat.DEVICE_FAILED
+    return heartbeat.GPU_OUT_OF_MEMORY if _GPU_OUT_OF_MEMORY.search(text) else None
 
 
 def reason_of(headline: str) -> str:
     """From an exception's type and message, as a traceback ends: that is all that is known of a script's."""
     kind = headline.partition(":")[0].rpartition(".")[2]
-    if kind == "OutOfMemoryError" or is_gpu_out_of_memory(headline):
-        return heartbeat.GPU_OUT_OF_MEMORY
+    if reason := heartbeat.GPU_OUT_OF_MEMORY if kind == "OutOfMemoryError" else _reason_of_a_gpu(headline):
+        return reason
     # Only torch's own transports count. A connection that a download has lost is no lost peer.
     return heartbeat.PEER_LOST if kind in _LOST_PEER_ERRORS or _LOST_PEER.search(headline) else heartbeat.WORKER_ERROR
 
@@ -133,6 +164,5 @@ def lost_in_a_stop(spec: Spec, progress: heartbeat.Progress | None, checkpoint: 
 
 
 def _reason(error: BaseException) -> str:
-    if isinstance(error, MisconfigurationException):
-        return heartbeat.MISCONFIGURED
-    return heartbeat.NON_FINITE if isinstance(error, NonFiniteError) else reason_of(f"{type(error).__name__}: {error}")
+    own = next((reason for kind, reason in _OWN_ERRORS.items() if isinstance(error, kind)), None)
+    return own or reason_of(f"{type(error).__name__}: {error}")

@@ -18,6 +18,7 @@ MAX_WARNINGS = 8
 MAX_WARNING = 400
 MAX_CHECKPOINT = 1100
 MAX_RESTARTS_LISTED = 10
+MAX_PODS = 2048
 _MAX_SECONDS = 2**40
 
 MISCONFIGURED = "Misconfigured"
@@ -35,6 +36,10 @@ PEER_LOST = "PeerLost"
 """A worker lost touch with another: the effect of a fault elsewhere, not its cause."""
 STALLED = "Stalled"
 """No rank made progress for `stallTimeout`."""
+DEVICE_FAILED = "DeviceFailed"
+"""A GPU has reported an error of its hardware, or is missing."""
+CORRUPTION = "Corruption"
+"""An audit has found gradients that are wrong."""
 
 RESCUE, CHECKPOINT, BEGINNING = "Rescue", "Checkpoint", "Beginning"
 """Where a run can go on from."""
@@ -70,6 +75,17 @@ class Fault:
     )
     iteration: int | None = described("The iteration that the worker was in.", None, minimum=0, maximum=MAX_EXACT)
     resumed: Resumption | None = described("In a ledger: where the run went on from, once it has.", None)
+    micro_batch_size: int | None = described("One that may fit a GPU's memory.", None, minimum=1, maximum=MAX_INT32)
+    recurs: bool | None = described("True if any other try would end in the same way.", None)
+    suspects_node: bool | None = described("True if the pod leaves because only it keeps failing.", None)
+
+    @property
+    def is_final(self) -> bool:
+        return self.reason == MISCONFIGURED or bool(self.recurs)
+
+    @property
+    def blames_node(self) -> bool:
+        return self.reason == DEVICE_FAILED or (self.reason == CORRUPTION and self.rank is not None)
 
     @property
     def blame_order(self) -> tuple[bool, float]:
@@ -90,8 +106,15 @@ class Ledger:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Lineup:
+    leader: int = described("The replica that says this.", minimum=0, maximum=MAX_PODS)
+    training: int = described("The pods in the round that is at work.", minimum=0, maximum=MAX_PODS)
+    standing_by: list[int] = described("The replicas that are ready beside it.", list, max_items=MAX_PODS)
+
+
+@dataclass(frozen=True, kw_only=True)
 class Heartbeat:
-    """Progress, metrics and the checkpoint come from rank 0, so until the end only replica 0 has them.
+    """Progress, metrics and the checkpoint come from rank 0, so until the end only the leader has them.
 
     From a fault until training goes on, the state is INTERRUPTED and there is no `fault`: that is for the last word.
     """
@@ -122,6 +145,8 @@ class Heartbeat:
     unprotected_iterations: int | None = described(UNPROTECTED, None, minimum=0, maximum=MAX_EXACT)
     warnings: list[str] = described("What the user should know.", list, max_items=MAX_WARNINGS, max_length=MAX_WARNING)
     scraped: bool | None = described("True once anything has read this pod's metrics.", None)
+    lineup: Lineup | None = described("From the pod that leads a flexible job.", None)
+    absent: list[int] = described("The replicas that this one has no link to, and should.", list, max_items=MAX_PODS)
     fault: Fault | None = described("In a last word: why the agent gave up.", None)
 
     def to_bytes(self, limit: int = MAX_BYTES) -> bytes:
@@ -132,6 +157,10 @@ class Heartbeat:
         return data
 
     def _shortened(self) -> "Heartbeat":
+        if self.lineup and self.lineup.standing_by:
+            return replace(self, lineup=replace(self.lineup, standing_by=[]))
+        if len(self.absent) > MAX_METRICS:
+            return replace(self, absent=self.absent[:MAX_METRICS])
         if self.ledger and (faults := self.ledger.faults):
             briefer = [replace(each, message=each.message[: len(each.message) // 2]) for each in faults]
             is_brief = all(len(each.message) <= 100 for each in faults)
@@ -144,6 +173,8 @@ class Heartbeat:
         if self.fault and self.fault.message:
             message = self.fault.message[: len(self.fault.message) * 3 // 4]
             return replace(self, fault=replace(self.fault, message=message))
+        if self.absent:
+            return replace(self, absent=[])
         if self.checkpoint:
             return replace(self, checkpoint=None)
         if self.ledger and self.ledger.faults:

@@ -17,6 +17,8 @@ from kubetrain.api.fields import MAX_INT32, described
 
 HEARTBEAT, METRICS, SIGNALLED = b"H", b"M", b"S"
 """The first byte of a message on the pipe."""
+BREAK_OUT, REGROUP, SAVE_AND_REGROUP = b"", b"R", b"C"
+"""All that an agent sends on it. After the last two, the worker leaves at the iteration's end."""
 REPORTS_VARIABLE = "KUBETRAIN_REPORTS"
 """The socket's path. Every process that the program starts inherits it."""
 MAX_REPORT_BYTES = 32 * 1024

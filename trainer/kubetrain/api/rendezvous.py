@@ -3,7 +3,7 @@
 import os
 import socket
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from kubetrain.api.processes import threads_for
@@ -45,7 +45,9 @@ class RoundPlan:
     """Which pods train in a round, and with which ranks."""
 
     replicas: list[int]
-    """In the order of their ranks. Replica 0 is first, as rank 0 hosts the store and speaks for the job."""
+    """In the order of their ranks. The leader is first, as rank 0 hosts the store and speaks for the job."""
+    side: list[int] = field(default_factory=list)
+    """In a flexible job: all that are in touch with the leader, those that stand by included."""
 
     @staticmethod
     def in_order(replicas: int) -> "RoundPlan":

@@ -41,6 +41,15 @@ class Failure:
 
 
 @dataclass(frozen=True, kw_only=True)
+class AvoidedNode:
+    name: str = described("The node.")
+    reason: str = described("That of the failure there.")
+    since: str = described("When the job left it.")
+    rank: int | None = described("The rank that failed.", None)
+    iteration: int | None = described("The iteration that it was in.", None)
+
+
+@dataclass(frozen=True, kw_only=True)
 class Goodput:
     queueing_seconds: float = described("Waiting for a queue, a quota or nodes.", 0.0)
     starting_seconds: float = described("From having nodes to training, also after a resume or a resize.", 0.0)
@@ -101,7 +110,7 @@ class Gang:
     """The pods that work together. The operator writes each step here before it acts, so it can be killed anywhere."""
 
     generation: int = described("Counts up from 1, whenever a pod is made anew. It is part of that pod's name.")
-    replicas: int = described("The number of pods.")
+    replicas: int = described("The number of pods, with the spares.")
     fingerprint: str = described("A hash of the pod fields that they were made from.")
     template_image: str | None = described("The trainer's image in their `podTemplate`, as written.", None)
     created: bool = described("All pods have existed, so one that is missing was lost.", False)
@@ -129,6 +138,11 @@ class Gang:
     equipped: bool = described("The job's Service, Secret and the like have been made.", False)
     retry_at: str | None = described("No pod is made before this.", None)
     setbacks: int = described("Generations in a row that got nowhere. It sets the back-off.", 0)
+    flexible: bool | None = described("True if the job goes on without a lost pod.", None)
+    leaders: list[int] = described("The replicas that may lead such a job, in the order of their claim.", list)
+    voters: int | None = described("How many of its pods run.", None)
+    speaker: str | None = described("The pod that its last heartbeat came from.", None)
+    keeps_nodes: bool | None = described("True if no pod is to leave its node for a fault that repeats.", None)
 
     @property
     def state(self) -> GangState:
@@ -172,7 +186,11 @@ class Status:
     restarts_by_reason: dict[str, int] = described("`restarts`, by the reason of the failure.", dict)
     goodput: Goodput | None = described("Where its time went, as of its last change. Suspension is left out.", None)
     observed_generation: int | None = described("The `metadata.generation` that this status describes.", None)
-    replicas: int | None = described("Pods that run now.", None)
+    replicas: int | None = described(
+        "Pods that run now. In a job with `minReplicas` or `spares`, those that train.", None
+    )
+    spares: int | None = described("Pods that are ready to take another's place.", None)
+    avoided_nodes: list[AvoidedNode] = described("The nodes that the job's new pods keep off.", list)
     operator_version: str | None = described("The release of the operator that first saw the job.", None)
     profile: Profile | None = described("The admin's defaults, pinned at the first start.", None)
     claimed_gpus: int | None = described("The GPUs that each pod gets through its resource claims.", None)

@@ -31,6 +31,7 @@ from kubetrain.cli.job_file import JobFile
 from kubetrain.reporting import Pace
 
 _HOST = "127.0.0.1"
+_MOST_LEADERS = 3
 _POLL_SECONDS = 0.02
 _CHECK_SECONDS = 0.25
 _SECONDS_FOR_A_COMMAND = 12.0
@@ -44,6 +45,8 @@ class Replicas:
         self.processes = Children[Executed]()
         self.ledger = Ledger()
         self._uid, self._generation, self._environment = str(uuid.uuid4()), 0, dict[str, str]()
+        self._roster: dict[int, int] = {}
+        """By replica, the generation in which its agent was started. The oldest come first."""
         # A pod finds its ConfigMap's files in the working folder. A task's relative output must stay where it is.
         self._working_folder = folder / "source" if job.source_files and not job.spec.task else None
 
@@ -57,7 +60,8 @@ class Replicas:
             environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(source), environment.get("PYTHONPATH")]))
         self._environment = environment
         if spec.has_agent:
-            for replica in range(spec.replicas):
+            # A spare would need GPUs of its own, and one machine has no other node to fall back on.
+            for replica in range(spec.replicas + spec.spares * (spec.device_type == "cpu")):
                 self.processes.append(self._start_agent(replica))
             self._announce()
         else:
@@ -120,7 +124,10 @@ class Replicas:
             last_word_bytes=MAX_BYTES,
             scratch=str(folder),
             checkpoint=checkpoint,
+            generation=self._generation + 1 if job.spec.is_flexible else None,
         )
+        self._roster.pop(replica, None)
+        self._roster[replica] = self._generation + 1
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir(exist_ok=True)
         (folder / api.ASSIGNMENT_FILE).write_text(json.dumps(encode(assignment)))
@@ -128,21 +135,34 @@ class Replicas:
 
     def _announce(self) -> None:
         """Tell all agents of a new generation."""
-        while not (port_file := self._folder / "0" / api.PORT_FILE).exists():
-            if self.processes[0].exit_code is not None or is_stopped(self.processes[0].pid):
-                return
-            time.sleep(0.01)
-        spec, self._generation = self._job.spec, self._generation + 1
+        spec, leaders = self._job.spec, []
+        for replica in list(self._roster)[:_MOST_LEADERS] if spec.is_flexible else [0]:
+            if port := self._port_of(replica):
+                leaders.append(api.Candidate(replica=replica, address=_HOST, port=port))
+        if not leaders:
+            return
+        self._generation += 1
         membership = api.Membership(
-            generation=self._generation,
-            replicas=spec.replicas,
-            leader=_HOST,
-            leader_port=int(port_file.read_text()),
-            failure_policy=spec.failure_policy,
-            ledger=self.ledger,
+            generation=self._generation, replicas=spec.replicas, failure_policy=spec.failure_policy, ledger=self.ledger
         )
-        for replica in range(spec.replicas):
+        if spec.is_flexible:
+            membership = replace(membership, roster=[each for _, each in sorted(self._roster.items())], leaders=leaders)
+        else:
+            membership = replace(membership, leader=_HOST, leader_port=leaders[0].port)
+        for replica in self._roster:
             (self._folder / str(replica) / api.MEMBERSHIP_FILE).write_text(json.dumps(encode(membership)))
+
+    def _port_of(self, replica: int) -> int | None:
+        """Waits until its agent has one."""
+        while not (file := self._folder / str(replica) / api.PORT_FILE).exists():
+            if self.processes[replica].exit_code is not None or is_stopped(self.processes[replica].pid):
+                return None
+            time.sleep(0.01)
+        return int(file.read_text())
+
+    @property
+    def leader(self) -> int:
+        return next(iter(self._roster)) if self._job.spec.is_flexible else 0
 
     def _start_commands(self) -> None:
         spec = self._job.spec
@@ -168,7 +188,7 @@ class Supervision:
         self._replicas, self._spec, self._signals = replicas, spec, signals
         self._last_words: dict[int, Heartbeat] = {}
         self._latest, self._pace = Heartbeat(), Pace(_CHECK_SECONDS)
-        self._frozen_for = [0.0] * spec.replicas
+        self._frozen_for = [0.0] * len(replicas.processes)
         self._stop_at = self._kill_at = self._dismiss_at = float("inf")
 
     def outcome(self) -> Heartbeat:
@@ -205,7 +225,8 @@ class Supervision:
                     process.kill()
             elif process.exit_code is None:
                 self._frozen_for[replica] = 0.0
-        if not self._frozen_for[0] and (beat := self._replicas.heartbeat(0)) and beat.progress:
+        leader = self._replicas.leader
+        if not self._frozen_for[leader] and (beat := self._replicas.heartbeat(leader)) and beat.progress:
             self._latest = beat
 
     def _is_frozen(self, replica: int) -> bool:
@@ -232,7 +253,7 @@ class Supervision:
             )
 
     def _replace(self, replica: int, fault: Fault) -> bool:
-        heard = [self._replicas.heartbeat(each) for each in range(self._spec.replicas) if not self._frozen_for[each]]
+        heard = [self._replicas.heartbeat(each) for each, frozen in enumerate(self._frozen_for) if not frozen]
         ledger = self._latest_ledger([self._latest, *filter(None, heard)])
         if not restarts_left(self._spec.failure_policy, ledger.counted):
             return False
@@ -245,7 +266,7 @@ class Supervision:
         finished = [beat.state is TrainerState.FINISHED for beat in beats]
         has_finished = any(finished) if self._spec.has_agent else all(finished)  # An agent finishes only if all have.
         faults = [beat.fault for beat in beats if beat.fault and not (self._signals and beat.fault.reason == PEER_LOST)]
-        first, has_outlasted_grace = beats[0], self._signals and time.monotonic() > self._kill_at
+        first, has_outlasted_grace = beats[self._replicas.leader], self._signals and time.monotonic() > self._kill_at
         lost = has_outlasted_grace and not has_finished and lost_in_a_stop(self._spec, first.progress, first.checkpoint)
         return replace(
             first,

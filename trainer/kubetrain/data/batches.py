@@ -44,13 +44,23 @@ class Layout:
     def __init__(self, batch_size: int, micro_batch_size: int | None, rank: int, ranks: int, lanes: int) -> None:
         self.batch_size, self.ranks, self.devices = batch_size, ranks, ranks * lanes
         self.micro_batch_size, self.lanes = micro_batch_size, lanes
+        self._size = micro_batch_size
         self._own_devices = range(rank * lanes, (rank + 1) * lanes)
         self._cuts: dict[int, Cut] = {}
 
+    @property
+    def largest(self) -> int:
+        """The samples in a whole batch's largest micro-batch."""
+        return max(self.cut(self.batch_size).lengths)
+
+    def resize(self, size: int) -> None:
+        """Before any batch is loaded. `micro_batch_size` stays the user's, as a stream's parts go by that."""
+        self._size, self._cuts = size, {}
+
     def cut(self, samples: int) -> Cut:
         if samples not in self._cuts:
-            if self.micro_batch_size:
-                starts = list(range(0, samples, self.micro_batch_size))
+            if self._size:
+                starts = list(range(0, samples, self._size))
             else:
                 parts = min(self.devices, samples)
                 starts = [-(-part * samples // parts) for part in range(parts)]

@@ -9,7 +9,8 @@ from pathlib import Path
 
 import torch
 
-from kubetrain.api.errors import FieldError
+from kubetrain.api.assignment import NODE_VARIABLE
+from kubetrain.api.errors import DeviceFailed, FieldError
 
 RDMA_DEVICES = Path("/dev/infiniband")
 VERBS_LIBRARY = "libibverbs.so.1"
@@ -40,6 +41,11 @@ def check_count(processes: int, lanes: int) -> None:
     if present and lanes == 1:
         present = len(mig_slices()) or present
     if present < needed:
+        # A pod has as many as it asked for, unless a variable of the user's hides some.
+        if torch.backends.cuda.is_built() and NODE_VARIABLE in os.environ and "CUDA_VISIBLE_DEVICES" not in os.environ:
+            raise DeviceFailed(
+                f"the pod was given {needed} GPU(s), and torch finds {present}. Check the node's driver."
+            )
         why = "" if torch.backends.cuda.is_built() else f" This torch ({torch.__version__}) was built without CUDA."
         raise FieldError(
             ("accelerator",),

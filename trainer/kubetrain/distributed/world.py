@@ -150,6 +150,15 @@ class World:
         for request in filter(None, requests):
             request.wait()
 
+    def pass_on(self, data: bytes, shift: int) -> bytes:
+        """All ranks send theirs so many ranks further, round the end."""
+        if not shift:
+            return data
+        receiver, sender = (self.rank + shift) % self.size, (self.rank - shift) % self.size
+        received = torch.empty(self.gather(len(data))[sender], dtype=torch.uint8, device="cpu")
+        self.exchange({receiver: torch.frombuffer(bytearray(data), dtype=torch.uint8)}, {sender: received})
+        return received.numpy().tobytes()
+
     def spread(self, data: torch.Tensor | None, size: int, sender: int, chain: Sequence[int] | None) -> torch.Tensor:
         """The sender's bytes, over the devices' own network: on all ranks, or from one to the next along a chain."""
         device = self.device if "nccl" in dist.get_backend() else torch.device("cpu")

@@ -1,4 +1,4 @@
-"""Decide when the trainer validates, and when it saves."""
+"""Decide when the trainer validates, saves and audits."""
 
 from kubetrain.extensions.needs import output_for
 from kubetrain.training.extension import PRIORITY_WRITER, Extension
@@ -28,3 +28,15 @@ class Snapshot(Extension):
 
     def __call__(self, trainer: Trainer) -> None:
         trainer.save()
+
+
+class Audit(Extension):
+    """Looks for a rank that computes wrongly: in the first iteration on any set of pods, and after each trigger."""
+
+    trigger: TriggerLike = (100, "iteration")
+
+    def initialize(self, trainer: Trainer) -> None:
+        trainer.audit()
+
+    def __call__(self, trainer: Trainer) -> None:
+        trainer.audit()

@@ -27,19 +27,21 @@ from typing import ClassVar
 import torch
 
 from kubetrain.api.enums import TrainerState
-from kubetrain.api.faults import fault_from
-from kubetrain.api.heartbeat import PEER_LOST, WORKER_ERROR, Fault, Heartbeat, Ledger
-from kubetrain.api.link import HEARTBEAT, METRICS, SIGNALLED, GPUActivity, Stage, is_waiting_in, pulse
+from kubetrain.api.faults import fault_from, message_of
+from kubetrain.api.heartbeat import GPU_OUT_OF_MEMORY, PEER_LOST, WORKER_ERROR, Fault, Heartbeat, Ledger
+from kubetrain.api.link import BREAK_OUT, HEARTBEAT, METRICS, SIGNALLED, GPUActivity, Stage, is_waiting_in, pulse
 from kubetrain.api.metrics import Sample
 from kubetrain.api.spec.lifecycle import FailurePolicy, seconds_in
 from kubetrain.distributed import torch_internals
 from kubetrain.distributed.world import abort_device_collectives
 from kubetrain.state.lock import Holder
+from kubetrain.state.sides import Side
 
 _SAMPLE_SECONDS = 0.05
 _SAMPLES_KEPT = 600
 _GPU_SAMPLE_SECONDS = 0.5
 _STUCK_SECONDS = 0.5
+_OOM_LENGTH = 400
 _COLLECTIVES = ("/distributed_c10d.py", "/_functional_collectives.py")
 
 
@@ -67,12 +69,20 @@ class AgentLink:
     """The last that the job is known to have saved."""
     grace_seconds: float = math.inf
     """How long a pod has to stop."""
+    side: Side | None = None
+    """In a flexible job."""
+    full_size: int | None = None
+    """In an elastic job: its ranks when it has all its pods."""
 
     def __post_init__(self) -> None:
         self.is_broken_off = False
         """Whether the agent has ended the round, after which no collective can succeed."""
         self.may_hand_on = True
         """False while a survivor would have nothing to add to the snapshots."""
+        self.regrouping: bytes | None = None
+        """The agent's word that the round is to end with this iteration."""
+        self.smaller_micro_batch: int | None = None
+        self.out_of_memory_advice = "It was outside a pass. Use a sharded strategy, or more devices."
         self._fault: Fault | None = None
         self._earlier: set[tuple[int, int]] = set()
         self._to_peers: set[tuple[int, int]] = set()
@@ -93,6 +103,7 @@ class AgentLink:
         """Call this before any tidying up, so that the other ranks need not wait for that. The first error counts."""
         if self._fault is None:
             fault = fault_from(error, int(os.environ["RANK"]))
+            fault = self._with_remedy(fault) if fault.reason == GPU_OUT_OF_MEMORY else fault
             is_effect = self.is_broken_off and fault.reason == WORKER_ERROR
             self._fault = replace(fault, reason=PEER_LOST) if is_effect else fault
             self.send_heartbeat(Heartbeat(state=TrainerState.INTERRUPTED, fault=self._fault))
@@ -126,6 +137,16 @@ class AgentLink:
             # It has a thread of its own, because a call into a hung driver may never return.
             threading.Thread(target=watch, name="gpu watch", daemon=True).start()
 
+    def _with_remedy(self, fault: Fault) -> Fault:
+        """Another try with the same micro-batch would run out of memory again."""
+        size, advice = self.smaller_micro_batch, self.out_of_memory_advice
+        if self.full_size and int(os.environ["WORLD_SIZE"]) < self.full_size:
+            advice += " If it fits with all its pods, raise minReplicas."
+        advice = f"The job goes on with a microBatchSize of {size}." if size else advice
+        headline, *details = fault.message.split("\n")
+        message = message_of(f"{headline[:_OOM_LENGTH].rstrip('.')}. {advice}", details)
+        return replace(fault, message=message, micro_batch_size=size, recurs=not size or None)
+
     def _send(self, message: bytes) -> None:
         with contextlib.suppress(OSError):  # Without its agent, this process is about to be killed.
             self.pipe.send_bytes(message)
@@ -134,8 +155,10 @@ class AgentLink:
         with contextlib.suppress(EOFError, OSError):
             while True:
                 if self.pipe.poll(_SAMPLE_SECONDS if self.has_peers else None):
-                    self.pipe.recv_bytes()
-                    threading.Thread(target=self._break_out, name="break out", daemon=True).start()
+                    if (message := self.pipe.recv_bytes()) == BREAK_OUT:
+                        threading.Thread(target=self._break_out, name="break out", daemon=True).start()
+                    else:
+                        self.regrouping = message
                 elif pulse.stage is Stage.TRAINING:
                     self._sample_stack()
         os.killpg(0, signal.SIGKILL)  # The agent is gone.

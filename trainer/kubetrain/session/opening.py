@@ -34,6 +34,7 @@ class Opening:
         self._wait_out = partial(
             wait_out, f"open {self._storage.location}", is_lasting=self._is_mistake, on_wait=on_wait
         )
+        self._side = link.side if link else None
         self._last_checkpoint = link.checkpoint if link else None
         self._is_restart = bool(link and (link.ledger.restarts or link.holder.generation > 1))
         self._begun_at = time.monotonic()
@@ -82,7 +83,7 @@ class Opening:
             if error.errno not in FULL_ERRNOS:
                 raise
         try:
-            self._lock.take()
+            self._lock.take(self._side)
         except OSError as error:
             if error.errno in FULL_ERRNOS:
                 self._make_room()

@@ -15,6 +15,7 @@ from kubetrain.reporting import Observation
 log = logging.getLogger("kubetrain")
 
 _SAVED_AS_THEY_ARE = ("paused", "skipped", "skipped_in_a_row", "validated_at", "stopped", "changes")
+_SAVED_IF_SET = ("micro_batch_size", "audited_at")
 
 
 @dataclass(frozen=True)
@@ -72,6 +73,7 @@ class Meter:
     gradient_norms: dict[str, Tensor] | None = None
     """This iteration's, by objective. None unless an extension wants them measured."""
     has_warned_of_names: bool = False
+    wants_audit: bool = False
 
 
 @dataclass
@@ -100,6 +102,10 @@ class RunProgress:
     """The location of the last good one."""
     saved_at: int = 0
     """Its iteration."""
+    micro_batch_size: int | None = None
+    """The one that the trainer has chosen for good."""
+    audited_at: int | None = None
+    """The last iteration that audits vouch for. None in a run with none."""
     meter: Meter = field(default_factory=Meter)
 
     @property
@@ -153,6 +159,7 @@ class RunProgress:
 
     def state_dict(self) -> dict[str, Any]:
         state = {name: getattr(self, name) for name in _SAVED_AS_THEY_ARE}
+        state |= {name: getattr(self, name) for name in _SAVED_IF_SET if getattr(self, name) is not None}
         return state | {
             POSITION: self.position._asdict(),
             "counts": self.counts._asdict(),
@@ -164,6 +171,8 @@ class RunProgress:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for name in _SAVED_AS_THEY_ARE:
             setattr(self, name, state[name])
+        for name in _SAVED_IF_SET:
+            setattr(self, name, state.get(name))
         self.position, self.notes, self.meter.first_counts = Position(**state[POSITION]), (), None
         self.counts, self.before = Counts(**state["counts"]), Counts(**state["before"])
         self.observation, self.earlier = Observation(state["observation"]), Observation(state["earlier"])

@@ -19,7 +19,7 @@ from kubetrain.api.link import pulse
 from kubetrain.distributed.world import World
 from kubetrain.session.last_save import claim, newest_checkpoint, outdates, saving_marker
 from kubetrain.session.shares import is_replicated
-from kubetrain.state.checkpoints import Checkpoints
+from kubetrain.state.checkpoints import Checkpoints, audited_in
 from kubetrain.state.copies import digest_of
 from kubetrain.state.frozen import FrozenWeights, copies_to_json, parameters_by_key
 from kubetrain.state.lock import Holder, OutputLock
@@ -177,7 +177,7 @@ def save_as_checkpoint(folder: Path, output: str, holder: Holder, keep: int) -> 
             target.write(file, chunks_of(folder / name / file))
         lock.confirm()
         target.check_files(manifest.files)
-        checkpoints.tidy(manifest.iteration, checkpoints.commit(manifest), keep, ())
+        checkpoints.tidy(manifest.iteration, checkpoints.commit(manifest), keep, (), audited_in(manifest))
     finally:
         lock.release()
     return target.location

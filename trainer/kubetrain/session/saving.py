@@ -27,7 +27,7 @@ from kubetrain.session.progress import RunProgress
 from kubetrain.session.shares import own_share
 from kubetrain.session.snapshots.taking import Snapshotter, Taken
 from kubetrain.state import tree
-from kubetrain.state.checkpoints import frozen_stores_of, new_frozen_name
+from kubetrain.state.checkpoints import audited_in, frozen_stores_of, new_frozen_name
 from kubetrain.state.frozen import FrozenWeights, NamedCopy, copies_to_json, parameters_by_key
 from kubetrain.state.manifest import Manifest, joined
 from kubetrain.state.plan import Holding, Mark, plan_restore
@@ -258,7 +258,7 @@ class Saver:
             self._is_committing = False
         self.damaged.discard(iteration)
         try:
-            self._output.checkpoints.tidy(iteration, files, self._keep, self.damaged)
+            self._output.checkpoints.tidy(iteration, files, self._keep, self.damaged, audited_in(manifest))
         except OSError as error:
             log.warning(f"Old checkpoints could not be deleted: {cause_of(error)}")
 

@@ -11,11 +11,12 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, Protocol
 
 from kubetrain.api.errors import MisconfigurationException
 from kubetrain.api.heartbeat import RESCUE, Resumption
-from kubetrain.api.link import Stage, pulse
+from kubetrain.api.link import SAVE_AND_REGROUP, Stage, pulse
 from kubetrain.data.batches import Batch, Batches
 from kubetrain.data.order import Position
 from kubetrain.distributed.vote import Ballot, Means, Verdict, vote
@@ -258,9 +259,8 @@ class Session:
         """`fields` are those of a ballot that the client knows."""
         stop, wants_save, self.wants_save = self._stop, self.wants_save, False
         self._is_save_due |= wants_save  # If the vote fails, a survivor hands the wish on.
-        verdict = vote(
-            self._world, Ballot(stop=stop.requested, signal=stop.signalled, save=wants_save, **fields), means
-        )
+        is_leaving = stop.signalled or bool(self._link and self._link.regrouping)
+        verdict = vote(self._world, Ballot(stop=stop.requested, signal=is_leaving, save=wants_save, **fields), means)
         stop.ends, stop.interrupts = verdict.stop, verdict.signal
         self._is_save_due |= verdict.save
         return verdict
@@ -293,8 +293,12 @@ class Session:
         self._note_protection()
 
     def suspend(self) -> None:
-        """After a signal: leave the state where a later process will find it."""
-        progress = self.progress
+        """After a signal, or for other pods to train: leave the state where a later process will find it."""
+        progress, link, signals = self.progress, self._link, 1.0
+        if link and link.side:
+            signals, wishes = self._world.sum([self._stop.was_signalled, link.regrouping == SAVE_AND_REGROUP])
+            if not (signals or wishes) and self._keep_in_memory():
+                return
         # The mirrors are enough if only this pod is going, and its grace may not last for a save that is under way.
         if self.snapshots and self.is_whole and (not self._saver or self._world.sum([self._saver.is_writing])[0]):
             self._check_if_due()
@@ -309,7 +313,7 @@ class Session:
                 self._saver.save_and_wait()
         elif not self._stop.was_signalled:  # Another pod is going, and this one stays.
             self._hand_on()
-        if self._world.rank == 0:
+        if self._world.rank == 0 and signals:
             saved = f" Saved {progress.checkpoint}." if self._saver else " There is no output to save to."
             log.info(f"Stopped by a signal after iteration {progress.position.iteration}.{saved}")
 
@@ -325,6 +329,39 @@ class Session:
         if self._saver:
             with contextlib.suppress(Exception):
                 self._saver.wait()
+
+    def go_back_to(self, iteration: int) -> None:
+        """On all ranks, which then fail. No later state is to be trusted, so none is left for the next round."""
+        progress, self.is_whole = self.progress, False
+        if self._saver:
+            with pulse.slow():
+                self._saver.wait()
+        if self.snapshots:
+            self.snapshots.settle()
+            self.snapshots.give_up()
+        if self.rescue:
+            self.rescue.keep_only(None)
+        if output := self.output:
+            left = output.write_surely("checkpoints", partial(output.checkpoints.remove_after, iteration), self._world)
+            left = self._world.broadcast(left, 0)
+            progress.saved_at = left or 0
+            progress.checkpoint = None if left is None else output.checkpoints.at(left).location
+        self.publisher.status(output)
+        self._world.barrier()
+
+    def _keep_in_memory(self) -> bool:
+        """Returns whether that could be done. If not, it takes a checkpoint."""
+        if not self.is_whole or (self._saver and self._is_save_due):
+            return False
+        if self._saver:
+            self._saver.wait()
+        self._check_if_due()
+        if (snapshots := self.snapshots) and snapshots.take_now(is_saved=False):
+            snapshots.settle()
+            return snapshots.whole is not None and snapshots.whole.iteration == self.progress.position.iteration
+        self._note_protection()
+        self._hand_on()
+        return self._hands_on
 
     def _want_save(self) -> None:
         self.wants_save = True

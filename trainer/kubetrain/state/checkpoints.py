@@ -26,6 +26,11 @@ def frozen_stores_of(manifest: Manifest) -> set[str]:
     return {each["store"] for each in manifest.state.get("frozen", {}).values() if "store" in each}
 
 
+def audited_in(manifest: Manifest) -> int | None:
+    audited: int | None = manifest.state.get("run", {}).get("audited_at")
+    return audited
+
+
 class Checkpoints:
     def __init__(self, storage: Storage) -> None:
         self.storage = storage
@@ -73,17 +78,30 @@ class Checkpoints:
         self.mark_unfinished(manifest.iteration)
         return self.at(manifest.iteration).commit(manifest)
 
-    def tidy(self, newest: int, its_files: set[str], keep: int, damaged: Collection[int]) -> None:
-        """Call this only when `newest` has just been committed, so that a good checkpoint always stays."""
+    def tidy(
+        self, newest: int, its_files: set[str], keep: int, damaged: Collection[int], audited: int | None = None
+    ) -> None:
+        """Call this only when `newest` has just been committed, so that a good checkpoint always stays.
+
+        So does the last of those up to the iteration that has been `audited`.
+        """
         self.keep_only(newest, its_files)
         others = {each: self._is_complete(each) for each in self.iterations() if each != newest}
         good = [each for each in others if others[each] and each < newest and each not in damaged]
         later = [each for each in others if others[each] and each > newest]
-        for iteration in others.keys() - {*good[: keep - 1], *later}:
-            # The manifest goes first, so that a half-deleted checkpoint is none at all.
-            self.storage.remove(self._path(iteration, MANIFEST_FILE))
-            self.storage.remove(self.at(iteration).folder)
+        trusted = [each for each in (newest, *good) if each <= (audited or 0)]
+        for iteration in others.keys() - {*good[: keep - 1], *later, *trusted[:1]}:
+            self._remove(iteration)
         self.remove_unused_frozen(newest=newest)
+
+    def remove_after(self, iteration: int) -> int | None:
+        """Returns the newest that is left."""
+        for each in self.iterations():
+            if each > iteration:
+                self._remove(each)
+            elif self._is_complete(each):
+                return each
+        return None
 
     def keep_only(self, iteration: int, files: set[str]) -> None:
         for name in set(self.storage.names_in(self.at(iteration).folder)) - files:
@@ -121,6 +139,11 @@ class Checkpoints:
             return dict(join(json.loads(self.storage.read(self._path(iteration, _FINISHED_FILE))), {}))
         except (FileNotFoundError, ValueError):
             return None
+
+    def _remove(self, iteration: int) -> None:
+        """The manifest goes first, so that a half-deleted checkpoint is none at all."""
+        self.storage.remove(self._path(iteration, MANIFEST_FILE))
+        self.storage.remove(self.at(iteration).folder)
 
     def _is_complete(self, iteration: int) -> bool:
         return self.at(iteration).has_manifest()

@@ -18,8 +18,9 @@ from pathlib import Path
 
 from kubetrain.api.assignment import Assignment
 from kubetrain.api.codec import decode
-from kubetrain.api.errors import FieldError, MisconfigurationException
+from kubetrain.api.errors import FieldError, MisconfigurationException, Outvoted
 from kubetrain.api.processes import is_alive
+from kubetrain.state.sides import Side, take_side
 from kubetrain.state.storage import Storage
 
 LOCK_FILE = ".claim.json"
@@ -52,6 +53,8 @@ class Holder:
     job: str = ""
     """Shared by a job's restarts, which need not wait for each other."""
     generation: int = 0
+    round: int = 0
+    """In a flexible job, whose rounds can overlap across a partition."""
     token: str = ""
     machine: str = ""
     pid: int = 0
@@ -59,6 +62,10 @@ class Holder:
     is_in_a_pod: bool = False
     is_ending: bool = False
     """Whether it has been told to stop, and only saves."""
+
+    @property
+    def turn(self) -> tuple[int, int]:
+        return self.generation, self.round
 
     def is_known_dead(self) -> bool:
         return bool(self.machine) and self.machine == _this_machine() and not is_alive(self.pid)
@@ -86,13 +93,14 @@ class OutputLock:
         self._file_access = threading.Lock()  # On a FUSE mount, a file can be missing while it is replaced.
         self._renewer = threading.Thread(target=self._keep_fresh, name="lock", daemon=True)
 
-    def take(self) -> None:
+    def take(self, side: Side | None = None) -> None:
         """Refuse if the holder shows life. That is judged by watching its file, as two machines' clocks may differ."""
         first_seen, since, own = None, time.monotonic(), self.holder
         if own.generation < (reached := self._generation_reached()):
-            raise MisconfigurationException(
-                f"output: {self._storage.location} is in use by {own.name}, in a later generation."
-            )
+            kind = Outvoted if side else MisconfigurationException  # A flexible job's pod may hear of it late.
+            raise kind(f"output: {self._storage.location} is in use by {own.name}, in a later generation.")
+        if side:
+            take_side(self._storage, side)
         while True:
             if (data := self._storage.read_if_there(LOCK_FILE)) is None:
                 try:
@@ -133,7 +141,7 @@ class OutputLock:
             if own.generation < self._generation_reached():
                 raise LockLost(f"{location} was taken over by a later generation of {own.name}.")
             raise LockMissing
-        if other.job == own.job and other.generation < own.generation:
+        if other.job == own.job and other.turn < own.turn:
             self._write()  # Its renewal crossed with our taking over. It will find out at its next.
         elif other.token != own.token:
             raise LockLost(f"{location} was taken over by {other.name}.")
@@ -179,7 +187,7 @@ class OutputLock:
         if other.token == self.holder.token:  # From a try that failed later on.
             return True
         if self.holder.job and other.job == self.holder.job:
-            return self.holder.generation >= other.generation
+            return self.holder.turn >= other.turn
         return other.is_known_dead()
 
     def _write(self, *, must_be_new: bool = False) -> None:

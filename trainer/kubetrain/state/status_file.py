@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from kubetrain.api.codec import encode
 from kubetrain.api.enums import TrainerState
-from kubetrain.api.heartbeat import MAX_RESTARTS_LISTED, MISCONFIGURED, Fault, Heartbeat, Ledger
+from kubetrain.api.heartbeat import MAX_RESTARTS_LISTED, Fault, Heartbeat, Ledger
 from kubetrain.api.status import Failure, Phase, Status, conditions_for
 
 STATUS_FILE = "status.json"
@@ -23,7 +23,7 @@ def status_after(beat: Heartbeat, before: Status | None = None, *, may_restart: 
     ledger = beat.ledger or Ledger()
     faults = [replace(each, resumed=each.resumed or beat.resumed) for each in ledger.faults]
     if fault:
-        phase = Phase.RESTARTING if may_restart and fault.reason != MISCONFIGURED else Phase.FAILED
+        phase = Phase.RESTARTING if may_restart and not fault.is_final else Phase.FAILED
         reason, message, faults = fault.reason, fault.message, [*faults, fault]
     now = utc_now()
     return Status(

@@ -106,7 +106,8 @@ def exact_norm(gradients: Sequence[Tensor], parts: Sequence[Tensor], *, is_shard
     high, low = words.unbind(1)
     high, low = high + (low >> _WORD_BITS), low & (2**_WORD_BITS - 1)  # However it was cut, a sum has one such form.
     squares = (high.double() * 2**_WORD_BITS + low) / scales.double().square()
-    return squares.sum().sqrt().float() + 0 * largest.max()  # The second term is NaN if any element is not finite.
+    norm: Tensor = squares.sum().sqrt().float()
+    return norm + 0 * largest.max()  # The second term is NaN if any element is not finite.
 
 
 def _largest_in(flat: Tensor) -> Tensor:

@@ -19,6 +19,7 @@ from kubetrain.data.parts import ParallelStream
 from kubetrain.data.seeds import derive, host_generator_states, seed_everything
 from kubetrain.distributed.torch_internals import only_copies_on_loading
 from kubetrain.plugins.plugin import Plugin, Replacement, is_ours
+from kubetrain.session.link import AgentLink
 from kubetrain.session.progress import Length
 from kubetrain.state.deferred import allocate, holds_deferred, settle_changed
 from kubetrain.state.frozen import FrozenWeights
@@ -66,6 +67,7 @@ class Assembly:
         """Whether a loss function has called `gather`. None until one has run."""
         self.loss_gathers_by_itself = False
         self.has_warned_of_filler = False
+        self.is_elastic = bool(AgentLink.current and AgentLink.current.full_size)
         self.frozen = FrozenWeights()
         self.is_half_restored = False
         self.is_connected = False
@@ -98,7 +100,7 @@ class Assembly:
                 f"an epoch has {batches.order.epoch_size} samples, and so no batch of {settings.batch_size}.",
             )
         devices, available = batches.layout.devices, len(batches.layout.cut(settings.batch_size).spans)
-        if available < devices:
+        if available < devices and not self.is_elastic:  # There it is no mistake, and the last ranks run filler.
             raise FieldError(
                 ("microBatchSize" if settings.micro_batch_size else "batchSize",),
                 f"a batch of {settings.batch_size} makes {available} micro-batch(es), too few for {devices} ranks or "

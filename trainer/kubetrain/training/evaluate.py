@@ -19,6 +19,7 @@ from kubetrain.session.session import Stop
 from kubetrain.session.waiting import CutShort
 from kubetrain.strategies.strategy import Strategy, saved_buffers
 from kubetrain.training.assembly import Assembly
+from kubetrain.training.micro_batches import prepare_for_less_memory
 from kubetrain.training.modes import evaluating
 from kubetrain.training.passes import Passes
 
@@ -67,6 +68,9 @@ def _means_over(parts: Assembly, batches: Batches, stage: str, stop: Stop, start
         if "loss" not in losses and means:
             means["loss"] = sum(means[name] for name in losses)
         means |= compute_over_ranks(task, passes.metrics, strategy)
+    except RuntimeError:
+        prepare_for_less_memory(parts, batches.layout)
+        raise
     finally:
         passes.reset_metrics()
     return means

@@ -21,6 +21,7 @@ from kubetrain.training.capture import state_of
 from kubetrain.training.determinism import check_determinism
 from kubetrain.training.heap import heap_kept
 from kubetrain.training.loop import Loop
+from kubetrain.training.micro_batches import settle_micro_batch
 from kubetrain.training.modes import start_training
 from kubetrain.training.pretrained import describe, pretrained_in
 from kubetrain.training.resuming import Resume
@@ -92,6 +93,7 @@ class Fit:
         self._progress.total = parts.total_from(self._progress.position)
         for stage in ("val", "test"):
             parts.evaluation_batches(stage)  # Better to learn of a fault in them now than after training.
+        settle_micro_batch(parts, self._progress)
         parts.strategy.is_restored &= not self._extensions.may_change_the_model_at_the_start
         session.begin()
 

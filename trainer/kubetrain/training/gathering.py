@@ -65,6 +65,10 @@ def _check_pass(now: RunningPass) -> None:
     strategy, layout = now.parts.strategy, now.batches.layout
     if layout.devices != strategy.world.size:
         raise strategy.refusal("does not give each rank one micro-batch of its own, which gather() needs. Write ddp.")
+    if now.is_training and now.parts.is_elastic:
+        raise FieldError(
+            ("minReplicas",), "gather() needs the whole batch in one pass, which fewer pods cannot do. Write spares."
+        )
     if now.is_training and (passes := len(layout.cut(layout.batch_size).passes)) > 1:
         raise FieldError(
             ("microBatchSize",),

@@ -4,6 +4,7 @@ import contextlib
 import logging
 import math
 import time
+from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -17,9 +18,11 @@ from kubetrain.data.seeds import derive, seed_device
 from kubetrain.distributed.torch_internals import is_only_torch
 from kubetrain.plugins.plugin import hooks_named, is_ours
 from kubetrain.session.session import Session
-from kubetrain.strategies.strategy import ELEMENTWISE, Gradients, parameters_of
+from kubetrain.strategies.strategy import ELEMENTWISE, Forward, Gradients, Pass, parameters_of
+from kubetrain.training.audit import Auditor
 from kubetrain.training.buffers import BufferCopy
 from kubetrain.training.determinism import FirstMicroBatchCounts
+from kubetrain.training.micro_batches import prepare_for_less_memory
 from kubetrain.training.passes import MicroBatch, Passes
 from kubetrain.training.refusals import explain_failed_pass, explain_failed_step
 from kubetrain.training.task import Objective
@@ -54,6 +57,7 @@ class Loop:
         self._confirms_steps = session.rescue and not parts.strategy.replicates_state and not is_local
         self._buffers = copy if (copy := BufferCopy(parts.task)).is_needed else None
         self._has_touched_buffers = False
+        self._auditor: Auditor | None = None
         self._yet_to_step = set(range(len(parts.objectives)))
 
     def run(self) -> None:
@@ -82,6 +86,10 @@ class Loop:
         if self._buffers and self._has_touched_buffers:
             self._buffers.put_back()
 
+    def _discard_passes(self) -> None:
+        self._passes.means.take(0.0)
+        self.undo()
+
     def _update(self, batch: Batch) -> None:
         session, strategy, meter = self._session, self._strategy, self._progress.meter
         started, iteration, losses, skipped_losses = time.monotonic(), batch.end.iteration, [], []
@@ -91,7 +99,12 @@ class Loop:
         for index, objective in enumerate(self._parts.objectives):
             if not plan or iteration % objective.every:
                 continue
-            not_finite, norm, used = self._forward_backward(index, objective, batch, plan, weight)
+            if meter.wants_audit:
+                self._auditor = self._auditor or Auditor(self._parts, session, self._discard_passes)
+                run = partial(self._forward_backward, index, objective, weight)
+                not_finite, norm, used = self._auditor(run, batch, plan)
+            else:
+                not_finite, norm, used = self._forward_backward(index, objective, weight, batch, plan)
             if (strays := self._parts.strays.get(index)) and strays.reached:
                 not_finite = 1.0  # So the vote tells all ranks, and a sound iteration needs no other collective.
             verdict = session.commit(
@@ -130,7 +143,13 @@ class Loop:
         meter.update_seconds += time.monotonic() - started
 
     def _forward_backward(
-        self, index: int, objective: Objective, batch: Batch, plan: list[list[MicroBatch]], weight: float
+        self,
+        index: int,
+        objective: Objective,
+        weight: float,
+        batch: Batch,
+        plan: list[list[MicroBatch]],
+        watch: Callable[[Forward], Tensor] | None = None,
     ) -> Gradients:
         strategy, loss_scale = self._strategy, self._loss_scale()
         strategy.clear_gradients(objective.optimizer)
@@ -140,13 +159,16 @@ class Loop:
         # The strategy averages over the ranks, and we want the weighted sum.
         scale, place = self._averaged_over * loss_scale / weight, ("forward", batch.end.iteration, index)
         forward = partial(self._passes.forward, objective.loss, objective.name, batch)
-        passes = [(self._passes.context(each), partial(forward, each, place, scale)) for each in plan]
+        passes: list[Pass] = [(self._passes.context(each), partial(forward, each, place, scale)) for each in plan]
+        if watch:
+            passes[0] = passes[0][0], partial(watch, passes[0][1])
         if self._first_counts:
             passes = self._first_counts.around(passes, has_first=strategy.world.rank == plan[0][0].number == 0)
         wants_norm = self._progress.meter.gradient_norms is not None
         try:
             gradients = strategy.forward_backward(passes, objective.optimizer, loss_scale, wants_norm=wants_norm)
         except Exception as error:
+            prepare_for_less_memory(self._parts, self._parts.train_batches.layout)
             explain_failed_pass(error)
             raise
         if self._buffers:

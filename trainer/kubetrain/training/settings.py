@@ -17,7 +17,7 @@ from kubetrain.training.token_rate import TokenRate
 from kubetrain.training.triggers import TriggerLike
 
 BUILT_IN = (
-    *("EarlyStopping", "Evaluation", "GradientNorm", "Heartbeat", "KeepBest", "LearningRate", "Log", "Memory"),
+    *("Audit", "EarlyStopping", "Evaluation", "GradientNorm", "Heartbeat", "KeepBest", "LearningRate", "Log", "Memory"),
     *("ParameterStatistics", "Plot", "Profiler", "ProgressBar", "Prometheus", "Snapshot", "Table", "TensorBoard"),
     *("Throughput", "WeightAverage"),
 )

@@ -26,6 +26,7 @@ from kubetrain.strategies.selection import select
 from kubetrain.strategies.strategy import Strategy
 from kubetrain.training import spawn
 from kubetrain.training.assembly import Assembly
+from kubetrain.training.audit import check_can_audit
 from kubetrain.training.determinism import fixed_kernels
 from kubetrain.training.evaluate import evaluate
 from kubetrain.training.extension_list import ExtensionList
@@ -166,6 +167,14 @@ class Trainer:
         if (session := self._running("save")).output is None:
             raise MisconfigurationException("save() writes to the output, and there is none. Set output.")
         session.wants_save = True
+
+    def audit(self) -> None:
+        """Have other ranks repeat a part of the next iteration, and compare. Every rank must call this."""
+        self._running("audit")
+        check_can_audit(self.strategy)
+        if self._progress.audited_at is None:
+            self._progress.audited_at = self.iteration
+        self._progress.meter.wants_audit = True
 
     def run_validation(self) -> None:
         """Validate, once in an iteration: the means are reported, and schedulers that wait for a plateau get them."""

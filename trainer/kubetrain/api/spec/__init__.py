@@ -1,5 +1,6 @@
 """The spec of a TrainingJob: one file for each group of fields."""
 
+import math
 from dataclasses import dataclass, fields
 from typing import ClassVar
 
@@ -10,6 +11,7 @@ from kubetrain.api.spec.training import SavingFields, TrainingFields
 from kubetrain.api.spec.workload import WorkloadFields
 
 _FINE_TUNE = "kubetrain.huggingface:FineTune"
+_MESH_AXES = "tensor", "context", "expert", "replicate"
 _ITS_LOCATIONS = "model", "data", "eval_data", "chat_template"
 
 
@@ -29,12 +31,26 @@ class Spec(LifecycleFields, SavingFields, TrainingFields, PodFields, WorkloadFie
             lambda spec: not spec.task or bool(spec.epochs or spec.iterations),
             "say how long to train: write epochs, iterations or both",
         ),
+        Rule(
+            "!has(self.command) || !has(self.spares) || self.spares == 0",
+            lambda spec: not (spec.command and spec.spares),
+            "spares wait for the agents to call them, and a command has its own launcher: write script, or minReplicas",
+        ),
         *(
             _needs_a_task(field.name, default_of(field))
             for field in (*fields(TrainingFields), *fields(SavingFields))
             if field.name != "output"
         ),
     )
+
+    def pods_to_train(self, available: int) -> int:
+        """How many of so many pods train. 0 if they are too few."""
+        size, degrees = min(available, self.replicas), self.strategy_options if self.strategy.lower() == "mesh" else {}
+        ranks = math.prod(each for name in _MESH_AXES if type(each := degrees.get(name)) is int and each > 0)
+        fitting = size - size % (ranks // math.gcd(ranks, self.device_count))
+        if fitting >= min(self.min_replicas or self.replicas, self.replicas):
+            return fitting
+        return size if size == self.replicas else 0  # The strategy then says what is wrong with that number.
 
     @property
     def locations(self) -> list[str]:

@@ -1,16 +1,25 @@
 """The pods of a job."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from kubetrain.api.devices import device_requests
 from kubetrain.api.enums import DeviceType
-from kubetrain.api.fields import Pattern, described
+from kubetrain.api.fields import Pattern, Rule, described
 
 
 @dataclass(frozen=True, kw_only=True)
 class PodFields:
     replicas: int = described("The number of pods.", 1, minimum=1, maximum=1024)
+    min_replicas: int | None = described(
+        "Makes the job elastic: it trains on as few pods as this, and takes in the others as they come.",
+        None,
+        minimum=1,
+        maximum=1024,
+    )
+    spares: int = described(
+        "Pods beyond `replicas` that wait, ready to take a lost pod's place.", 0, minimum=0, maximum=256
+    )
     accelerator: str | None = described(
         "`cpu`, `gpu`, `tpu` or `ipu`. Default: what `resources` asks for, else `cpu`.",
         None,
@@ -39,6 +48,19 @@ class PodFields:
     pod_template: dict[str, Any] = described(
         "`metadata` and `spec` of a pod, merged last. The container that trains is named `trainer`.", dict
     )
+
+    RULES: ClassVar[tuple[Rule, ...]] = (
+        Rule(
+            "!has(self.minReplicas) || self.minReplicas <= (has(self.replicas) ? self.replicas : 1)",
+            lambda spec: (spec.min_replicas or 1) <= spec.replicas,
+            "minReplicas is more than replicas: raise replicas, or lower minReplicas",
+        ),
+    )
+
+    @property
+    def is_flexible(self) -> bool:
+        """Whether the job goes on without a pod that it has lost."""
+        return bool(self.min_replicas or self.spares)
 
     @property
     def device_type(self) -> DeviceType:

@@ -22,6 +22,8 @@ _ADVICE = {
     "Misconfigured": "Correct the job file, and submit it again.",
     "OOMKilled": "Raise `resources.limits.memory`, or lower `loaderWorkers`.",
     "GPUOutOfMemory": "Lower `microBatchSize`, or use a sharded strategy.",
+    "DeviceFailed": "Have the node's GPUs checked. If it happens on every node, look at the program and its image.",
+    "Corruption": "Have the node's GPUs checked. With no rank named, see that the loss does not depend on the rank.",
     "NonFinite": "Lower the learning rate, or set `gradientClip`.",
     "PeerLost": "Check the network between the pods, and any NetworkPolicy.",
     "Stalled": "If one step can really take so long, raise `failurePolicy.stallTimeout`.",
@@ -50,6 +52,8 @@ def headline(job: Job) -> str:
     """One sentence, which changes only when something has happened."""
     status, because = job.status, f" ({job.status.reason})" if job.status.reason else ""
     pods = f"{job.spec.replicas} pod{'s' * (job.spec.replicas != 1)}"
+    if job.spec.min_replicas and status.phase is Phase.RUNNING and (status.replicas or 0) < job.spec.replicas:
+        pods = f"{status.replicas or 0} of {pods}"
     doing = "training" if status.progress and status.state is TrainerState.RUNNING else "running"
     if status.state is TrainerState.INITIALIZING and job.spec.task:
         doing = "setting up"
@@ -109,6 +113,9 @@ def _facts(job: Job) -> Iterator[tuple[str, str | None]]:
     if status.restarts:
         allowed = job.spec.failure_policy.max_restarts
         yield "Restarts", f"{status.restarts}; {status.counted_restarts or 0} counted against the limit of {allowed}"
+    yield "Spares", f"{status.spares or 0} of {job.spec.spares} ready" if job.spec.spares else None
+    for node in status.avoided_nodes:
+        yield "Keeps off", f"{node.name}, since {node.since} ({node.reason})"
     for failure in status.failures:
         yield "Failure", describe_failure(failure)
     for warning in status.warnings:

@@ -81,9 +81,10 @@ def logs(
     kubectl: Kubectl, name: str, replicas: Collection[int], tail: int | None, *, follow: bool, timestamps: bool
 ) -> int:
     job = fetch_job(kubectl, name)
-    if any(replica >= job.spec.replicas for replica in replicas):
-        raise MisconfigurationException(f"--replica: {name} has the replicas 0 to {job.spec.replicas - 1}.")
-    if follow and len(replicas or range(job.spec.replicas)) > MAX_FOLLOWED:
+    pods = job.spec.replicas + job.spec.spares
+    if any(replica >= pods for replica in replicas):
+        raise MisconfigurationException(f"--replica: {name} has the replicas 0 to {pods - 1}.")
+    if follow and len(replicas or range(pods)) > MAX_FOLLOWED:
         raise MisconfigurationException(f"At most {MAX_FOLLOWED} pods can be followed. Choose some with --replica.")
     merged = _Merged(kubectl, job, replicas, timestamps)
     try:

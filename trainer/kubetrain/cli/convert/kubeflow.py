@@ -51,7 +51,18 @@ def convert_pytorch_job(job: Fields) -> dict[str, Any]:
     if "Master" in roles:
         _add_variables(spec, _POD_VARIABLES)
         all_roles.note("Master", "RANK and WORLD_SIZE count pods. torchrun sets its own for each process.")
-    return spec | _life_cycle(job, restarts)
+    elastic_policy = job.part("elasticPolicy")
+    return spec | _elasticity(elastic_policy, spec) | _life_cycle(job, elastic_policy, restarts)
+
+
+def _elasticity(policy: Fields, spec: dict[str, Any]) -> dict[str, Any]:
+    replicas = spec["replicas"]
+    least, most = (policy.take(key, int, replicas) for key in ("minReplicas", "maxReplicas"))
+    if most != replicas:
+        policy.note("maxReplicas", f"the job has {replicas} pods at most, which `kubectl scale` changes.")
+    if policy.rest.get("rdzvBackend") == "c10d" and least < replicas:
+        policy.drop("rdzvBackend")
+    return {"minReplicas": least} if 0 < least < replicas else {}
 
 
 def _add_variables(spec: dict[str, Any], variables: dict[str, str]) -> None:
@@ -60,10 +71,8 @@ def _add_variables(spec: dict[str, Any], variables: dict[str, str]) -> None:
     spec["env"] = [*added, *spec.get("env", [])]
 
 
-def _life_cycle(job: Fields, restart_policies: set[str]) -> dict[str, Any]:
-    policy, elastic = job.part("runPolicy"), job.part("elasticPolicy")
-    if elastic.rest:
-        job.note("elasticPolicy", "the job has a fixed size, which `kubectl scale` changes.")
+def _life_cycle(job: Fields, elastic: Fields, restart_policies: set[str]) -> dict[str, Any]:
+    policy = job.part("runPolicy")
     limit = policy.take(
         "backoffLimit", int, elastic.take("maxRestarts", int, 0 if "Never" in restart_policies else None)
     )

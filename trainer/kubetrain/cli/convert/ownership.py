@@ -27,5 +27,8 @@ def disown(metadata: dict[str, Any], spec: dict[str, Any]) -> Iterator[str]:
         yield f"the scheduling gate {gate['name']} is not carried over: Kueue sets and removes its own."
     if "kueue.x-k8s.io/queue-name" in metadata.get("labels", {}) and spec.pop("suspend", None):
         yield "suspend is not carried over: Kueue holds back a TrainingJob's pods, and would never set it to false."
+    labels = {*metadata.get("labels", {}), *template.get("metadata", {}).get("labels", {})}
+    if "kueue.x-k8s.io/queue-name" in labels and spec.pop("minReplicas", None):
+        yield "elasticPolicy.minReplicas: not carried over: Kueue admits all of a job's pods or none."
     for key in sorted({found[0] for found in _OF_KUBEFLOWS_PODS.finditer(str([template, spec.get("env")]))}):
         yield f"the pods will not have {key}, which the job refers to. They have kubetrain.dev/job and /replica."

@@ -20,12 +20,14 @@ _TAG = 1
 def mirror_pods(nodes: Sequence[str]) -> list[int]:
     """For each of several pods on these nodes, the pod that mirrors it. That is on another node while one has room.
 
-    Where it can be, the pods are in pairs: of all ways to lose two pods, the fewest then lose a piece.
+    Where it can be, the pods are in pairs: of all ways to lose two pods, the fewest then lose a piece. A late pod
+    goes with an early one, since a job that is scaled down keeps its first pods.
     """
-    counts = Counter(nodes)
-    pods = sorted(range(len(nodes)), key=lambda pod: (-counts[nodes[pod]], nodes[pod]))
+    counts, firsts = Counter(nodes), {node: pod for pod, node in reversed(list(enumerate(nodes)))}
+    pods = sorted(range(len(nodes)), key=lambda pod: (-counts[nodes[pod]], firsts[nodes[pod]]))
     most, half = max(counts.values()), len(pods) // 2
     if most <= half or len(counts) == 1:
+        pods[half:] = sorted(pods[half:], key=lambda pod: (-counts[nodes[pod]], firsts[nodes[pod]], -pod))
         mirrors = pods[half:] + pods[:half]
     else:
         crowded, others = pods[:most], pods[most:]

@@ -115,7 +115,7 @@ def test_a_task_that_fails_only_on_one_node_finishes_on_the_other(start, name, t
     status = job.until(phase="Succeeded")
     assert [(each["name"], each["reason"]) for each in status["avoidedNodes"]] == [("node2", reason)]
     assert (status.get("countedRestarts"), status["failures"][-1]["resumed"]["source"]) == (counted, "Rescue")
-    assert {pod["spec"]["nodeName"] for pod in job.pods() if pod["status"]["phase"] == "Succeeded"} == {"node1"}
+    assert sorted(pod["spec"]["nodeName"] for pod in job.pods()) == ["node1", "node1", "node2"]
     eventually(lambda: prometheus(f'kubetrain_job_avoided_node{{trainingjob="{name}", node="node2"}}'))
 
 

@@ -137,7 +137,7 @@ def test_under_kueue_min_replicas_is_refused_with_the_reason_and_spares_are_of_t
 @pytest.mark.parametrize(("lost", "names"), [(2, ["1-0", "1-1", "2-2"]), (0, ["2-0", "2-1", "2-2"])])
 def test_an_elastic_command_keeps_its_other_pods_unless_it_loses_the_one_that_they_meet_at(lost, names):
     world = start(World(COMMAND | {"replicas": 3, "minReplicas": 2}))
-    variables = {each["name"]: each["value"] for each in world.pods[0]["spec"]["containers"][0]["env"]}
+    variables = {each["name"]: each.get("value") for each in world.pods[0]["spec"]["containers"][0]["env"]}
     assert (variables["PET_NNODES"], variables["PET_RDZV_BACKEND"]) == ("2:3", "c10d")
     request_deletion(world.pods[lost], world.now)
     world.step()

@@ -60,17 +60,21 @@ def build_pod(
     _tolerate_briefly_a_node_that_is_down(pod)
     if pod.get("hostNetwork"):
         pod.setdefault("dnsPolicy", "ClusterFirstWithHostNet")
-        address = {"name": ADDRESS_VARIABLE, "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}}
-        trainer["env"] = [*trainer.get("env", []), address]
+        _add_field(trainer, ADDRESS_VARIABLE, "status.podIP")
     if job.spec.task:  # So that a snapshot's copy goes to another node.
-        node = {"name": NODE_VARIABLE, "valueFrom": {"fieldRef": {"fieldPath": "spec.nodeName"}}}
-        trainer["env"] = [*trainer.get("env", []), node]
+        _add_field(trainer, NODE_VARIABLE, "spec.nodeName")
+    if job.spec.command and job.spec.min_replicas:  # By its host name, torchrun would take it for the pod it replaces.
+        _add_field(trainer, "PET_LOCAL_ADDR", "status.podIP")
     if not pod.get("hostPID") and (not job.spec.task or len(pod["containers"]) > 1):
         # As process 1, a program with no handler for SIGTERM would ignore it, and sit out the grace period.
         pod.setdefault("shareProcessNamespace", True)
     metadata = _metadata(job, gang, _assignment(job, gang, replica, pod), merged.get("metadata", {}))
     keep_off(avoided, pod, metadata)
     return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": pod}
+
+
+def _add_field(container: dict[str, Any], variable: str, path: str) -> None:
+    container["env"] = [*container.get("env", []), {"name": variable, "valueFrom": {"fieldRef": {"fieldPath": path}}}]
 
 
 def _check_template(template: dict[str, Any]) -> None:

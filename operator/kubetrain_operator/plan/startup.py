@@ -105,9 +105,8 @@ def describe(scene: Scene) -> Scene:
     if silent:
         message = f"{silent.node} has stopped reporting. Unless it comes back soon, pod {silent.name} is given up"
         return scene.with_status(phase=Phase.RUNNING, reason=reasons.NODE_NOT_READY, message=message)
-    if scene.gang.flexible and not all(pod and pod.started for pod in scene.unfinished.values()):
-        if (why := _why_incomplete(scene)).reason != reasons.STARTING:
-            return scene.with_status(phase=Phase.RUNNING, reason=why.reason, message=why.message)
+    if scene.gang.flexible and (why := _why_incomplete(scene)).reason != reasons.STARTING:
+        return scene.with_status(phase=Phase.RUNNING, reason=why.reason, message=why.message)
     return scene.with_status(phase=Phase.RUNNING, reason=None, message=None)
 
 

@@ -45,12 +45,12 @@ def beside_plain(strategy, iterations, shared, own, block):
 
 
 def clean_audits(strategy, count):
-    """Each audit moves the last iteration that is known to be good."""
+    """Each audit moves the last iteration that is known to be good. The first iteration has none."""
     seen, params = set(), {"layers": 1, "width": 32, "context": 16, "dropout": 0.1}
     audit = {"type": "Audit", "trigger": "1 iteration"}
     extensions = [audit, lambda trainer: seen.add(trainer.progress.audited_at)]
-    kt.Trainer(Unevaluated, params=params, strategy=strategy, iterations=count, extensions=extensions).fit()
-    return len(seen)
+    kt.Trainer(Unevaluated, params=params, strategy=strategy, iterations=count + 1, extensions=extensions).fit()
+    return len(seen - {None, 0})
 
 
 def main():

@@ -123,3 +123,15 @@ def test_a_last_word_keeps_the_totals_and_the_cause_however_long_the_ledger():
     short = Heartbeat.parse(beat.to_bytes(4096))
     assert (short.ledger.restarts, short.ledger.counted, short.fault.reason) == (40, 30, "WorkerKilled")
     assert short.fault.message.startswith("é" * 100)
+
+
+def test_the_stall_of_a_pod_that_has_left_since_is_not_entered_again():
+    copy = Fault(reason="Stalled", rank=1, replica=1)
+    decision = Coordinator(lambda: 1234).decide(MEMBERS, [replace(READY, generation=1, fault=copy), NEW], 0)
+    assert (decision.action, decision.ledger.restarts) == (RoundAction.WORK, 0)
+
+
+@pytest.mark.parametrize(("other", "is_shared"), [(LOST, None), (replace(KILLED, rank=0, replica=0, time=10.0), True)])
+def test_the_ledger_says_whether_the_other_pods_stayed_well(other, is_shared):
+    reports = [replace(READY, fault=other), replace(READY, fault=replace(KILLED, replica=1))]
+    assert Coordinator(lambda: 1234).decide(MEMBERS, reports, 0).ledger.faults[0].is_shared == is_shared

@@ -54,7 +54,7 @@ def test_it_starts_at_once_with_all_its_pods_and_with_fewer_after_a_while():
         (2, [None, None, LOST, LOST], {}, [2, 3]),
         (2, [None, None, LOST, LOST], {"output": None}, None),
         (0, [LOST, LOST, None, None], {"output": None}, [0, 1]),
-        (2, [None, None, NEW, NEW], {}, None),
+        (1, [None, NEW, NEW, NEW], {"output": None}, None),
         (1, [None, LOST, LOST, BUSY], {}, None),
         (1, [None, LOST, LOST, LOST], {"strategy": "mesh", "strategyOptions": {"tensor": 2}}, [1, 2]),
     ],
@@ -100,6 +100,14 @@ def test_a_workers_fault_counts_though_a_pod_is_missing():
     coordinator, failed = leading(), replace(READY, fault=Fault(reason="WorkerError"))
     assert training(coordinator, [LOST, failed, LOST, None]) == [0, 1, 2]
     assert coordinator.decision.ledger.counted == 1
+
+
+@pytest.mark.parametrize(("message", "counted"), [("Gloo connectFullMesh failed", 1), ("Outvoted: elsewhere", 0)])
+def test_a_lost_peer_counts_unless_a_pod_that_trained_is_gone_or_the_output_is_another_sides(message, counted):
+    coordinator, failed = leading(), replace(READY, fault=Fault(reason="PeerLost", message=message))
+    training(coordinator, [NEW, NEW, NEW, None], 0, GATHERING_SECONDS)
+    assert training(coordinator, [failed, READY, READY, None], 100, 110) == [0, 1, 2]
+    assert coordinator.decision.ledger.counted == counted
 
 
 def test_a_lineup_has_its_leader_first_and_moves_no_other_pod_that_can_stay():
@@ -152,6 +160,7 @@ def test_the_loser_gets_it_only_with_a_winner_or_once_the_operator_has_given_tho
         ([1, 1, 0], {}, 5, False),
         ([1, 1], {"reason": "Stalled"}, 5, False),
         ([1, 1], {"exit_code": 137}, 5, False),
+        ([1, 1], {"is_shared": True}, 5, False),
     ],
 )
 def test_a_pod_suspects_its_node_only_if_the_last_faults_were_all_alike_and_its_own(earlier, own, left, expected):

@@ -115,6 +115,24 @@ def test_a_spare_is_made_anew_and_its_loss_is_no_restart():
     assert "2-2" in world.names
 
 
+def test_a_spare_that_cannot_meet_the_others_costs_no_restart():
+    world = start(World(TASK | {"spares": 1, "failurePolicy": {"maxRestarts": 0}}))
+    trains(world, training=2, absent=[2])
+    world.exit(2, 1, fault=Fault(reason="PeerLost"))
+    world.step()
+    world.step(5)
+    assert (world.status.phase, world.status.restarts, "2-2" in world.names) == ("Running", 0, True)
+
+
+def test_a_pod_that_comes_late_costs_no_write_to_those_that_only_follow():
+    world = start(World(ELASTIC | {"replicas": 8}), *range(7))
+    trains(world, training=7, absent=[7])
+    world.step(60)
+    before = [dict(pod["metadata"]["annotations"]) for pod in world.pods]
+    start(world, 7).step(2)
+    assert [at for at, pod in enumerate(world.pods) if pod["metadata"]["annotations"] != before[at]] == [0, 1, 2, 3, 7]
+
+
 def test_a_pod_that_took_no_part_does_not_hold_up_the_end():
     world = start(World(ELASTIC))
     for replica in range(3):

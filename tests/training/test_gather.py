@@ -173,3 +173,14 @@ def test_a_loss_that_gathers_by_itself_is_refused_only_where_it_would_go_wrong()
     dropped, padded = on_ranks(train, 3)[0]
     assert_same(padded, but_val_loss(plainly(19)), 1e-5)
     assert_same(dropped, but_val_loss(trained(params={"samples": 19}, drop_last=True)), 1e-5)
+
+
+@pytest.mark.slow
+def test_a_loss_that_gathers_by_itself_cannot_be_deterministic():
+    def compute_loss(self, batch):
+        outputs = self.net(batch[0])
+        torch.distributed.all_gather([torch.empty_like(outputs) for _ in range(2)], outputs.detach())
+        return outputs.square().mean()
+
+    with pytest.raises(RuntimeError, match="deterministic: the loss gathers from the other ranks"):
+        on_ranks(lambda: fit(with_methods(compute_loss=compute_loss), deterministic=True, micro_batch_size=2), 2)

@@ -19,33 +19,38 @@ from kubetrain_operator.plan.scene import Scene
 _REMINDERS_AFTER_REPLACEMENT = (1, 3, 9, 27)
 _REMINDERS_AFTER_START = (9, 27)
 
+_News = tuple[Pod, str, bool]
+"""A pod, what it is to know, and whether it may have missed that."""
+
 
 def announcements(scene: Scene) -> Iterator[Announce]:
     gang, due = scene.gang, sum(time <= scene.now for time in reminder_times(scene))
     reminder = ".".join(str(each) for each in (gang.generation, gang.voters, due) if each) if due else None
-    for pod, membership in _of_a_flexible_gang(scene) if scene.has_roster else _of_a_whole_gang(scene):
-        if pod.live and pod.membership and (pod.membership != membership or reminder not in (None, pod.reminder)):
+    for pod, membership, may_lag in _of_a_flexible_gang(scene) if scene.has_roster else _of_a_whole_gang(scene):
+        is_due = may_lag and reminder not in (None, pod.reminder)
+        if pod.live and pod.membership and (pod.membership != membership or is_due):
             yield Announce(pod, membership, reminder)
 
 
-def _of_a_whole_gang(scene: Scene) -> Iterator[tuple[Pod, str]]:
+def _of_a_whole_gang(scene: Scene) -> Iterator[_News]:
     gang, members = scene.gang, scene.members
     leader = members[0].ip if members[0] and _needs_leader(scene) else None
     # A new generation is news even with no leader yet: it breaks the others out of a collective with the lost pod.
     has_news = leader or gang.state is GangState.REPLACING or not _needs_leader(scene)
     if has_news and all_retired_have_ended(scene):
         membership = membership_text(scene.job, gang, leader)
-        yield from ((pod, membership) for pod in members if pod)
+        yield from ((pod, membership, True) for pod in members if pod)
 
 
-def _of_a_flexible_gang(scene: Scene) -> Iterator[tuple[Pod, str]]:
+def _of_a_flexible_gang(scene: Scene) -> Iterator[_News]:
     """Only a candidate needs the roster, so a pod that starts costs a few writes however many there are."""
     gang, roster, port = scene.gang, scene.roster, agent_port(scene.gang)
     leaders = [Candidate(replica=each, address=str(roster[each].ip), port=port) for each in gang.leaders]
     generations = [gang.generation_of(each) * (each in roster) for each in range(gang.replicas)]
     with_roster, without = (membership_text(scene.job, gang, None, leaders, each) for each in (generations, ()))
-    yield from ((roster[each], with_roster) for each in gang.leaders)
-    yield from ((pod, without) for replica, pod in roster.items() if replica not in gang.leaders)
+    yield from ((roster[each], with_roster, True) for each in gang.leaders)
+    absent = set(beat.absent) if (beat := latest_heartbeat(scene)) else roster.keys()
+    yield from ((pod, without, replica in absent) for replica, pod in roster.items() if replica not in gang.leaders)
 
 
 def reminder_times(scene: Scene) -> list[float]:

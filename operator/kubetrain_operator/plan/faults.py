@@ -6,7 +6,7 @@ from kubetrain.api.times import parse_time
 from kubetrain_operator.plan.blame import Blame, Kind, find_blames, find_cause
 from kubetrain_operator.plan.gang import back_off, close_gang, note_suspect, replace_pods
 from kubetrain_operator.plan.nodes import avoid_nodes, doubt_device_faults
-from kubetrain_operator.plan.observe import latest_heartbeat
+from kubetrain_operator.plan.observe import latest_heartbeat, trains_on
 from kubetrain_operator.plan.outcomes import count_restarts, fail, record, story_of
 from kubetrain_operator.plan.replacement import others_can_wait, release
 from kubetrain_operator.plan.scene import Scene
@@ -32,20 +32,19 @@ def handle_failure(scene: Scene) -> Scene | None:
         return scene
 
     failure = cause.failure
-    has_stopped_training = any(_was_training(scene, replica) for replica in blames)
+    is_harmless = alone and not any(_was_training(scene, replica, blame) for replica, blame in blames.items())
     scene, story = avoid_nodes(record(scene, failure), blames), story_of(failure)
     if cause.kind is Kind.CONFIGURATION or cause.is_final:
         return fail(scene, failure.reason, failure.message)
-    if cause.kind > Kind.START:
+    if cause.kind > Kind.START and not is_harmless:
         spent, policy = scene.status.counted_restarts or 0, scene.job.spec.failure_policy
         if not restarts_left(policy, spent):
             message = f"{story}\nNo restarts are left: failurePolicy.maxRestarts is {policy.max_restarts}."
             return fail(scene, failure.reason, message)
         scene = scene.with_status(counted_restarts=spent + 1)
     # Pods that go one after the other, as in a drain, make one restart.
-    if cause.kind > Kind.START or (
-        cause.kind is Kind.INFRASTRUCTURE and state is GangState.RUNNING and has_stopped_training
-    ):
+    is_restart = cause.kind > Kind.START or (cause.kind is Kind.INFRASTRUCTURE and state is GangState.RUNNING)
+    if is_restart and not is_harmless:
         scene = count_restarts(scene, failure.reason)
     if alone:
         return replace_pods(scene, list(blames), failure.reason, story, _pause_alone(scene, cause, blames))
@@ -55,9 +54,11 @@ def handle_failure(scene: Scene) -> Scene | None:
     return close_gang(scene, failure.reason, story, 0 if _progressed(scene) else back_off(scene, first=2, longest=300))
 
 
-def _was_training(scene: Scene, replica: int) -> bool:
+def _was_training(scene: Scene, replica: int, blame: Blame) -> bool:
     if not scene.gang.flexible:
         return True
+    if blame.kind is Kind.EFFECT and trains_on(scene):  # It could not meet those that do.
+        return False
     pod, beat = scene.members[replica], latest_heartbeat(scene)
     return (pod is None or pod.started) and not (beat and beat.lineup and replica in beat.lineup.standing_by)
 

@@ -116,7 +116,8 @@ async def _answers_of(
             {replica: beat} if beat and beat.job == job.uid and beat.generation >= gang.generation_of(replica) else {}
         )
 
-    first = last.lineup.leader if last and last.lineup else next(iter(gang.leaders), 0)
+    led = last.lineup.leader if last and last.lineup else None
+    first = led if led is not None and led in gang.leaders else next(iter(gang.leaders), 0)
     answers = await answer_of(first)
     if (beat := answers.get(first)) and (not gang.leaders or (beat.lineup and shows_training(beat))):
         return answers

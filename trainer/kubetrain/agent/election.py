@@ -32,7 +32,7 @@ class FlexibleLeader(Leader):
         self.step_back(None)
 
     def step_back(self, last_plan: RoundPlan | None) -> None:
-        self._coordinator = self.coordinator = FlexibleCoordinator(self._assignment, self._open_store, last_plan)
+        self._coordinator = self._flexible = FlexibleCoordinator(self._assignment, self._open_store, last_plan)
         self._reports = []
 
     def expects(self, job: object, generation: object, replica: object) -> bool:
@@ -53,7 +53,7 @@ class FlexibleLeader(Leader):
         self._generations[replica] = self._membership.generation_of(replica)
         super().admit(replica, connection)
 
-    def lead(self, own: Report | None, membership: Membership) -> Decision | None:
+    def lead(self, own: Report | None, membership: Membership, *, yields: bool) -> Decision | None:
         """With no report of its own, it only keeps its links alive."""
         self._membership, at_work = membership, self._at_work()
         if self.candidacy:
@@ -67,7 +67,8 @@ class FlexibleLeader(Leader):
             for link in self._links.values():
                 link.send(Decision())
             return None
-        heard[self._assignment.replica], self.coordinator.retired = own, retired.intersection(at_work)
+        heard[self._assignment.replica], self._flexible.retired = own, retired.intersection(at_work)
+        self._flexible.yields = yields or any(each and each.disowns_leader for each in heard.values())
         self._reports = [heard.get(each) for each in range(max(len(membership.roster), max(heard) + 1))]
         return self._decide(membership)
 
@@ -112,8 +113,8 @@ class Election:
         led, self.leads = self.leads, self._chosen is not None and self._chosen == self.leader.candidacy
         if self.leads != led:
             self.leader.step_back(self._last_plan)
-        self.leader.coordinator.yields = self._chosen != first
-        decision = self.leader.lead(own if self.leads else None, membership)
+        own = replace(own, disowns_leader=self._chosen not in membership.leaders or None)
+        decision = self.leader.lead(own if self.leads else None, membership, yields=self._chosen != first)
         is_in_touch = self.leads
         for candidate, follower in self._followers.items():
             answer = follower.exchange(own if candidate == self._chosen else _ELSEWHERE, membership)

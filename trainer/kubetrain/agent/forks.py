@@ -115,9 +115,7 @@ class ForkLauncher(Launcher):
     def save(self, membership: Membership) -> None:
         has_state = any(self._rescue_folder.iterdir()) or self._memory.is_in_use
         if (round := self._last_round) and self._assignment.spec.output and has_state:
-            # A flexible job's round outlasts its generation, and must not be outranked by a pod that has left it.
-            round = round if self._assignment.spec.is_flexible else replace(round, membership=membership)
-            saver = Forked(_forks, _call, "save", round, self._memory.paths)
+            saver = Forked(_forks, _call, "save", replace(round, membership=membership), self._memory.paths)
             saver.join(max(seconds_in(membership.failure_policy.startup_timeout), _LEAST_SECONDS_TO_SAVE))
             saver.kill()
 

@@ -10,8 +10,9 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from kubetrain.agent.rounds import Coordinator, Regrouping, Report, RoundAction, Standing
+from kubetrain.agent.rounds import Coordinator, Regrouping, Report, RoundAction, Standing, faults_of_last_round
 from kubetrain.api.assignment import Assignment, Membership
+from kubetrain.api.errors import Outvoted
 from kubetrain.api.heartbeat import PEER_LOST
 from kubetrain.api.rendezvous import RoundPlan
 
@@ -91,7 +92,7 @@ class FlexibleCoordinator(Coordinator):
         are_turning = len(present) < sum(map(bool, reports))
         if now - self._waiting_since < (GATHERING_SECONDS if is_first else _SECONDS_TO_TURN * are_turning):
             return None
-        return RoundPlan(line_up(self._own, last.replicas if last else (), ready, size), side)
+        return RoundPlan(line_up(self._own, last.replicas if last else (), ready, size), side, membership.generation)
 
     def _begin(self, plan: RoundPlan, number: int) -> None:
         super()._begin(plan, number)
@@ -100,16 +101,14 @@ class FlexibleCoordinator(Coordinator):
     def _judge(self, membership: Membership, reports: Sequence[Report | None]) -> float:
         """A pod that was lost is the operator's to record, and a round that was ended on purpose is no fault."""
         present = [each if each and each.standing is not Standing.ELSEWHERE else None for each in reports]
-        last = max(each.round for each in present if each)
-        faults = [each.fault for each in present if each and each.fault and each.round == last]
-        is_whole = len(self._side(reports)) == membership.voters and all(self._trainers(reports))
-        is_excused = not is_whole or any(each.lost_touch for each in present if each)
+        faults = [fault for fault, _ in faults_of_last_round(present)]
+        is_outvoted = any(each.message.startswith(Outvoted.__name__) for each in faults)
+        is_excused = is_outvoted or not all(self._trainers(reports)) or any(each.lost_touch for each in present if each)
         if any(each.reason != PEER_LOST for each in faults) or (faults and not is_excused):
             return super()._judge(membership, present)
         self._adopt_ledger(membership, present)
-        # The same side as before has most likely been refused the output, and would be again.
         is_same_side = self.decision.plan is not None and self.decision.plan.side == self._side(reports)
-        return _SECONDS_TO_RETRY if faults and is_same_side and not self.decision.regroup else 0.0
+        return _SECONDS_TO_RETRY if is_outvoted and is_same_side else 0.0
 
     def _side(self, reports: Sequence[Report | None]) -> list[int]:
         return [each for each in range(len(reports)) if _given(reports, each) and each not in self.retired]
@@ -119,10 +118,12 @@ class FlexibleCoordinator(Coordinator):
 
     def _has_quorum(self, membership: Membership, reports: Sequence[Report | None]) -> bool:
         side = self._side(reports)
-        if 2 * len(side) != membership.voters:
-            return 2 * len(side) > membership.voters
+        has_first, lead = membership.leaders[0].replica in side, 2 * len(side) - membership.voters
+        # Newcomers alone cannot know that no round is at work, which began before they were on the roster.
         has_had_a_round = any(report.round for each in side if (report := reports[each]))
-        return membership.leaders[0].replica in side or (self._has_arbiter and has_had_a_round)
+        if has_first or lead < 0:
+            return lead >= 0
+        return has_had_a_round and (lead > 0 or self._has_arbiter)
 
 
 def _given(reports: Sequence[Report | None], replica: int) -> Report | None:

@@ -51,6 +51,8 @@ class Report:
     fault: Fault | None = None
     stall: Stall | None = None
     lost_touch: bool = False
+    disowns_leader: bool | None = None
+    """True if the operator has given that pod up, which is then the last to hear of it."""
     stack_samples: list[tuple[int, int]] = field(default_factory=list)
     """`Pulse.stack_samples` of each worker."""
     ledger: Ledger | None = None
@@ -132,7 +134,8 @@ class Coordinator:
             self.decision = replace(self.decision, action=RoundAction.FINISH)
         elif len(current) == len(reports) and len(stalls) == len(busy):
             # All of them, or a rank would be blamed for waiting while another compiles or saves.
-            self._break(min(stalls, key=lambda stall: (stall.is_waiting, stall.fault.iteration or 0)).fault)
+            stall = min(stalls, key=lambda each: (each.is_waiting, each.fault.iteration or 0))
+            self._break(replace(stall.fault, is_shared=stall.is_waiting or None))
 
     def _break(self, cause: Fault | None) -> None:
         self.decision = replace(self.decision, action=RoundAction.BREAK, cause=cause)
@@ -145,8 +148,7 @@ class Coordinator:
     def _judge(self, membership: Membership, reports: Sequence[Report | None]) -> float:
         """Enter the last round's fault in the ledger, or give up. Returns how long to pause."""
         ledger, present = self._adopt_ledger(membership, reports), {at: each for at, each in enumerate(reports) if each}
-        last = max(each.round for each in present.values())
-        faults = [(each.fault, replica) for replica, each in present.items() if each.fault and each.round == last]
+        faults = faults_of_last_round(reports)
         unexplained = Fault(reason=PEER_LOST, message="the pods lost touch with each other.")
         cause, replica = min(faults, key=lambda each: each[0].blame_order, default=(unexplained, 0))
         is_effect = cause.reason == PEER_LOST
@@ -158,10 +160,22 @@ class Coordinator:
         if cause.is_final or (counts and not left):
             self.decision = replace(self.decision, action=RoundAction.GIVE_UP, cause=cause, replica=replica)
             return 0.0
-        entry = replace(unexplained, iteration=cause.iteration) if is_partition else cause
+        are_others_well = all(each.reason == PEER_LOST or each.replica == cause.replica for each, _ in faults)
+        entry = replace(cause, is_shared=cause.is_shared or not are_others_well or None)
+        entry = replace(unexplained, iteration=cause.iteration) if is_partition else entry
         ledger = with_fault(ledger, entry, counts=counts)
         self.decision = replace(self.decision, ledger=ledger)
         return 0.0 if cause.micro_batch_size else _pause_after(ledger.faults)
+
+
+def faults_of_last_round(reports: Sequence[Report | None]) -> list[tuple[Fault, int]]:
+    """Each with the replica that reports it. All hold a copy of a stall, but that of a pod which has gone since is
+    left out: whoever replaces the pod keeps that record.
+    """
+    last = max(each.round for each in reports if each)
+    took_part = {replica: each for replica, each in enumerate(reports) if each and each.round == last}
+    faults = ((each.fault, replica) for replica, each in took_part.items() if each.fault)
+    return [(fault, replica) for fault, replica in faults if fault.replica is None or fault.replica in took_part]
 
 
 def _pause_after(faults: list[Fault]) -> float:

@@ -124,8 +124,10 @@ def _link_for(round: Round, info: RankInfo, pipe: Any, slots: list[Path]) -> Age
 
 
 def _holder_in(round: Round) -> Holder:
+    """A flexible job's round outlasts its generation, and must not be outranked by a pod that has left it."""
     holder = holder_for(round.assignment, round.membership.generation)
-    return replace(holder, round=round.number) if round.assignment.spec.is_flexible else holder
+    generation = round.plan.generation if round.plan else None
+    return replace(holder, generation=generation, round=round.number) if generation else holder
 
 
 def _side_of(round: Round) -> Side | None:

@@ -118,6 +118,7 @@ def torchrun_variables(spec: Spec, replica: int, leader: str, port: int = TORCHR
         "PET_RDZV_ENDPOINT": f"{leader}:{port}",
         "PET_RDZV_CONF": f"is_host={int(replica == 0)}",
         "PET_MAX_RESTARTS": str(spec.failure_policy.max_restarts),
+        "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",  # Or the pods that stay would never tell a new one where that is.
     }
     return {
         "PET_NNODES": str(spec.replicas),

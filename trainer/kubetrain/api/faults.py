@@ -98,14 +98,13 @@ def restarts_left(policy: FailurePolicy, counted: int) -> int:
 
 
 def points_at_the_node(fault: heartbeat.Fault, earlier: Sequence[heartbeat.Fault], left: int) -> bool:
-    """Whether the job's last few faults were all of this kind, in this pod. Two will do if one restart is `left`.
+    """Whether the job's last few faults were all of this kind, in this pod alone.
 
-    SIGKILL comes from outside a worker, and says nothing of the node.
+    Two will do if one restart is `left`. SIGKILL comes from outside a worker, and says nothing of the node.
     """
-    alike = itertools.takewhile(
-        lambda each: (each.reason, each.replica) == (fault.reason, fault.replica), earlier[::-1]
-    )
-    is_repeated = 1 + len(list(alike)) >= _REPEATS_TO_MOVE - (left == 1)
+    kinds = ((each.reason, each.replica, each.is_shared) for each in reversed([*earlier, fault]))
+    alike = itertools.takewhile(lambda each: each == (fault.reason, fault.replica, None), kinds)
+    is_repeated = len(list(alike)) >= _REPEATS_TO_MOVE - (left == 1)
     return is_repeated and left > 0 and fault.reason in _MAY_BE_THE_NODES and fault.exit_code != 128 + signal.SIGKILL
 
 

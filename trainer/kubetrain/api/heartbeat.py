@@ -77,6 +77,7 @@ class Fault:
     resumed: Resumption | None = described("In a ledger: where the run went on from, once it has.", None)
     micro_batch_size: int | None = described("One that may fit a GPU's memory.", None, minimum=1, maximum=MAX_INT32)
     recurs: bool | None = described("True if any other try would end in the same way.", None)
+    is_shared: bool | None = described("True if other pods failed too, or all waited for each other.", None)
     suspects_node: bool | None = described("True if the pod leaves because only it keeps failing.", None)
 
     @property

@@ -48,6 +48,8 @@ class RoundPlan:
     """In the order of their ranks. The leader is first, as rank 0 hosts the store and speaks for the job."""
     side: list[int] = field(default_factory=list)
     """In a flexible job: all that are in touch with the leader, those that stand by included."""
+    generation: int | None = None
+    """In a flexible job: the leader's, which another pod may not have heard of yet."""
 
     @staticmethod
     def in_order(replicas: int) -> "RoundPlan":

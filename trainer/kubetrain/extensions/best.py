@@ -8,6 +8,8 @@ from kubetrain.training.extension import Extension
 from kubetrain.training.trainer import Trainer
 from kubetrain.training.triggers import BestValue, Mode
 
+_FILE = "best.safetensors"
+
 
 class KeepBest(Extension):
     """Writes best.safetensors whenever `monitor` is the best so far, and reports `best_iteration`."""
@@ -22,7 +24,7 @@ class KeepBest(Extension):
     def __call__(self, trainer: Trainer) -> None:
         if self._best_at == trainer.iteration or self._record(trainer):  # A fault may have cut the writing short.
             self._best_at = trainer.iteration
-            trainer.write_weights("best.safetensors")
+            trainer.write_weights(_FILE)
             trainer.observation["best_iteration"] = trainer.iteration
 
     def state_dict(self) -> dict[str, Any]:
@@ -31,6 +33,9 @@ class KeepBest(Extension):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._record.load_state_dict(state)
         self._best_at = state["best_at"]
+
+    def _weights_written_after(self, iteration: int) -> list[str]:
+        return [_FILE] if (self._best_at or 0) > iteration else []
 
 
 class EarlyStopping(Extension):

@@ -31,7 +31,7 @@ class Snapshot(Extension):
 
 
 class Audit(Extension):
-    """Looks for a rank that computes wrongly: in the first iteration on any set of pods, and after each trigger."""
+    """Looks for a rank that computes wrongly: in the second iteration after any start, and after each trigger."""
 
     trigger: TriggerLike = (100, "iteration")
 

@@ -74,6 +74,7 @@ class Meter:
     """This iteration's, by objective. None unless an extension wants them measured."""
     has_warned_of_names: bool = False
     wants_audit: bool = False
+    can_audit: bool = True
 
 
 @dataclass

@@ -10,7 +10,7 @@ import logging
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, Protocol
 
@@ -36,6 +36,7 @@ from kubetrain.session.snapshots.taking import Snapshotter
 from kubetrain.state import tree
 from kubetrain.state.frozen import FrozenWeights
 from kubetrain.state.splitting import split
+from kubetrain.state.tensor_files import index_of
 
 log = logging.getLogger("kubetrain")
 
@@ -330,8 +331,8 @@ class Session:
             with contextlib.suppress(Exception):
                 self._saver.wait()
 
-    def go_back_to(self, iteration: int) -> None:
-        """On all ranks, which then fail. No later state is to be trusted, so none is left for the next round."""
+    def go_back_to(self, iteration: int, spoilt: Sequence[str]) -> None:
+        """On all ranks, which then fail. No later state is left for the next round, nor the `spoilt` weights."""
         progress, self.is_whole = self.progress, False
         if self._saver:
             with pulse.slow():
@@ -342,7 +343,9 @@ class Session:
         if self.rescue:
             self.rescue.keep_only(None)
         if output := self.output:
-            left = output.write_surely("checkpoints", partial(output.checkpoints.remove_after, iteration), self._world)
+            for name in (*spoilt, *map(index_of, spoilt)):
+                output.write_surely(name, partial(output.storage.remove, name), self._world)
+            left = output.write_surely("checkpoints", partial(output.checkpoints.go_back_to, iteration), self._world)
             left = self._world.broadcast(left, 0)
             progress.saved_at = left or 0
             progress.checkpoint = None if left is None else output.checkpoints.at(left).location

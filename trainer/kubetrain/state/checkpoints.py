@@ -15,6 +15,7 @@ from kubetrain.state.tree import join
 
 _FOLDER = "checkpoints"
 _FINISHED_FILE = "FINISHED"
+_TRUSTED_FILE = ".trusted"
 _FROZEN = re.compile(r"frozen-[0-9a-f]{8}")
 
 
@@ -94,13 +95,19 @@ class Checkpoints:
             self._remove(iteration)
         self.remove_unused_frozen(newest=newest)
 
-    def remove_after(self, iteration: int) -> int | None:
-        """Returns the newest that is left."""
+    def go_back_to(self, audited: int) -> int | None:
+        """Remove those that no audit vouches for. Returns the newest that is left.
+
+        That one's own state does not know of the audit that came after it, so a file says that it has been trusted.
+        """
+        trusted = int(self.storage.read_if_there(_TRUSTED_FILE) or 0)
         for each in self.iterations():
-            if each > iteration:
+            if each > audited and each != trusted:
                 self._remove(each)
             elif self._is_complete(each):
+                self.storage.write(_TRUSTED_FILE, [str(each).encode()])
                 return each
+        self.storage.remove(_TRUSTED_FILE)
         return None
 
     def keep_only(self, iteration: int, files: set[str]) -> None:

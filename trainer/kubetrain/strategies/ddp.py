@@ -71,6 +71,8 @@ class DDPStrategy(Strategy):
             super().train_pass(forward, last)
             for number, parameter in enumerate(self._parameters if self._sums else ()):
                 if parameter.grad is not None:
+                    if not self._trainable[number]:
+                        raise self.refusal("cannot sum a weight that the loss function unfreezes. Do so beforehand.")
                     self._usage.mark(number)
             for each in self._sums:
                 each.add_pass(last=last)

@@ -11,29 +11,33 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, NoReturn, Protocol
 
+import cloudpickle
 import torch
 from torch import Tensor, nn
 
 from kubetrain.api.errors import Corruption, CorruptPeer, MisconfigurationException
 from kubetrain.data.batches import Batch
+from kubetrain.data.transfer import is_plain_tensor, transfer
 from kubetrain.distributed.topology import EXPERT
 from kubetrain.session.session import Session
 from kubetrain.strategies.ddp import DDPStrategy
 from kubetrain.strategies.gradients import local_part, nodes_of
 from kubetrain.strategies.sharded import FullyShardedStrategy
 from kubetrain.strategies.single_device import SingleDeviceStrategy
-from kubetrain.strategies.strategy import Forward, Gradients, Strategy
+from kubetrain.strategies.strategy import Forward, Gradients, Strategy, saved_buffers
 from kubetrain.training.assembly import Assembly
 from kubetrain.training.determinism import hardware_of
+from kubetrain.training.extension_list import ExtensionList
 from kubetrain.training.passes import MicroBatch
 
 _WORDS = {1: torch.uint8, 2: torch.int16}
+_HOST = torch.device("cpu")
 
 log = logging.getLogger("kubetrain")
 
-Opinion = tuple[int, int]
+Opinion = tuple[int, int | None]
 """A rank, and the checksum that it got."""
 
 
@@ -90,46 +94,62 @@ class _Checksum:
 
 
 class Auditor:
-    def __init__(self, parts: Assembly, session: Session, undo: Callable[[], None]) -> None:
-        """`undo` takes back what the passes since the last vote have done and reported."""
-        self._parts, self._session, self._undo, self._world = parts, session, undo, parts.strategy.world
-        self._is_off = False
-        size, twins = self._world.size, self._world.size // parts.strategy.make_topology().data_size
-        near = twins if size <= self._world.local_size else max(self._world.local_size, twins)
-        self._second = near % size
-        self._third = 2 * near % size or (near + twins) % size or self._second
+    def __init__(self, parts: Assembly, session: Session, extensions: ExtensionList, undo: Callable[[], None]) -> None:
+        """`undo` takes back what the passes since the last vote have reported, and done to the saved state."""
+        self._parts, self._session, self._extensions, self._undo = parts, session, extensions, undo
+        world = self._world = parts.strategy.world
+        self._twins = world.size // parts.strategy.make_topology().data_size
+        """So many ranks in a row share a micro-batch."""
+        near = self._twins if world.size <= world.local_size else max(world.local_size, self._twins)
+        self._second = near % world.size
+        self._third = 2 * near % world.size or (near + self._twins) % world.size or self._second
         """So many ranks further on. They are in two other pods where the job has them."""
-        if len(kinds := sorted(set(self._world.gather(hardware_of(self._world.device))))) > 1:
-            self._turn_off(f"the ranks have different hardware ({', '.join(kinds)})")
+        kinds = set(world.gather((hardware_of(world.device), world.device.type == "cpu" and torch.get_num_threads())))
+        may_vary = world.device.type == "cuda" and (
+            torch.backends.cudnn.benchmark or not torch.are_deterministic_algorithms_enabled()
+        )
+        self._is_proven = not (len(kinds) > 1 or may_vary or parts.settings.compile)
+        """Whether healthy ranks are known to give the same bits: by their set-up, or by a clean audit."""
 
     def __call__(self, run: Runner, batch: Batch, plan: list[list[MicroBatch]]) -> Gradients:
-        progress, world = self._session.progress, self._world
-        if self._is_off or world.sum([not plan[0][0].weight])[0]:  # With a rank idle, it waits for the next batch.
-            progress.meter.wants_audit = not self._is_off
-            return run(batch, plan)
+        progress, first = self._session.progress, plan[0][0]
         progress.meter.wants_audit = False
         # A loss may change its batch, so each repetition gets a copy from before.
-        own = pickle.dumps((plan[0][0], batch.micro_batches[plan[0][0].number]))
-        untouched = pickle.dumps(batch.micro_batches)
+        untouched = {number: cloudpickle.dumps(transfer(data, _HOST)) for number, data in batch.micro_batches.items()}
+        own = cloudpickle.dumps((first, untouched[first.number] if first.weight else None))
         seconds = self._repeated(run, batch, own, self._second)
         gradients = run(batch, plan, checksum := _Checksum())
-        firsts = world.gather(checksum.take())
+        firsts = list(enumerate(self._world.gather(checksum.take() if first.weight else None)))
         self._check_loss()
-        if firsts == [each for _, each in seconds]:
-            progress.audited_at = progress.position.iteration
+        if not (disputed := [rank for rank, found in firsts if found not in (None, seconds[rank][1])]):
+            progress.audited_at, self._is_proven = progress.position.iteration, True
             return gradients
         self._undo()
-        others = seconds, self._repeated(run, batch, own, 0), self._repeated(run, batch, own, self._third)
-        self._judge([each for each in zip(enumerate(firsts), *others, strict=True) if each[0][1] != each[1][1]])
-        self._turn_off("a micro-batch gives other gradients each time. On GPUs, set deterministic")
-        return run(replace(batch, micro_batches=pickle.loads(untouched)), plan)
+        opinions = firsts, seconds, self._repeated(run, batch, own, 0), self._repeated(run, batch, own, self._third)
+        findings = [found for rank in disputed if (found := accused_by([each[rank] for each in opinions])) is not None]
+        if findings and self._is_proven:
+            self._convict(sorted(set[int]().union(*findings)))
+        progress.meter.can_audit, progress.audited_at = False, None
+        if self._world.rank == 0:
+            log.warning(
+                "Audit is off, as a micro-batch gives other gradients when it is repeated, which may be normal here. "
+                "It needs like hardware and threads, a loss that keeps no state, and on GPUs `deterministic`."
+            )
+        return run(replace(batch, micro_batches={at: pickle.loads(each) for at, each in untouched.items()}), plan)
 
     def _repeated(self, run: Runner, batch: Batch, own: bytes, shift: int) -> list[Opinion]:
         """By the rank whose micro-batch it is."""
         micro_batch, data = pickle.loads(self._world.pass_on(own, shift))
-        run(replace(batch, micro_batches={micro_batch.number: data}), [[micro_batch]], checksum := _Checksum())
-        found = list(enumerate(self._world.gather(checksum.take())))
+        copy = replace(batch, micro_batches={micro_batch.number: data and pickle.loads(data)})
+        saved = set(map(id, saved_buffers(self._parts.task)))
+        unsaved = [(each, each.clone()) for each in self._parts.task.buffers() if id(each) not in saved]
+        run(copy, [[micro_batch]], checksum := _Checksum())
+        batch.filler = copy.filler  # That of an idle rank, which can be fetched only once.
+        found: list[Opinion] = list(enumerate(self._world.gather(checksum.take())))
         self._undo()
+        for buffer, before in unsaved:
+            if buffer.shape == before.shape and is_plain_tensor(buffer) and not torch.equal(buffer, before):
+                buffer.data.copy_(before)
         return found[shift:] + found[:shift]
 
     def _check_loss(self) -> None:
@@ -140,23 +160,15 @@ class Auditor:
                 "Audit repeats one micro-batch, and this loss depends on those of the other ranks. Remove Audit."
             )
 
-    def _judge(self, disputes: list[Sequence[Opinion]]) -> None:
-        """Raises on all ranks, unless the results are too scattered to say that any is wrong."""
-        if not (findings := [found for each in disputes if (found := accused_by(each)) is not None]):
-            return
-        guilty, progress, world = sorted(set[int]().union(*findings)), self._session.progress, self._world
-        iteration, twins = progress.position.iteration + 1, world.size // self._parts.strategy.make_topology().data_size
-        self._session.go_back_to(progress.audited_at or 0)
+    def _convict(self, guilty: list[int]) -> NoReturn:
+        progress, world = self._session.progress, self._world
+        iteration, audited = progress.position.iteration + 1, progress.audited_at or 0
+        self._session.go_back_to(audited, world.broadcast(self._extensions.weights_written_after(audited), 0))
         back = f"The run goes back to {progress.checkpoint or 'its beginning'}."
-        if not guilty or len(guilty) > max(world.size // 2, twins):
+        if not guilty or len(guilty) > max(world.size // 2, self._twins):
             said = f"the ranks got different gradients for one micro-batch of iteration {iteration}"
             raise Corruption(f"{said}, and no majority shows which is wrong. {back}", is_located=False)
         said = f"rank {', '.join(map(str, guilty[:16]))} got gradients in iteration {iteration} that were outvoted"
         if world.rank in guilty:
             raise Corruption(f"{said} when the micro-batch was repeated. {back}", is_located=True)
         raise CorruptPeer(f"{said}.")
-
-    def _turn_off(self, why: str) -> None:
-        self._is_off, self._session.progress.audited_at = True, None
-        if self._world.rank == 0:
-            log.warning(f"Audit is off, as {why}.")

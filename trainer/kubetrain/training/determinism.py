@@ -55,6 +55,9 @@ def check_determinism(task: nn.Module, optimizers: Sequence[Optimizer], strategy
             raise _refusal("a fused optimizer's result depends on where the shards end. Remove fused=True.")
         if (kind := type(optimizer).__name__) not in ELEMENTWISE or kind.startswith("Fused"):
             doubts.append(f"the step of {kind} may depend on where the shards end")
+    trained = (each for each in task.parameters() if each.requires_grad and not strategy.replicates_state)
+    if any(each.itemsize < 4 for each in trained):
+        doubts.append("a step in half precision may round otherwise where a shard ends")
     if len(kinds := sorted(set(strategy.world.gather(hardware_of(strategy.device))))) > 1:
         doubts.append(f"the ranks have different hardware ({', '.join(kinds)})")
     for doubt in doubts if strategy.world.rank == 0 else ():

@@ -186,6 +186,9 @@ class ExtensionList:
             states.setdefault(name, {})[part] = (give or holder.state_dict)()
         return states
 
+    def weights_written_after(self, iteration: int) -> list[str]:
+        return [name for hook in self._hooks("_weights_written_after") for name in hook(iteration)]
+
     def load_state_dict(self, states: dict[str, Any]) -> None:
         """An extension that the checkpoint does not know starts fresh."""
         for name, part, holder in self._stateful():

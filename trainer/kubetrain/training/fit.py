@@ -48,6 +48,8 @@ class Fit:
             self._set_up(stack)
             try:
                 self._extensions.initialize(trainer)
+                if not self._progress.meter.wants_audit:
+                    self._progress.audited_at = None  # Nothing will vouch for what comes now.
                 if not self._progress.finished:
                     self._train()
             except CutShort:  # Before training, so there is nothing new to save.

@@ -65,10 +65,7 @@ def _check_pass(now: RunningPass) -> None:
     strategy, layout = now.parts.strategy, now.batches.layout
     if layout.devices != strategy.world.size:
         raise strategy.refusal("does not give each rank one micro-batch of its own, which gather() needs. Write ddp.")
-    if now.is_training and now.parts.is_elastic:
-        raise FieldError(
-            ("minReplicas",), "gather() needs the whole batch in one pass, which fewer pods cannot do. Write spares."
-        )
+    check_whole_batch(now)
     if now.is_training and (passes := len(layout.cut(layout.batch_size).passes)) > 1:
         raise FieldError(
             ("microBatchSize",),
@@ -77,6 +74,17 @@ def _check_pass(now: RunningPass) -> None:
         )
     if now.has_idle_ranks and not (now.in_lockstep or now.is_training):
         raise strategy.refusal("needs the option `lockstep` for a loss that calls gather() only to evaluate.")
+
+
+def check_whole_batch(now: RunningPass) -> None:
+    """A loss over all ranks would be another loss in more passes, to which the trainer's own choices could lead."""
+    if now.is_training and now.parts.is_elastic:
+        why = "the loss gathers from the other ranks, and would see fewer samples with fewer pods. Write spares."
+        raise FieldError(("minReplicas",), why)
+    layout = now.batches.layout
+    if now.is_training and not layout.micro_batch_size and len(layout.cut(layout.batch_size).passes) > 1:
+        why = "a GPU has run out of memory, and the loss needs the whole batch in one pass. Lower it, or add devices."
+        raise FieldError(("batchSize",), why)
 
 
 def _rows_by_rank(world: World, tensor: Tensor, is_filler: bool) -> list[int]:

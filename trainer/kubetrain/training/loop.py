@@ -99,8 +99,8 @@ class Loop:
         for index, objective in enumerate(self._parts.objectives):
             if not plan or iteration % objective.every:
                 continue
-            if meter.wants_audit:
-                self._auditor = self._auditor or Auditor(self._parts, session, self._discard_passes)
+            if meter.wants_audit and meter.iterations:  # A loss may do more in its first call than in any other.
+                self._auditor = self._auditor or Auditor(self._parts, session, self._extensions, self._discard_passes)
                 run = partial(self._forward_backward, index, objective, weight)
                 not_finite, norm, used = self._auditor(run, batch, plan)
             else:

@@ -9,10 +9,10 @@ from typing import Any
 
 from torch import Tensor
 
-from kubetrain.api.errors import MisconfigurationException
+from kubetrain.api.errors import FieldError, MisconfigurationException
 from kubetrain.distributed import torch_internals
 from kubetrain.strategies.gradients import nodes_of
-from kubetrain.training.gathering import RunningPass
+from kubetrain.training.gathering import RunningPass, check_whole_batch
 from kubetrain.training.task import Loss
 
 _KNOW_WHAT_THEY_GATHER = (
@@ -84,6 +84,11 @@ class OwnGathers:
 
     def _refuse_filler(self) -> None:
         self._now.parts.loss_gathers_by_itself = True
+        check_whole_batch(self._now)
+        if self._now.is_training and self._now.parts.settings.deterministic:
+            raise FieldError(
+                ("deterministic",), "the loss gathers from the other ranks, so it depends on their number."
+            )
         if self._now.has_idle_ranks:
             raise _refusal(self._now, self._now.batch.draw.size, _FILLER)
 

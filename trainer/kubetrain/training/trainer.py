@@ -172,9 +172,10 @@ class Trainer:
         """Have other ranks repeat a part of the next iteration, and compare. Every rank must call this."""
         self._running("audit")
         check_can_audit(self.strategy)
-        if self._progress.audited_at is None:
-            self._progress.audited_at = self.iteration
-        self._progress.meter.wants_audit = True
+        progress = self._progress
+        progress.meter.wants_audit = progress.meter.can_audit
+        if progress.meter.can_audit and progress.audited_at is None:
+            progress.audited_at = self.iteration
 
     def run_validation(self) -> None:
         """Validate, once in an iteration: the means are reported, and schedulers that wait for a plateau get them."""

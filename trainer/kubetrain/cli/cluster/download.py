@@ -105,7 +105,7 @@ def _from_volume(
     if job and job.status.phase is Phase.RUNNING:
         # Its own pod has the volume, which a second pod may not be able to mount.
         for pod in pods_of(kubectl, job):
-            if replica_of(pod) == 0 and pod["status"]["phase"] == "Running":
+            if (replica_of(pod) == 0 or job.spec.is_flexible) and pod["status"]["phase"] == "Running":
                 return _from_pod(kubectl, pod["metadata"]["name"], "", paths, destination)
     if (found := mount_for(output, job)) is None:
         raise ClusterError(f"{output} was inside a pod, and ended with it. Write pvc://CLAIM/FOLDER to keep an output.")

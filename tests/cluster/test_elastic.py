@@ -71,10 +71,10 @@ def test_a_deterministic_job_shrinks_and_grows_and_ends_with_the_file_of_one_pro
         trains_on(job, 4)
         job.until(replicas=4)
 
-        pods = job.live_pods()
+        pods = [pod for pod in job.live_pods() if workers_in(pod)]
         job.kubectl("scale", "tj", job.name, "--replicas=3")
         trains_on(job, 3)
-        assert uids(job.live_pods())[:3] == uids(pods)[:3]
+        assert uids([pod for pod in job.live_pods() if workers_in(pod)])[:3] == uids(pods)[:3]
         (RUNS / job.name / "enough").touch()
         status = job.until(phase="Succeeded")
         assert status.get("countedRestarts") is None

@@ -175,6 +175,13 @@ def test_a_node_that_nobody_reaches_is_given_up_at_once_and_avoided_until_kubern
     assert (world.names, avoided(world), "affinity" in world.pods[1]["spec"]) == (["1-0", "3-1"], {}, False)
 
 
+def test_an_elastic_jobs_new_pod_keeps_off_a_node_that_kubernetes_has_only_just_missed():
+    world = start(World(ELASTIC))
+    set_condition(world.pods[3], "Ready", False)
+    trains(world, 3, absent=[3])
+    assert (avoided(world), kept_off(world.pods[-1])) == ({"node-1-3": "NodeLost"}, [[["node-1-3"]]])
+
+
 def test_a_failed_device_does_not_count_and_its_pod_is_replaced_off_its_node_for_a_day():
     pools = [{"matchExpressions": [{"key": "pool", "operator": "In", "values": [each]}]} for each in "ab"]
     affinity = {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": pools}}}

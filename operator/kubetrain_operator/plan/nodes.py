@@ -48,7 +48,9 @@ def avoid_nodes(scene: Scene, blames: dict[int, Blame]) -> Scene:
     for replica, blame in blames.items():
         pod, failure = scene.members[replica], blame.failure
         is_blamed = blame.leaves_node and (blame.kind < Kind.PROGRAM or len(_blamed(scene)) < _most_blamed(scene))
-        if pod and pod.node and (is_blamed or (pod.uid in scene.unreachable and pod.node not in avoided)):
+        # Kubernetes marks a dead node's pods a moment before it taints the node.
+        is_lost = pod and (pod.uid in scene.unreachable or (pod.node_silent and scene.job.spec.min_replicas))
+        if pod and pod.node and (is_blamed or (is_lost and pod.node not in avoided)):
             reason, since = failure.reason if is_blamed else reasons.NODE_LOST, format_time(scene.now, "seconds")
             avoided[pod.node] = AvoidedNode(
                 name=pod.node, reason=reason, since=since, rank=failure.rank, iteration=failure.iteration

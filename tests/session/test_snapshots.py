@@ -76,7 +76,7 @@ def test_a_piece_that_is_lost_with_its_copy_or_damaged_sends_the_run_to_its_chec
 
     (lost, of_loss), (damaged, of_damage) = on_ranks(run, 3)[0]
     assert lost == damaged == ("Checkpoint", 2)
-    assert "lacks the piece of rank 0, which was lost together with its copy" in of_loss
+    assert "lacks the piece of rank 1, which was lost together with its copy" in of_loss  # Rank 0 had it.
     assert "the piece of rank 1 does not match its checksum" in of_damage
 
 

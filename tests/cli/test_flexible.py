@@ -12,6 +12,7 @@ SAME_BITS = {"deterministic": True, "microBatchSize": 2, "checkpoint": {"trigger
 PLAIN = {"extensions": [{"type": "tests.support.faults:Witness"}]}
 
 
+@pytest.mark.versions
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
 def test_an_elastic_job_goes_on_without_its_leader_takes_it_back_and_ends_as_one_process(tmp_path, strategy):
     job = SAME_BITS | PLAIN | {"task": "tests.support.faults:Regrowing", "params": {"ranks": 3}}

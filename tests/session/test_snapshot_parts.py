@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import sys
 from collections import Counter
 
 import pytest
@@ -60,8 +61,9 @@ def test_ranks_share_their_pods_room_and_their_nodes_and_take_half_of_it():
     assert lacking == [0, 10, 15]
 
 
-@pytest.mark.skipif(not PodMemory(1).paths[0], reason="needs memfd")
-def test_a_slot_has_a_piece_only_between_its_seal_and_its_next_use():
+@pytest.mark.skipif(sys.platform != "linux", reason="needs memfd")
+def test_a_slot_has_a_piece_only_between_its_seal_and_its_next_use(monkeypatch):
+    monkeypatch.delattr("os.memfd_create", raising=False)  # As in the Python of conda.
     memory, label = PodMemory(1), Label(Mark(3, digest=9), 2, 0, 1, {"run": 1}, {"file": [7]}, b"an\nindex")
     path = memory.paths[0][0]
     (slot := Slot(path)).reserve(100, None)

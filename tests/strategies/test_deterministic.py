@@ -59,6 +59,7 @@ def awkward_runs(variants):
 
 
 @pytest.mark.slow
+@pytest.mark.versions
 @pytest.mark.parametrize("shape", SHAPES)
 def test_every_strategy_and_size_gives_the_bits_of_one_process(shape):
     variants = VARIANTS + [{"strategy": "fsdp", "params": {"optimizer": each}} for each in OPTIMIZERS if shape == "2"]

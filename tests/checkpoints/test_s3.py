@@ -7,7 +7,7 @@ import socket
 import subprocess
 import threading
 import uuid
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -29,6 +29,14 @@ pytestmark = pytest.mark.slow
 KEY, SECRET = "tester", "not-a-secret"
 
 
+def free_ports():
+    """Below those that the kernel hands out, as any connection could take one of these before the server binds it."""
+    for port in range(20000 + 20 * (os.getpid() % 400), 30000):
+        with suppress(OSError):
+            socket.create_server(("127.0.0.1", port)).close()
+            yield port
+
+
 @pytest.fixture(scope="module")
 def server_port(tmp_path_factory):
     weed = shutil.which("weed") or shutil.which(Path.home() / ".cache/kubetrain/s3/bin/weed")
@@ -41,9 +49,8 @@ def server_port(tmp_path_factory):
         "actions": ["Admin", "Read", "Write", "List"],
     }
     (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
-    with ExitStack() as stack:
-        names = [f"{part}.port{kind}" for part in ("master", "volume", "filer", "s3") for kind in ("", ".grpc")]
-        ports = {name: stack.enter_context(listen("127.0.0.1")).getsockname()[1] for name in names}
+    names = [f"{part}.port{kind}" for part in ("master", "volume", "filer", "s3") for kind in ("", ".grpc")]
+    ports = dict(zip(names, free_ports(), strict=False))
     options = [f"-{name}={port}" for name, port in ports.items()] + [
         "-s3.port.iceberg=0",
         "-master.telemetry=false",
@@ -53,13 +60,15 @@ def server_port(tmp_path_factory):
     command = [weed, "server", "-s3", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-dir=.", "-s3.config=s3.json", *options]
     with (folder / "log").open("w") as log, subprocess.Popen(command, cwd=folder, stdout=log, stderr=log) as process:
         try:
-            files = s3fs.S3FileSystem(key=KEY, secret=SECRET, endpoint_url=f"http://127.0.0.1:{ports['s3.port']}")
+            url = f"http://127.0.0.1:{ports['s3.port']}"
+            files = s3fs.S3FileSystem(key=KEY, secret=SECRET, endpoint_url=url, config_kwargs={"read_timeout": 2})
 
             def is_ready():
                 assert process.poll() is None, (folder / "log").read_text()
                 with suppress(Exception):
                     files.makedirs("runs", exist_ok=True)
-                    files.pipe_file("runs/ready", b"yes")
+                    for number in range(3):  # At first it takes one write, and holds the next for about 15 s.
+                        files.pipe_file(f"runs/ready/{number}/file", b"yes")
                     return True
 
             until(is_ready)

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from kubetrain.api.errors import FieldError
-from kubetrain.api.names import REPLICA_LABEL
+from kubetrain.api.names import KUEUE_QUEUE_LABEL, REPLICA_LABEL
 from kubetrain.api.profiles import as_map, as_maps
 from kubetrain.api.status import Gang
 from kubetrain_operator.builders.names import child_metadata, group_name
@@ -40,7 +40,7 @@ _SCHEDULERS = {
 def add_scheduling(job: TrainingJob, gang: Gang, metadata: dict[str, Any]) -> None:
     """Complete a pod's labels and annotations. Only those that make the group replace the user's own."""
     labels, annotations = metadata["labels"], metadata["annotations"]
-    if job.spec.min_replicas and "kueue.x-k8s.io/queue-name" in labels:
+    if job.spec.min_replicas and KUEUE_QUEUE_LABEL in labels:
         raise FieldError(("spec", "minReplicas"), ELASTIC_UNDER_KUEUE)
     for key, value in _NO_CONSOLIDATION.items():
         annotations.setdefault(key, value)

@@ -35,12 +35,12 @@ def refuse_kueue(scene: Scene) -> Scene | None:
 def handle_scaling(scene: Scene) -> Scene | None:
     """An elastic job's fingerprint leaves `replicas` out."""
     gang, spec = scene.gang, scene.job.spec
-    if gang.state is GangState.CLOSED or not scene.has_roster or gang.replicas == spec.replicas + spec.spares:
+    if gang.state is GangState.CLOSED or not scene.has_roster or gang.replicas == spec.pod_count:
         return None
     message = f"going from {gang.replicas - spec.spares} pods to {spec.replicas}"
     if gang.state is GangState.CREATING:
         return close_gang(scene, reasons.RESIZING, message)
-    return resize_gang(scene, spec.replicas + spec.spares).with_status(reason=reasons.RESIZING, message=message)
+    return resize_gang(scene, spec.pod_count).with_status(reason=reasons.RESIZING, message=message)
 
 
 def handle_refusal(scene: Scene) -> Scene | None:

@@ -33,7 +33,7 @@ def open_gang(scene: Scene) -> Scene:
     changed = last.fingerprint != scene.job.fingerprint
     gang = Gang(
         generation=last.generation + 1,
-        replicas=spec.replicas + spec.spares,
+        replicas=spec.pod_count,
         flexible=spec.is_flexible or None,
         keeps_nodes=last.keeps_nodes,
         fingerprint=scene.job.fingerprint,

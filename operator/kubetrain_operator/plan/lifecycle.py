@@ -112,7 +112,7 @@ def handle_change(scene: Scene) -> Scene | None:
     gang, replicas = scene.gang, scene.job.spec.replicas
     if gang.state is GangState.CLOSED or gang.fingerprint == scene.job.fingerprint:
         return None
-    if gang.replicas != replicas + scene.job.spec.spares:
+    if gang.replicas != scene.job.spec.pod_count:
         return close_gang(scene, reasons.RESIZING, f"stopping {gang.replicas} pods, to go on with {replicas}")
     return close_gang(scene, reasons.STARTING, "replacing the pods, as the pod fields have changed")
 

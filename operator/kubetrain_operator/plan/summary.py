@@ -17,8 +17,9 @@ def summarise(scene: Scene) -> Status:
     status = scene.status
     message = status.message and clip(status.message, _MAX_MESSAGE)
     running = sum(pod.running for pod in scene.members if pod)
-    spec, beat = scene.job.spec, latest_heartbeat(scene)
-    lineup = beat.lineup if beat and scene.has_roster and scene.gang.state is not GangState.CLOSED else None
+    spec = scene.job.spec
+    beat = latest_heartbeat(scene) if scene.has_roster and scene.gang.state is not GangState.CLOSED else None
+    lineup = beat.lineup if beat else None
     running = min(running, (lineup and lineup.training) or spec.replicas) if scene.gang.flexible else running
     spares = sum(each in scene.roster for each in lineup.standing_by) if lineup and spec.spares else None
     reported = heartbeat_warnings(scene)

@@ -45,7 +45,7 @@ def _samples(job: TrainingJob, now: float) -> Iterator[tuple[MetricInfo, float, 
     yield from ((STATE, status.state == state, (state.value,)) for state in TrainerState)
     yield from ((PHASE, status.phase is phase, (phase.value,)) for phase in Phase)
     yield INFO, 1, (status.phase.value, status.reason or "")
-    gpus = (spec.replicas + spec.spares) * spec.device_count
+    gpus = spec.pod_count * spec.device_count
     yield GPUS, gpus if spec.device_type == DeviceType.GPU and not at_rest else 0, ()
     yield from ((AVOIDED, 1, (each.name, each.reason)) for each in status.avoided_nodes if each.reason != NODE_LOST)
     yield from ((RESTARTS, status.restarts_by_reason.get(reason, 0), (reason,)) for reason in RESTART_REASONS)

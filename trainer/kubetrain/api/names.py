@@ -22,3 +22,4 @@ PIP_CONTAINER = "kubetrain-pip"
 
 SOURCE_ARCHIVE = "kubetrain-source.tar.gz"
 """A key of a source ConfigMap that is unpacked, not copied."""
+KUEUE_QUEUE_LABEL = "kueue.x-k8s.io/queue-name"

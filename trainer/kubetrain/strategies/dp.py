@@ -13,7 +13,6 @@ from kubetrain.strategies.strategy import Strategy
 
 
 class _AllDevices(Strategy):
-    sums_in_order = False
     """Each device runs its own micro-batch on copies of the first device's weights, and gradients flow back to those.
 
     Unlike nn.DataParallel this uses no threads: launches are asynchronous, so the devices work at once all the same,
@@ -22,6 +21,7 @@ class _AllDevices(Strategy):
 
     drives_all_devices = True
     replicates_state = True
+    sums_in_order = False
 
     @contextlib.contextmanager
     def on_lane(self, lane: int) -> Iterator[None]:

@@ -15,7 +15,7 @@ from kubetrain.data.batches import Batches
 from kubetrain.data.comparison import compare_batch
 from kubetrain.data.order import Position
 from kubetrain.distributed.vote import Ballot, vote
-from kubetrain.session.session import Stop
+from kubetrain.session.stop import Stop
 from kubetrain.session.waiting import CutShort
 from kubetrain.strategies.strategy import Strategy, saved_buffers
 from kubetrain.training.assembly import Assembly

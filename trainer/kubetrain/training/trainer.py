@@ -21,7 +21,8 @@ from kubetrain.plugins.plugin import is_ours
 from kubetrain.reporting import Observation, show_log
 from kubetrain.session.output import Output
 from kubetrain.session.progress import RunProgress
-from kubetrain.session.session import Session, Stop
+from kubetrain.session.session import Session
+from kubetrain.session.stop import Stop
 from kubetrain.strategies.selection import select
 from kubetrain.strategies.strategy import Strategy
 from kubetrain.training import spawn

@@ -58,6 +58,10 @@ class PodFields:
     )
 
     @property
+    def pod_count(self) -> int:
+        return self.replicas + self.spares
+
+    @property
     def is_flexible(self) -> bool:
         """Whether the job goes on without a pod that it has lost."""
         return bool(self.min_replicas or self.spares)

@@ -81,7 +81,7 @@ def logs(
     kubectl: Kubectl, name: str, replicas: Collection[int], tail: int | None, *, follow: bool, timestamps: bool
 ) -> int:
     job = fetch_job(kubectl, name)
-    pods = job.spec.replicas + job.spec.spares
+    pods = job.spec.pod_count
     if any(replica >= pods for replica in replicas):
         raise MisconfigurationException(f"--replica: {name} has the replicas 0 to {pods - 1}.")
     if follow and len(replicas or range(pods)) > MAX_FOLLOWED:

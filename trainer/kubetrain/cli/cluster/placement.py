@@ -70,7 +70,7 @@ def _on_claim(kubectl: Kubectl, output: str | None, claim: Object, spec: Spec) -
         raise FieldError(("spec", "output"), problem)
     if is_shared(claim):
         return Placement(output)
-    if spec.replicas + spec.spares > 1:
+    if spec.pod_count > 1:
         note = f'Warning: the claim "{name}" is not ReadWriteMany, so the pods must share a node.'
         return Placement(output, notes=[note])
     storage_class = claim.get("spec", {}).get("storageClassName")
@@ -80,7 +80,7 @@ def _on_claim(kubectl: Kubectl, output: str | None, claim: Object, spec: Spec) -
 
 def _on_new_claim(kubectl: Kubectl, output: str | None, storage_class: str, spec: Spec) -> Placement:
     shares = _shares_files(kubectl, storage_class)
-    if spec.replicas + spec.spares > 1 and not shares:
+    if spec.pod_count > 1 and not shares:
         problem = f'there is no claim "{USUAL_CLAIM}", and the default class, {storage_class}, is not known to serve'
         raise FieldError(("spec", "output"), f"{problem} several nodes at once. {WAYS_TO_SHARE}")
     mode = "ReadWriteMany" if shares else "ReadWriteOnce"

@@ -8,7 +8,7 @@ from kubetrain.api.devices import device_requests
 from kubetrain.api.enums import DeviceType
 from kubetrain.api.errors import did_you_mean
 from kubetrain.api.location import claim_of, is_in_object_store
-from kubetrain.api.names import JOB_LABEL
+from kubetrain.api.names import JOB_LABEL, KUEUE_QUEUE_LABEL
 from kubetrain.api.status import Phase
 from kubetrain.cli.cluster.job import Job
 from kubetrain.cli.cluster.kubectl import ClusterError, Kubectl, Object
@@ -21,7 +21,6 @@ WAYS_TO_SCRAPE = (
     "An admin installs the Prometheus operator before the chart, and sets the chart's monitoring.labels to what its "
     "Prometheus selects. With networkPolicy.enabled, networkPolicy.prometheus must name that Prometheus."
 )
-_QUEUE_LABEL = "kueue.x-k8s.io/queue-name"
 _DRIVER_LABELS = ("nvidia.com/cuda.driver-version.major", "nvidia.com/cuda.driver.major")
 _OLDEST_DRIVER = 580  # For CUDA 13, which the trainer image has unless it was built with TORCH_INDEX.
 _WAYS_TO_ADMIT = {
@@ -123,7 +122,7 @@ def check_gpus(nodes: list[Object] | None) -> Finding:
 
 
 def check_queue(kubectl: Kubectl, pod: Object) -> Finding:
-    name, scheduler = pod["metadata"]["labels"].get(_QUEUE_LABEL), pod["spec"].get("schedulerName")
+    name, scheduler = pod["metadata"]["labels"].get(KUEUE_QUEUE_LABEL), pod["spec"].get("schedulerName")
     if not _serves(kubectl, "kueue.x-k8s.io"):
         if name:
             text = f'Jobs ask for the queue "{name}", but Kueue is not installed, so they start at once.'
@@ -133,7 +132,7 @@ def check_queue(kubectl: Kubectl, pod: Object) -> Finding:
         return Finding(Level.UNKNOWN, "Queue", "You may not list Kueue's queues.", "Ask for kueue-batch-user-role.")
     queues = {each["metadata"]["name"]: each for each in found}
     if not name and "default" not in queues:
-        way_out = f"Label each job {_QUEUE_LABEL}, or have that put in the default profile. The queues here are: "
+        way_out = f"Label each job {KUEUE_QUEUE_LABEL}, or have that put in the default profile. The queues here are: "
         return Finding(Level.WARNING, "Queue", "Jobs bypass Kueue.", f"{way_out}{', '.join(queues) or 'none'}.")
     if (name := name or "default") not in queues:
         text = f'Jobs ask for the queue "{name}", which this namespace lacks.{did_you_mean(name, queues)}'

@@ -58,7 +58,7 @@ class Client(Protocol):
         """
 
 
-class Session:
+class WorkerSession:
     def __init__(self, client: Client, world: World, progress: RunProgress, stop: Stop, name: str) -> None:
         self._client, self._world, self._stop, self._link = client, world, stop, AgentLink.current
         self.progress, self.publisher = progress, Publisher(world, progress, name)
@@ -82,7 +82,7 @@ class Session:
         self._clock_start = self._elapsed = 0.0
         self._stack = contextlib.ExitStack()
 
-    def __enter__(self) -> "Session":
+    def __enter__(self) -> "WorkerSession":
         """Enter it before the ranks meet."""
         log.addFilter(self.publisher)
         self._stack.callback(log.removeFilter, self.publisher)

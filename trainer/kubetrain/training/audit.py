@@ -21,7 +21,7 @@ from kubetrain.api.errors import Corruption, CorruptPeer, MisconfigurationExcept
 from kubetrain.data.batches import Batch
 from kubetrain.data.transfer import is_plain_tensor, transfer
 from kubetrain.distributed.topology import EXPERT
-from kubetrain.session.session import Session
+from kubetrain.session.session import WorkerSession
 from kubetrain.strategies.ddp import DDPStrategy
 from kubetrain.strategies.gradients import local_part, nodes_of
 from kubetrain.strategies.sharded import FullyShardedStrategy
@@ -94,7 +94,9 @@ class _Checksum:
 
 
 class Auditor:
-    def __init__(self, parts: Assembly, session: Session, extensions: ExtensionList, undo: Callable[[], None]) -> None:
+    def __init__(
+        self, parts: Assembly, session: WorkerSession, extensions: ExtensionList, undo: Callable[[], None]
+    ) -> None:
         """`undo` takes back what the passes since the last vote have reported, and done to the saved state."""
         self._parts, self._session, self._extensions, self._undo = parts, session, extensions, undo
         world = self._world = parts.strategy.world

@@ -16,7 +16,7 @@ from kubetrain.api.errors import MisconfigurationException
 from kubetrain.data.seeds import derive, seed_device
 from kubetrain.distributed.vote import Verdict
 from kubetrain.plugins.plugin import is_ours
-from kubetrain.session.session import Session
+from kubetrain.session.session import WorkerSession
 from kubetrain.session.waiting import CutShort
 from kubetrain.training.extension import Extension
 from kubetrain.training.triggers import Trigger, TriggerLike, firing_of, is_built_in, make_trigger
@@ -103,7 +103,7 @@ class ExtensionList:
         for hook in self._hooks("initialize"):
             hook(trainer)
 
-    def vote(self, session: Session) -> Verdict:
+    def vote(self, session: WorkerSession) -> Verdict:
         verdict = session.vote(new_extension=self._has_changed)
         self._fires_alike &= not verdict.new_extension  # The ranks' comparison no longer holds.
         self.unconfirmed = None
@@ -141,7 +141,7 @@ class ExtensionList:
         self.cut_short, self.has_fired = None, True
         return needs_vote
 
-    def catch_up(self, trainer: "Trainer", session: Session, *, is_last: bool) -> None:
+    def catch_up(self, trainer: "Trainer", session: WorkerSession, *, is_last: bool) -> None:
         """Before the first iteration: finish the one that a stop or a fault cut short."""
         self._compare_with_other_ranks(trainer, keeps_in_step=bool(session.rescue) and trainer.world_size > 1)
         for entry in self.entries:

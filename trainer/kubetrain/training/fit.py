@@ -12,7 +12,7 @@ from kubetrain.data.seeds import derive, seed_device
 from kubetrain.plugins.plugin import hooks_named, is_ours
 from kubetrain.session.output import Output
 from kubetrain.session.results import Results
-from kubetrain.session.session import Session
+from kubetrain.session.session import WorkerSession
 from kubetrain.session.waiting import CutShort
 from kubetrain.state import layouts
 from kubetrain.state.model_file import MODEL_FILE
@@ -36,7 +36,7 @@ class Fit:
     def __init__(self, trainer: "Trainer") -> None:
         self._trainer, self._parts, self._extensions = trainer, trainer._parts, trainer._extensions
         self._progress, self._stop, self._world = trainer.progress, trainer._stop, trainer.strategy.world
-        self._session = Session(self, self._world, self._progress, self._stop, type(trainer.task).__name__)
+        self._session = WorkerSession(self, self._world, self._progress, self._stop, type(trainer.task).__name__)
         self._identity: dict[str, str] = {}
         self.frozen = self._parts.frozen
 

@@ -17,7 +17,7 @@ from kubetrain.data.comparison import compare_batch
 from kubetrain.data.seeds import derive, seed_device
 from kubetrain.distributed.torch_internals import is_only_torch
 from kubetrain.plugins.plugin import hooks_named, is_ours
-from kubetrain.session.session import Session
+from kubetrain.session.session import WorkerSession
 from kubetrain.strategies.strategy import ELEMENTWISE, Forward, Gradients, Pass, parameters_of
 from kubetrain.training.audit import Auditor
 from kubetrain.training.buffers import BufferCopy
@@ -36,7 +36,7 @@ log = logging.getLogger("kubetrain")
 
 
 class Loop:
-    def __init__(self, trainer: "Trainer", session: Session) -> None:
+    def __init__(self, trainer: "Trainer", session: WorkerSession) -> None:
         parts = self._parts = trainer._parts
         self._trainer, self._extensions, self._strategy = trainer, trainer._extensions, parts.strategy
         self._session, self._progress = session, session.progress

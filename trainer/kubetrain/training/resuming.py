@@ -13,7 +13,7 @@ from kubetrain.data.order import Position
 from kubetrain.plugins.plugin import hooks_named
 from kubetrain.session.output import Output
 from kubetrain.session.restoring import Found
-from kubetrain.session.session import Session
+from kubetrain.session.session import WorkerSession
 from kubetrain.state import tree
 from kubetrain.state.model_file import has_model
 from kubetrain.training.identity import DATA_CHECKSUM, LENGTH_FIELDS, differences, identity_of
@@ -28,7 +28,7 @@ log = logging.getLogger("kubetrain")
 
 
 class Resume:
-    def __init__(self, trainer: "Trainer", session: Session) -> None:
+    def __init__(self, trainer: "Trainer", session: WorkerSession) -> None:
         self._trainer, self._session, self._parts = trainer, session, trainer._parts
         self._changes: dict[str, str] = {}
         self._source = "the survivors' state"

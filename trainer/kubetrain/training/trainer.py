@@ -21,7 +21,7 @@ from kubetrain.plugins.plugin import is_ours
 from kubetrain.reporting import Observation, show_log
 from kubetrain.session.output import Output
 from kubetrain.session.progress import RunProgress
-from kubetrain.session.session import Session
+from kubetrain.session.session import WorkerSession
 from kubetrain.session.stop import Stop
 from kubetrain.strategies.selection import select
 from kubetrain.strategies.strategy import Strategy
@@ -126,7 +126,7 @@ class Trainer:
         self._params: dict[str, str] = {}
         self._parts = Assembly(self._build(task, params, settings, chosen), settings, chosen, own_plugins)
         self._progress, self._stop, self._extensions = RunProgress(), Stop(), ExtensionList()
-        self._session: Session | None = None
+        self._session: WorkerSession | None = None
         for extension, trigger in (*default_extensions(settings, triggers), *extensions_of(self.task)):
             self._extensions.add(extension, trigger=trigger, is_default=True)
         for index, each in enumerate(extensions):
@@ -288,7 +288,7 @@ class Trainer:
     def device(self) -> torch.device:
         return self.strategy.device
 
-    def _running(self, method: str) -> Session:
+    def _running(self, method: str) -> WorkerSession:
         if self._session is None:
             raise MisconfigurationException(f"{method}() is for the time that fit() runs. Call it from an extension.")
         return self._session

@@ -26,7 +26,7 @@ def diary(name, rank):
 
 
 @dataclass(frozen=True)
-class WorkerSession:
+class Session:
     """All its objects and folders are named after it."""
 
     name: str
@@ -65,7 +65,7 @@ def new_session(kind):
     """After an error the folders stay, to be looked at."""
     if not OWN_CLUSTER:
         sys.exit("run this under `hack/cluster exec`")
-    session = WorkerSession(f"{kind}-{secrets.token_hex(2)}")
+    session = Session(f"{kind}-{secrets.token_hex(2)}")
     files = [f"--from-file={path}" for path in Path(__file__).with_name("in_pods").glob("*.py")]
     kubectl("create", "configmap", session.name, *files)
     try:

@@ -4,7 +4,7 @@ import statistics
 import time
 from collections.abc import Iterator
 
-from benchmarks.cluster_runs import WorkerSession, diary, new_session
+from benchmarks.cluster_runs import Session, diary, new_session
 from benchmarks.pod_recovery import PAUSE, start_rival
 from benchmarks.speed.finding import Finding
 from tests.cluster.kube import OWN_CLUSTER, eventually, kubectl
@@ -15,7 +15,7 @@ def _seconds_until_first(name: str, applied: float) -> float:
     return first - applied
 
 
-def _ours(session: WorkerSession, number: int) -> tuple[float, str]:
+def _ours(session: Session, number: int) -> tuple[float, str]:
     applied = time.time()
     job = session.start(f"ours{number}", PAUSE, replicas=2, strategy="ddp")
     seconds, image = _seconds_until_first(job.name, applied), job.until(state="RUNNING")["image"]
@@ -23,7 +23,7 @@ def _ours(session: WorkerSession, number: int) -> tuple[float, str]:
     return seconds, image
 
 
-def _theirs(session: WorkerSession, number: int, image: str) -> float:
+def _theirs(session: Session, number: int, image: str) -> float:
     applied = time.time()
     name = start_rival(session, number, image, restarts=0)
     seconds = _seconds_until_first(name, applied)

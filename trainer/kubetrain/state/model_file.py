@@ -4,6 +4,7 @@ What safetensors has no place for, such as a sparse buffer, is described in its 
 are the pretrained weights that are only named.
 """
 
+import errno
 import json
 from collections.abc import Mapping
 from typing import Any
@@ -11,13 +12,16 @@ from typing import Any
 import torch
 
 from kubetrain.api.errors import FieldError
+from kubetrain.distributed.torch_internals import versions_in
 from kubetrain.state import tree
 from kubetrain.state.frozen import NamedCopy, copies_from_json, copies_to_json
 from kubetrain.state.layouts import ADAPTER_FILE
 from kubetrain.state.lazy import read_whole
+from kubetrain.state.lightning_file import CKPT_SUFFIX, MappedTensor, weights_in
 from kubetrain.state.manifest import Damaged
 from kubetrain.state.storage import Storage, open_storage
 from kubetrain.state.tensor_files import SUFFIX, Entry, code_of, index_of, open_files
+from kubetrain.state.tensor_forms import is_dense
 
 MODEL_FILE = "model.safetensors"
 _NOTES = "kubetrain"
@@ -87,3 +91,36 @@ class ModelFile:
         parts = {key: read_whole(self.parts[key]).to(device if place else "cpu") for key, place in places.items()}
         others = tree.join(self.notes, parts)
         return others.get("weights", {}), others.get("versions", {})
+
+
+class LightningFile:
+    """The weights of a `.ckpt`, in the form of a ModelFile."""
+
+    def __init__(self, location: str) -> None:
+        folder, name = folder_and_name(location)
+        self.storage = open_storage(folder)
+        self.named: dict[str, NamedCopy] = {}
+        try:
+            if not self.storage.exists(name):
+                raise FieldError(("initFrom",), f"there is no {name} in {folder}.")
+            self.version = self.storage.version_of(name)
+            self._weights = weights_in(self.storage.local_copy(name))
+            if self.storage.version_of(name) != self.version:
+                raise OSError(errno.ESTALE, f"{location} was replaced while it was being read")
+        except (Damaged, FileNotFoundError, PermissionError, NotADirectoryError) as error:
+            raise FieldError(("initFrom",), f"cannot read {location}: {error}") from error
+        tensors = {name: each for name, each in self._weights.items() if isinstance(each, torch.Tensor)}
+        self.dense: dict[str, Any] = {
+            name: MappedTensor(each.detach()) for name, each in tensors.items() if is_dense(each)
+        }
+
+    def others(self, device: torch.device) -> tuple[dict[str, Any], dict[str, Any]]:
+        others = {name: each for name, each in self._weights.items() if name not in self.dense}
+        return others, versions_in(self._weights)
+
+
+def open_model(location: str) -> ModelFile | LightningFile:
+    folder, name = folder_and_name(location)
+    # An output may have such a name too.
+    is_lightning = name.endswith(CKPT_SUFFIX) and not has_model(open_storage(folder), f"{name}/{MODEL_FILE}")
+    return LightningFile(location) if is_lightning else ModelFile(location)

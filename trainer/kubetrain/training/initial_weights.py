@@ -1,5 +1,6 @@
 """A run's first weights: those that come from a file, and whether anything depends on them."""
 
+import errno
 import logging
 from collections.abc import Collection, Mapping
 from typing import Any, TypeVar
@@ -14,7 +15,8 @@ from kubetrain.distributed.torch_internals import loaders_of, only_copies_on_loa
 from kubetrain.state import layouts
 from kubetrain.state.frozen import WEIGHTS, FrozenWeights, parameters_by_key
 from kubetrain.state.lazy import LazyTensor, fill, read_whole
-from kubetrain.state.model_file import ModelFile
+from kubetrain.state.lightning_file import MappedTensor
+from kubetrain.state.model_file import LightningFile, open_model
 from kubetrain.state.origins import Origin
 from kubetrain.state.shards import cut_like, is_distributed, own_shard
 from kubetrain.state.tensor_files import FileTensor
@@ -26,6 +28,7 @@ T = TypeVar("T")
 
 _EXTRA_STATE = "_extra_state"
 _MOST_NAMED = 5
+_IN_A_FILE = FileTensor | MappedTensor | Origin
 
 log = logging.getLogger("kubetrain")
 
@@ -48,8 +51,10 @@ def load_model_file(
     task: nn.Module, strategy: Strategy, frozen: FrozenWeights, location: str, prefix: InitPrefix | None = None
 ) -> None:
     """All ranks call this, and each reads only its own part."""
-    file, own, prefix = ModelFile(location), task.state_dict(keep_vars=True), prefix or InitPrefix()
+    file, own, prefix = open_model(location), task.state_dict(keep_vars=True), prefix or InitPrefix()
     strategy.world.barrier()  # So that some rank notices if the file is replaced between two ranks' opening it.
+    if isinstance(file, LightningFile) and len(set(strategy.world.gather(file.version))) > 1:
+        raise OSError(errno.ESTALE, f"{location} was replaced while it was being read")
     others, versions = file.others(strategy.device)
     named = {WEIGHTS + name: each for name, each in _renamed(file.named, prefix).items()}
     held = {id(each): frozen.copies.get(key) for key, each in parameters_by_key(own).items()}
@@ -84,7 +89,7 @@ def load_model_file(
     fills_in_place = type(strategy).load_weights is Strategy.load_weights and only_copies_on_loading(task)
     read: dict[tuple[int, int], Tensor] = {}
     for name, each in weights.items():
-        if isinstance(each, FileTensor | Origin):
+        if isinstance(each, _IN_A_FILE):
             if (pair := (id(each), id(like := tensors.get(name)))) not in read:
                 read[pair] = _read(each, like, in_place=fills_in_place and name not in pretrained)
             weights[name] = read[pair]
@@ -127,7 +132,7 @@ def _renamed(entries: Mapping[str, T], prefix: InitPrefix) -> dict[str, T]:
 
 
 def _shape_of(value: Any) -> tuple[int, ...] | None:
-    return tuple(getattr(value, "ds_shape", value.shape)) if isinstance(value, Tensor | FileTensor | Origin) else None
+    return tuple(getattr(value, "ds_shape", value.shape)) if isinstance(value, Tensor | _IN_A_FILE) else None
 
 
 def _read(stored: LazyTensor, like: Tensor | None, *, in_place: bool) -> Tensor:
@@ -161,7 +166,7 @@ def check_weights(task: nn.Module, shapes: Mapping[str, tuple[int, ...] | None],
     """
     own = {name: _shape_of(value) for name, value in task.state_dict(keep_vars=True).items()}
     # A task's own `load_state_dict` may not be strict, and then nothing else would notice a misfit.
-    is_strict = type(task).load_state_dict is nn.Module.load_state_dict
+    is_strict = getattr(task.load_state_dict, "__func__", None) is nn.Module.load_state_dict
     modules = task.named_modules(remove_duplicate=False) if is_strict else ()
     lenient = tuple(f"{name}.".removeprefix(".") for name, module in modules if _has_own_loader(module))
     problems = [(name, f"it lacks {name}") for name in own if name not in shapes]

@@ -75,11 +75,13 @@ def _check_task(spec: Spec) -> str | None:
 def _check_against(task: object, spec: Spec) -> None:
     # These import torch, which the task's module has done by now.
     from kubetrain.strategies.selection import registered_name
+    from kubetrain.training.adapter import recipe_for
     from kubetrain.training.settings import BUILT_IN, extension_from
 
     if not callable(task):
         raise FieldError(("task",), f"{spec.task} is not a Task class.")
-    check_arguments(task, spec.params, ("params",))
+    if not recipe_for(task, spec.params):
+        check_arguments(task, spec.params, ("params",))
     registered_name(spec.strategy)
     for index, entry in enumerate(spec.extensions):
         if entry.type in BUILT_IN:  # Not built, as that may need a package which only the image has.

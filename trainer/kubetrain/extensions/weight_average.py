@@ -51,7 +51,8 @@ class WeightAverage(Extension):
             # An optimizer's eval() must come first, or it would change the average.
             with trainer.evaluating(), self.applied(trainer):
                 means = trainer.validate()
-            trainer.observation.update({name.replace("val_", "val_averaged_", 1): each for name, each in means.items()})
+            for name, each in means.items():
+                trainer.observation[f"val_averaged_{name.removeprefix('val_')}"] = each
 
     def finalize(self, trainer: Trainer) -> None:
         if trainer.progress.finished and trainer.output and self._average:

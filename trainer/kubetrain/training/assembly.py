@@ -24,6 +24,7 @@ from kubetrain.session.progress import Length
 from kubetrain.state.deferred import allocate, holds_deferred, settle_changed
 from kubetrain.state.frozen import FrozenWeights
 from kubetrain.strategies.strategy import Strategy
+from kubetrain.training.adapter import Adapter, Source
 from kubetrain.training.initial_weights import WeightReads, load_model_file
 from kubetrain.training.modes import OptimizerModes
 from kubetrain.training.parameter_order import Groups, names_in, settle_order
@@ -42,10 +43,11 @@ from kubetrain.training.task import Loss, Objective, Task, check_objectives, che
 
 class Assembly:
     def __init__(self, task: Task, settings: Settings, strategy: Strategy, plugins: Sequence[Plugin]) -> None:
-        check_task(task)
-        needs_shapes = bool(settings.output or settings.init_from or strategy.distributed_backend)
-        check_modules(task, strategy, needs_shapes=needs_shapes)
         self.task, self.settings, self.strategy = task, settings, strategy
+        self._check_task()
+        self.adapter = task if isinstance(task, Adapter) else None
+        self.early_stages = ("val",) if self.adapter else ("val", "test")
+        """Those whose data is asked for before training. An adapter's test has a set-up, which must not affect that."""
         self.model: nn.Module = task
         """What the loss is called on: the task, unless a plugin has wrapped it."""
         self.plugins = [strategy, strategy.precision, *plugins]
@@ -71,7 +73,7 @@ class Assembly:
         self.frozen = FrozenWeights()
         self.is_half_restored = False
         self.is_connected = False
-        self._is_prepared = False
+        self._is_prepared = self._has_started = False
         self._evaluation_batches: dict[str, dict[str, Batches]] = {}
 
     @property
@@ -85,10 +87,14 @@ class Assembly:
             if world.local_rank == 0:
                 self.task.prepare()
             world.barrier()
+            if self.adapter:
+                self.settings = self.adapter.set_up()
+                self._check_task()
             self._is_prepared = True
 
     @functools.cached_property
     def train_batches(self) -> Batches:
+        self.prepare()
         settings = self.settings
         sets = self._batches("train", settings.batch_size, settings.seed, settings.shuffle)
         if (batches := sets.get("train")) is None:
@@ -140,8 +146,8 @@ class Assembly:
         if self.is_connected:
             return
         self.prepare()
-        has_own_plugins = not all(map(is_ours, self.plugins))
-        self.strategy.is_restored = is_restored and not has_own_plugins
+        runs_own_code = not all(map(is_ours, self.plugins)) or self.has_hooks("start")
+        self.strategy.is_restored = is_restored and not runs_own_code
         seed_everything(self.settings.seed)
         model, optimizers, schedulers = self._place(may_stay_unread=may_stay_unread) or (self.model, [], [])
         self._adopt(model)
@@ -149,8 +155,8 @@ class Assembly:
             load_model_file(self.task, self.strategy, self.frozen, self.settings.init_from, self.settings.init_prefix)
         generators = host_generator_states()
         with WeightReads() as reads:
-            self.objectives = self._make_objectives()
-        self.can_start_empty = generators == host_generator_states() and not (reads.any or has_own_plugins)
+            self.objectives = self._make_objectives(start)
+        self.can_start_empty = generators == host_generator_states() and not (reads.any or runs_own_code)
         for optimizer in () if optimizers else self.optimizers:
             check_optimizer(optimizer, self.task, self.strategy)
         self.strays = strays_by_objective([] if optimizers else self.optimizers, self.task, self.strategy)
@@ -170,10 +176,23 @@ class Assembly:
         # Before any state is loaded, since a wrapper's mode may be in no `state_dict()`.
         self.optimizer_modes = OptimizerModes(self.model, optimizers)
         self.optimizer_modes.train()
-        self.schedules, self.first_trainable_flags = Schedules(optimizers, schedulers), self.trainable_flags()
+        self.schedules = (self.adapter.schedules if self.adapter else Schedules)(optimizers, schedulers)
+        self.first_trainable_flags = self.trainable_flags()
         self.strategy.bind(self.model, optimizers)
         self.first_groups = [names_in(self.task, self.strategy.parameter_groups(each)) for each in optimizers]
         self.is_connected = True
+
+    def has_hooks(self, *phases: str) -> bool:
+        return self.adapter is not None and any(map(self.adapter.has_hooks, phases))
+
+    def start(self, *, is_resumed: bool) -> None:
+        """After `connect` and before a restore. An adapter's hooks see the run's first weights in every process."""
+        if self.adapter and not self._has_started:
+            self._has_started, settings = True, self.settings
+            if is_resumed and settings.init_from and self.has_hooks("start"):
+                load_model_file(self.task, self.strategy, self.frozen, settings.init_from, settings.init_prefix)
+            self.adapter.start()
+            self.first_trainable_flags = self.trainable_flags()
 
     def check_can_train(self, start: Position) -> None:
         check_trained_weights(self.task, self.optimizers, self.strategy.world.rank)
@@ -204,6 +223,11 @@ class Assembly:
             return {"loss": self.model.compute_loss}  # type: ignore[dict-item]
         return {objective.name: objective.loss for objective in self.objectives}
 
+    def _check_task(self) -> None:
+        check_task(self.task)
+        needs_shapes = bool(self.settings.output or self.settings.init_from or self.strategy.distributed_backend)
+        check_modules(self.task._as_written, self.strategy, needs_shapes=needs_shapes)
+
     def _place(self, *, may_stay_unread: bool) -> Replacement | None:
         task, strategy = self.task, self.strategy
         if not holds_deferred(task):
@@ -226,17 +250,18 @@ class Assembly:
         # The same seed on each rank and for each stage, so that a random split is the same split.
         seed_everything(settings.seed)
         sets, lanes = {}, len(world.devices)
-        for name, dataset in _named_sets(getattr(self.task, f"{stage}_data")()).items():
-            kind: Any = functools.partial(ParallelBatches, world) if isinstance(dataset, ParallelStream) else Batches
-            sets[stage if name is None else f"{stage}_{name}"] = kind(
-                f"{stage}_data()" if name is None else f"{stage}_data()[{name!r}]",
-                dataset,
-                Layout(batch_size, settings.micro_batch_size, topology.data_rank, topology.data_size, lanes),
+        for prefix, source in (self.adapter.sources(stage) if self.adapter else _sources(self.task, stage)).items():
+            is_parallel, size = isinstance(source.dataset, ParallelStream), source.batch_size or batch_size
+            kind: Any = functools.partial(ParallelBatches, world) if is_parallel else Batches
+            sets[prefix] = kind(
+                source.name,
+                source.dataset,
+                Layout(size, settings.micro_batch_size, topology.data_rank, topology.data_size, lanes),
                 seed=seed,
                 shuffle=shuffle,
                 drop_last=settings.drop_last and stage == "train",
-                user_order=defined(self.task, "order_samples") if stage == "train" else None,
-                collate=defined(self.task, "collate"),
+                user_order=source.order,
+                collate=source.collate,
                 workers=settings.loader_workers,
                 pin_memory=world.device.type == "cuda",
             )
@@ -262,7 +287,11 @@ class Assembly:
                 raise MisconfigurationException("A plugin returned a model with other parameters, which is not a Task.")
             self.task = model
 
-    def _make_objectives(self) -> list[Objective]:
+    def _make_objectives(self, start: Position) -> list[Objective]:
+        if self.adapter:
+            self.adapter.configure(start)
+            if not (self.length.epochs or self.length.iterations):
+                return []
         if not defined(self.task, "objectives") and not defined(self.task, "make_optimizer"):
             return []  # Enough to evaluate.
         objectives = list(self.task.objectives())
@@ -270,6 +299,8 @@ class Assembly:
         return objectives
 
     def _make_schedulers(self, optimizers: list[Optimizer], start: Position) -> list[Any]:
+        if self.adapter:
+            return self.adapter.schedulers()
         if not defined(self.task, "make_scheduler") or not (self.length.epochs or self.length.iterations):
             return []
         if (total := self.total_from(start)) is None:
@@ -289,6 +320,16 @@ class Assembly:
                 loss=self.strategy.compiled(loss) if self.settings.compile else loss,
                 optimizer=optimizer,
             )
+
+
+def _sources(task: Task, stage: str) -> dict[str, Source]:
+    order = defined(task, "order_samples") if stage == "train" else None
+    return {
+        stage if name is None else f"{stage}_{name}": Source(
+            f"{stage}_data()" if name is None else f"{stage}_data()[{name!r}]", dataset, defined(task, "collate"), order
+        )
+        for name, dataset in _named_sets(getattr(task, f"{stage}_data")()).items()
+    }
 
 
 def _named_sets(returned: Any) -> Mapping[Any, Any]:

@@ -35,6 +35,12 @@ def evaluate(parts: Assembly, stage: str, stop: Stop) -> dict[str, float]:
     started = time.monotonic()
     parts.strategy.share_confirmed(saved_buffers(parts.task))  # Rank 0's get saved, so they are the ones to judge.
     with parts.optimizer_modes.evaluating():
+        if parts.adapter:
+            # A hook may have put other weights in place, which a checkpoint after a cut would take for the run's.
+            stop = Stop() if parts.has_hooks(stage) else stop
+            with evaluating(parts.model):
+                runs = [partial(_means_over, parts, each, stage, stop, started) for each in sets.values()]
+                return parts.adapter.evaluate(stage, runs)
         return {
             f"{prefix}_{name}": value
             for prefix, batches in sets.items()
@@ -77,17 +83,24 @@ def _means_over(parts: Assembly, batches: Batches, stage: str, stop: Stop, start
 
 
 def compute_over_ranks(task: nn.Module, reported: Mapping[str, Any], strategy: Strategy) -> dict[str, float]:
+    metrics = metrics_of_all_ranks(task, reported, strategy)
+    results = values_of(metrics, strategy)
+    for metric in metrics.values():
+        metric.reset()
+    return results
+
+
+def metrics_of_all_ranks(task: nn.Module, reported: Mapping[str, Any], strategy: Strategy) -> dict[str, Any]:
     """A rank that had no samples has reported nothing, so the ranks name their objects by their place in the task."""
     places = {module: place for place, module in task.named_modules()}
     if strays := [name for name, metric in reported.items() if metric not in places]:
         raise MisconfigurationException(f"report: the metric {strays[0]} must be an attribute of the task.")
     own = {name: places[metric] for name, metric in reported.items()}
-    metrics: dict[str, Any] = {
-        name: task.get_submodule(place) for each in strategy.world.gather(own) for name, place in each.items()
-    }
+    return {name: task.get_submodule(place) for each in strategy.world.gather(own) for name, place in each.items()}
+
+
+def values_of(metrics: Mapping[str, Any], strategy: Strategy) -> dict[str, float]:
     results = {name: _compute(metric, strategy) for name, metric in metrics.items()}
-    for metric in metrics.values():
-        metric.reset()
     return {key: number for name, result in results.items() for key, number in _numbers(name, result)}
 
 

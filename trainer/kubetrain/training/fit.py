@@ -21,7 +21,7 @@ from kubetrain.training.capture import state_of
 from kubetrain.training.determinism import check_determinism
 from kubetrain.training.heap import heap_kept
 from kubetrain.training.loop import Loop
-from kubetrain.training.micro_batches import settle_micro_batch
+from kubetrain.training.micro_batches import resize_micro_batches, settle_micro_batch
 from kubetrain.training.modes import start_training
 from kubetrain.training.pretrained import describe, pretrained_in
 from kubetrain.training.resuming import Resume
@@ -36,7 +36,8 @@ class Fit:
     def __init__(self, trainer: "Trainer") -> None:
         self._trainer, self._parts, self._extensions = trainer, trainer._parts, trainer._extensions
         self._progress, self._stop, self._world = trainer.progress, trainer._stop, trainer.strategy.world
-        self._session = WorkerSession(self, self._world, self._progress, self._stop, type(trainer.task).__name__)
+        name = type(trainer.task._as_written).__name__
+        self._session = WorkerSession(self, self._world, self._progress, self._stop, name)
         self._identity: dict[str, str] = {}
         self.frozen = self._parts.frozen
 
@@ -81,7 +82,8 @@ class Fit:
         if shard := parts.strategy.rescued_shard:
             session.allow_rescue(*shard)
         if parts.strategy.takes_snapshots:
-            may_defer = all(map(is_ours, parts.plugins))  # A plugin may change weights for the passes, and back.
+            # A plugin or a hook may change weights for the passes, and back.
+            may_defer = all(map(is_ours, parts.plugins)) and not parts.has_hooks("before_passes")
             session.allow_snapshots(is_replicated=parts.strategy.replicates_state, may_defer=may_defer)
         parts.prepare()
         if self._world.device.type == "cpu":
@@ -93,7 +95,7 @@ class Fit:
         if settings.deterministic:
             check_determinism(parts.task, parts.optimizers, parts.strategy, compiles=settings.compile)
         self._progress.total = parts.total_from(self._progress.position)
-        for stage in ("val", "test"):
+        for stage in parts.early_stages:
             parts.evaluation_batches(stage)  # Better to learn of a fault in them now than after training.
         settle_micro_batch(parts, self._progress)
         parts.strategy.is_restored &= not self._extensions.may_change_the_model_at_the_start
@@ -102,7 +104,8 @@ class Fit:
     def _train(self) -> None:
         session, progress = self._session, self._progress
         frozen = self._parts.frozen_at_start(may_be_initialized=self._extensions.may_change_the_model_at_the_start)
-        start_training(self._parts.model, frozen)
+        if not self._parts.adapter:  # Its module keeps the modes that it has, as under its own framework.
+            start_training(self._parts.model, frozen)
         for hook in hooks_named("pre_training", self._parts.plugins):
             hook()
         # A strategy that gives the state in a way of its own may have none to give before its first step.
@@ -128,6 +131,10 @@ class Fit:
         trainer, session = self._trainer, self._session
         session.save_and_wait()  # First, so that a fault in what follows loses no training.
         self._extensions.run_at_end(trainer)
+        if adapter := self._parts.adapter:
+            adapter.end()
+            tested = self._parts.evaluation_batches("test").values()
+            resize_micro_batches(self._parts, tested, self._progress.micro_batch_size)
         self._progress.observation.update(trainer._evaluate("test"))
         seed_device(derive(self._parts.settings.seed, "end"), self._world.device)
         with self._parts.optimizer_modes.evaluating(for_good=True):

@@ -34,7 +34,7 @@ def params_with_defaults(kind: type, arguments: Mapping[str, Any]) -> dict[str, 
 
 def identity_of(parts: Assembly, params: Mapping[str, str]) -> dict[str, str]:
     """`params` is empty for a task that came as an instance. Its optimizer's settings still show."""
-    settings, kind, order = parts.settings, type(parts.task), parts.train_batches.order
+    settings, kind, order = parts.settings, type(parts.task._as_written), parts.train_batches.order
     is_parallel = isinstance(parts.train_batches.dataset, ParallelStream)
     identity = {
         "task": f"{kind.__module__}:{kind.__name__}",
@@ -47,6 +47,8 @@ def identity_of(parts: Assembly, params: Mapping[str, str]) -> dict[str, str]:
         "iterations": settings.iterations,
         "schedulers": [type(each).__name__ for each in parts.schedules.schedulers],
     }
+    if parts.schedules.timing:
+        identity["schedulers' intervals"] = parts.schedules.timing
     if settings.drop_last:
         identity["dropLast"] = True
     if settings.deterministic:

@@ -6,7 +6,7 @@ import math
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -19,6 +19,7 @@ from kubetrain.distributed.torch_internals import is_only_torch
 from kubetrain.plugins.plugin import hooks_named, is_ours
 from kubetrain.session.session import WorkerSession
 from kubetrain.strategies.strategy import ELEMENTWISE, Forward, Gradients, Pass, parameters_of
+from kubetrain.training.adapter import AnnouncedEpochs
 from kubetrain.training.audit import Auditor
 from kubetrain.training.buffers import BufferCopy
 from kubetrain.training.determinism import FirstMicroBatchCounts
@@ -55,6 +56,8 @@ class Loop:
         kinds = {type(optimizer).__name__ for optimizer in parts.optimizers}
         is_local = kinds.issubset(ELEMENTWISE) and not (self._before_step or self._after_step)
         self._confirms_steps = session.rescue and not parts.strategy.replicates_state and not is_local
+        self._confirms_steps = self._confirms_steps or (session.rescue and parts.has_hooks("before_step", "after_step"))
+        self._adapter = parts.adapter
         self._buffers = copy if (copy := BufferCopy(parts.task)).is_needed else None
         self._has_touched_buffers = False
         self._auditor: Auditor | None = None
@@ -71,7 +74,8 @@ class Loop:
         if session.is_stopping or progress.stopped:
             return
         with contextlib.closing(self._parts.train_batches) as data:
-            for batch in session.batches(data, is_end):
+            batches: Any = AnnouncedEpochs(data, self._adapter) if self._adapter else data
+            for batch in session.batches(batches, is_end):
                 self._update(batch)
                 is_last = is_end(batch.end)
                 # What an extension asks for comes after the update's vote, and must not wait for another iteration.
@@ -96,6 +100,8 @@ class Loop:
         if meter.gradient_norms:
             meter.gradient_norms.clear()
         plan, weight, *_ = self._passes.plan(batch)
+        if self._adapter:
+            self._adapter.before_passes(batch, partial(self._passes.first_micro_batch, batch))
         for index, objective in enumerate(self._parts.objectives):
             if not plan or iteration % objective.every:
                 continue
@@ -135,11 +141,13 @@ class Loop:
         if losses:
             self._progress.observation.unread["loss"] = sum(losses)
             self._count(skipped_losses, iteration)
-        if self._parts.schedules.schedulers:
+        if self._adapter:
+            self._adapter.after_step(batch)
+        elif self._parts.schedules.schedulers:
             self._parts.schedules.after_iteration()
         if self._confirms_steps:
             strategy.world.confirm_device_collectives()
-        session.advance(batch, weight)
+        session.advance(batch.end, sum(batch.lengths or [batch.draw.size]), weight)
         meter.update_seconds += time.monotonic() - started
 
     def _forward_backward(
@@ -176,6 +184,9 @@ class Loop:
         return gradients
 
     def _step(self, index: int, objective: Objective, norm: Tensor | None) -> None:
+        if self._adapter and self._adapter.has_hooks("before_step"):
+            self._adapter.before_step(objective.optimizer)
+            norm = None if norm is None else self._strategy.gradient_norm(objective.optimizer)  # It may have changed.
         if (norms := self._progress.meter.gradient_norms) is not None and norm is not None:
             norms[objective.name] = norm
         self._strategy.clip(objective.optimizer, norm)

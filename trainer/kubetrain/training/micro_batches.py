@@ -1,8 +1,9 @@
 """The micro-batch of a job that names none: an elastic job's is fixed once, and a lack of GPU memory halves it."""
 
 import logging
+from collections.abc import Iterable
 
-from kubetrain.data.batches import Layout
+from kubetrain.data.batches import Batches, Layout
 from kubetrain.session.link import AgentLink
 from kubetrain.session.progress import RunProgress
 from kubetrain.training.assembly import Assembly
@@ -27,10 +28,14 @@ def settle_micro_batch(parts: Assembly, progress: RunProgress) -> None:
                 f"A GPU ran out of memory, so a micro-batch now has {size} sample(s) at most. The batch is the same, "
                 "but random draws are not. Set microBatchSize to choose."
             )
-    progress.micro_batch_size = size = world.broadcast(size, 0) if link else size
-    evaluated = (each for stage in ("val", "test") for each in parts.evaluation_batches(stage).values())
-    for batches in (parts.train_batches, *evaluated):
-        if size and (full_size or size < batches.layout.largest):
+    progress.micro_batch_size = world.broadcast(size, 0) if link else size
+    evaluated = (each for stage in parts.early_stages for each in parts.evaluation_batches(stage).values())
+    resize_micro_batches(parts, (parts.train_batches, *evaluated), progress.micro_batch_size)
+
+
+def resize_micro_batches(parts: Assembly, sets: Iterable[Batches], size: int | None) -> None:
+    for batches in sets:
+        if size and (parts.is_elastic or size < batches.layout.largest):
             batches.layout.resize(size)
 
 

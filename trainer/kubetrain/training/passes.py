@@ -1,6 +1,7 @@
 """Runs a batch's micro-batches through a loss function, each with its weight and its own random draws."""
 
 import contextlib
+import copy
 import math
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -52,7 +53,8 @@ class Passes:
         self._count_tokens = token_counter(parts.task) if self._is_training else None
         self._contexts = hooks_named(f"{stage}_step_context", parts.plugins)
         self._contexts_may_draw = not all(map(is_ours, self._contexts))
-        self._transfers = parts.strategy.device.type != "cpu" or len(parts.objectives) > 1
+        self._adapter = parts.adapter
+        self._transfers = not self._adapter and (parts.strategy.device.type != "cpu" or len(parts.objectives) > 1)
         self._plans: dict[tuple[int, bool], Plan] = {}
         self._plan_now = Plan([], 0.0)
         self._has_peers, self._checks_gathers = parts.strategy.world.size > 1, False
@@ -130,6 +132,11 @@ class Passes:
         assert total is not None
         return total
 
+    def first_micro_batch(self, batch: Batch) -> Any:
+        """A copy of this rank's, for an adapter's hook."""
+        number, weight = self._plan_now.passes[0][0]
+        return copy.deepcopy(batch.micro_batches[number]) if weight else self._filler(batch, number)
+
     def _plan(self, size: int, weights: Sequence[float], in_lockstep: bool) -> Plan:
         if not (total := sum(weights)):
             return Plan([], 0.0)
@@ -156,6 +163,8 @@ class Passes:
     def _filler(self, batch: Batch, number: int) -> Any:
         """It can serve several passes, so the loss function gets lists and dicts of its own, as `transfer` makes."""
         data = self._batches.filler(batch, number)
+        if self._adapter:
+            return copy.deepcopy(data)  # Its hooks move it, and may change it in place.
         return data if self._transfers else transfer(data, self._strategy.device)
 
     @contextlib.contextmanager
@@ -174,6 +183,9 @@ class Passes:
         reported: dict[str, Any] = {}
         outer, destination.values = destination.values, reported
         try:
+            if self._adapter:
+                seed_device(derive(seed, "transfer"), device)
+                data = self._adapter.transfer(data, device)
             if not (lane or self._contexts):
                 seed_device(seed, device)
                 return loss(data), reported

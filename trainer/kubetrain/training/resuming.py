@@ -39,6 +39,7 @@ class Resume:
         if (found := session.restore(self._targets_for)) is None:
             self._parts.connect(session.progress.position)
             self._parts.check_whole()
+            self._parts.start(is_resumed=False)
         else:
             self._loader.load(trainer._extensions, trainer.iteration, self._source)
             self._parts.is_half_restored = False
@@ -60,6 +61,7 @@ class Resume:
         order = [first_groups_in(each) for each in state["optimizers"]]
         is_restored, is_ours = state.get("can_start_empty", False), bool(self._trainer._params)
         parts.connect(position, is_restored=is_restored, may_stay_unread=is_ours, saved_order=order)
+        parts.start(is_resumed=True)
         own = parts.task.state_dict(keep_vars=True).keys()
         lacking = parts.strategy.world.gather(state["weights"].keys() - own)
         of_others = state["weights"].keys() - own - set.intersection(*lacking)
@@ -102,7 +104,8 @@ class Resume:
         progress.finished = has_ended and output.read_on_first(lambda: has_model(output.storage))
         if progress.finished:
             parts.optimizer_modes.eval()  # As the run that finished it left the task.
-        if progress.finished and hooks_named("post_training", parts.plugins):  # These may have changed the weights.
+        # These may have changed the weights.
+        if progress.finished and (hooks_named("post_training", parts.plugins) or parts.has_hooks("end")):
             load_model_file(parts.task, parts.strategy, parts.frozen, output.location)
         if changes and not is_over:
             note = f"After iteration {position.iteration}: {'; '.join(changes.values())}."

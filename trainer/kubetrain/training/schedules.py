@@ -44,6 +44,8 @@ class Schedules:
         self._by_iteration = [each for each in schedulers if each not in self._on_plateau]
         self._first_settings = {optimizer: settings_of(optimizer) for optimizer in optimizers}
         self.first_states = [copy.deepcopy(each.state_dict()) for each in schedulers]
+        self.timing: list[Any] = []
+        """When each scheduler steps, where the task can choose that."""
         if schedulers:
             # A skipped first iteration, or a resume, steps the scheduler before the optimizer on purpose.
             warnings.filterwarnings("ignore", message=r"Detected call of `lr_scheduler\.step\(\)` before")
@@ -95,8 +97,12 @@ class Schedules:
             for scheduler, first_state in zip(self.schedulers, self.first_states, strict=True):
                 if in_full or scheduler in self._by_iteration:
                     scheduler.load_state_dict(copy.deepcopy(first_state))
-            for _ in range(iteration if self._by_iteration else 0):
-                self.after_iteration()
+            if self._by_iteration:
+                self._play_forward(iteration)
+
+    def _play_forward(self, iterations: int) -> None:
+        for _ in range(iterations):
+            self.after_iteration()
 
     @contextlib.contextmanager
     def _without_added_groups(self) -> Iterator[None]:

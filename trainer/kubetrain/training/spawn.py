@@ -13,8 +13,10 @@ import cloudpickle
 import torch
 
 from kubetrain.api.errors import MisconfigurationException
+from kubetrain.data.seeds import generators_kept
 from kubetrain.distributed.world import World
 from kubetrain.state.deferred import settle_changed
+from kubetrain.training.adapter import attached
 from kubetrain.training.launch import RankError, call_on_ranks
 
 if TYPE_CHECKING:
@@ -38,6 +40,9 @@ def call(trainer: "Trainer", method: str) -> Any:
             "Open such things in initialize() or train_data(), or use `kubetrain run`."
         ) from error
     outcome = cloudpickle.loads(_run_ranks(trainer, function)[0])
+    if adapter := trainer._parts.adapter:
+        with attached(trainer, method), generators_kept(torch.device("cpu")):
+            adapter.set_up_for_results()
     trainer.task.load_state_dict(outcome["weights"])
     settle_changed(trainer.task)
     trainer._extensions.load_state_dict(outcome["extensions"])

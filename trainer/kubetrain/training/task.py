@@ -85,6 +85,11 @@ class Task(nn.Module):
     def export(self, folder: Path) -> None:
         """Save the finished model in a format of its own. Runs on rank 0, with whole weights."""
 
+    @property
+    def _as_written(self) -> nn.Module:
+        """What the user wrote, which an adapter wraps."""
+        return self
+
     def _own_extensions(self) -> list[Any]:
         """For the tasks that come with kubetrain."""
         return []
@@ -104,10 +109,10 @@ def defined(task: Task, method: str) -> Any:
 
 
 def check_task(task: Task) -> None:
-    owner = type(task).__name__
+    owner = type(task._as_written).__name__
     attributes = dict(task.named_modules(remove_duplicate=False)) | dict(task.named_parameters(remove_duplicate=False))
     for name in (name for name in vars(Task) if not name.startswith("_")):
-        if name in attributes or not callable(getattr(task, name)):
+        if (name in attributes and task._as_written is task) or not callable(getattr(task, name)):
             raise MisconfigurationException(
                 f"{owner}.{name} is an attribute, and hides the Task method {name}(). Rename it."
             )

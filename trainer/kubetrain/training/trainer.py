@@ -26,6 +26,7 @@ from kubetrain.session.stop import Stop
 from kubetrain.strategies.selection import select
 from kubetrain.strategies.strategy import Strategy
 from kubetrain.training import spawn
+from kubetrain.training.adapter import attached, recipe_for, whole_again
 from kubetrain.training.assembly import Assembly
 from kubetrain.training.audit import check_can_audit
 from kubetrain.training.determinism import fixed_kernels
@@ -83,13 +84,14 @@ class Trainer:
     """Trains a task. The arguments are a job's fields in snake_case, and None means that field's default.
 
     `task` is a Task class, built after seeding with `params`; or an instance, which keeps the weights it has.
+    A LightningModule can take the place of either.
     """
 
     state = TrainerState.INITIALIZING
 
     def __init__(
         self,
-        task: Task | type[Task],
+        task: torch.nn.Module | type[torch.nn.Module],
         *,
         params: Mapping[str, Any] | None = None,
         accelerator: str | None = None,
@@ -146,7 +148,7 @@ class Trainer:
         if spawn.is_needed(self):
             spawn.call(self, "fit")
         else:
-            with generators_kept(self.device), fixed_kernels(self.strategy.is_deterministic):
+            with generators_kept(self.device), fixed_kernels(self.strategy.is_deterministic), attached(self, "fit"):
                 Fit(self)()
 
     @trainer_state(entering=TrainerState.RUNNING)
@@ -298,29 +300,44 @@ class Trainer:
             if params:
                 raise FieldError(("params",), "these are for building a task, but it is built already. Pass its class.")
             return task
-        if not (isinstance(task, type) and issubclass(task, Task)):
-            raise FieldError(("task",), f"{task!r:.200} is not a subclass of kubetrain.Task, or an instance of one.")
-        arguments = check_arguments(task, params or {}, ("params",))
-        self._params = params_with_defaults(task, arguments)
+        if recipe := recipe_for(task, params or {}):
+            self._params = recipe.params
+        elif isinstance(task, type) and issubclass(task, Task):
+            self._params = params_with_defaults(task, check_arguments(task, params or {}, ("params",)))
+        else:
+            raise FieldError(
+                ("task",),
+                f"{task!r:.200} is not a subclass of kubetrain.Task, or an instance of one, or a LightningModule.",
+            )
+
+        def build() -> Task:
+            return recipe.build() if recipe else task(**check_arguments(task, params or {}, ("params",)))
+
         with generators_kept(strategy.device), pinned_by(settings.output), fixed_kernels(settings.deterministic):
             seed_everything(settings.seed)
             with strategy.building():
-                built = task(**arguments)
+                built = build()
             if not (getattr(strategy, "meta_init", False) and pretrained_in(built)):
                 return built
             # Its pretrained weights take no memory anyway, and what was added to them has been lost on the meta device.
             vars(strategy)["meta_init"] = False
             seed_everything(settings.seed)
-            return task(**check_arguments(task, params or {}, ("params",)))
+            return build()
 
     @property
     def _is_data_settled(self) -> bool:
         """Loader workers hold copies of the task and the data, which the user's own code might leave behind."""
         hooks = [*self._parts.plugins, *(entry.extension for entry in self._extensions.entries)]
-        return not (defined(self.task, "collate") or defined(self.task, "order_samples")) and all(map(is_ours, hooks))
+        has_own_code = self._parts.adapter or defined(self.task, "collate") or defined(self.task, "order_samples")
+        return not has_own_code and all(map(is_ours, hooks))
 
     def _evaluate(self, stage: str, *, keeps_workers: bool = False) -> dict[str, float]:
-        with generators_kept(self.device), fixed_kernels(self.strategy.is_deterministic):
+        with (
+            generators_kept(self.device),
+            fixed_kernels(self.strategy.is_deterministic),
+            attached(self, "validate" if stage == "val" else stage),
+            whole_again(self),
+        ):
             self._parts.connect(self._progress.position)
             self._parts.check_whole()
             sets = self._parts.evaluation_batches(stage).values()

@@ -189,3 +189,16 @@ def by_lightning(module, datamodule=None, *, package=lightning, **settings):
         )
         trainer.fit(module, datamodule=datamodule)
     return module.state_dict(), {name: each.item() for name, each in trainer.callback_metrics.items()}, trainer
+
+
+class KilledInValidation(Busy):
+    """With no hook before its passes, so that a survivor can hand on any iteration."""
+
+    on_train_batch_start = lightning.LightningModule.on_train_batch_start
+    emphasis = 1.0
+
+    def validation_step(self, batch, batch_idx):
+        if self.current_epoch == 1 and self.global_rank == 1 and not Path("killed").exists():
+            Path("killed").touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+        super().validation_step(batch, batch_idx)

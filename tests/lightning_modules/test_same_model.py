@@ -7,6 +7,7 @@ import pytest
 
 pytest.importorskip("lightning")
 
+import cloudpickle
 import torch
 import torchmetrics
 from safetensors.torch import load_file
@@ -15,7 +16,17 @@ from torch.optim import SGD, AdamW, lr_scheduler
 from torch.utils import data
 
 import kubetrain as kt
-from tests.lightning_modules.modules import Busy, Plain, Points, by_lightning, network, points, variant
+from kubetrain.training.launch import call_on_ranks
+from tests.lightning_modules.modules import (
+    Busy,
+    KilledInValidation,
+    Plain,
+    Points,
+    by_lightning,
+    network,
+    points,
+    variant,
+)
 from tests.support.processes import ENVIRONMENT, job_file, kubetrain
 from tests.support.tasks import assert_same, crash_at, fit, log_of, sigterm_at, weights_of
 
@@ -302,6 +313,33 @@ def test_a_job_file_resumes_one_ranks_run_on_three_shards_and_outlives_a_kill(bu
     assert (tmp_path / "killed").exists()
     assert_same(load_file(tmp_path / "out/model.safetensors"), busy[0], CLOSE)
     assert_values(log_of(tmp_path / "out")[-1], busy[1])
+
+
+@pytest.mark.slow
+def test_a_survivor_of_a_kill_in_validation_hands_on_what_the_hooks_have_done(tmp_path):
+    task = "tests.lightning_modules.modules:KilledInValidation"
+    spec = {"params": BUSY["params"], "replicas": 2, "accelerator": "cpu", "batchSize": 8, "epochs": 3, "output": "out"}
+    result = kubetrain("run", job_file(tmp_path, task=task, strategy="ddp", **spec), cwd=tmp_path)
+    assert "Rescued iteration 8" in result.stderr
+    expected = by_lightning(KilledInValidation(), Points(), max_epochs=3)[0]
+    assert_same(load_file(tmp_path / "out/model.safetensors"), expected, CLOSE)
+
+
+@pytest.mark.slow
+def test_shards_take_a_ckpt_and_refuse_the_hooks_that_need_whole_weights(tmp_path):
+    by_lightning(module := Plain(), max_epochs=1)[2].save_checkpoint(path := tmp_path / "last.ckpt")
+    drawing = variant(on_fit_start=lambda self: torch.nn.init.normal_(self.net[0].weight))
+    sampling = variant(on_validation_epoch_end=lambda self: self(torch.ones(4)))
+
+    def on_each_rank():
+        with pytest.raises(kt.MisconfigurationException, match="on_fit_start uses weights and random numbers"):
+            fit(drawing, strategy="fsdp", devices=2)
+        with pytest.raises(kt.MisconfigurationException, match="on_validation_epoch_end needs whole weights"):
+            fit(sampling, strategy="ddp_sharded", devices=2)
+        return weights_of(fit(Plain, strategy="fsdp", devices=2, init_from=path))
+
+    found = call_on_ranks(cloudpickle.dumps(on_each_rank), 1, 2, timeout=300)[0]
+    assert_same(found, by_lightning(module, max_epochs=2)[0], CLOSE)
 
 
 @pytest.mark.slow

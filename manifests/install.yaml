@@ -86,7 +86,7 @@ spec:
             type: object
             properties:
               task:
-                description: The Task class to train, as `module:Class`.
+                description: The Task or LightningModule class to train, as `module:Class`.
                 type: string
                 maxLength: 512
                 x-kubernetes-validations:
@@ -109,6 +109,14 @@ spec:
                 items:
                   type: string
                 maxItems: 512
+              framework:
+                description: '`transformers` or `lightning`: whose Trainer the script uses. The script then recovers exactly,
+                  unchanged.'
+                type: string
+                maxLength: 16
+                x-kubernetes-validations:
+                - rule: self.matches("^(?:(?i:transformers|lightning))$")
+                  message: write transformers (also for TRL) or lightning
               command:
                 description: A program to run once in each pod, with torchrun's `PET_*` variables set.
                 type: array
@@ -449,8 +457,8 @@ spec:
                     minimum: 1
                     maximum: 2147483647
               initFrom:
-                description: 'First weights of a new run: another output, a safetensors file, or a folder of them with their
-                  index.'
+                description: 'First weights of a new run: another output, a safetensors file, a folder of them with their
+                  index, or a Lightning `.ckpt`.'
                 type: string
                 maxLength: 1024
                 x-kubernetes-validations:
@@ -535,6 +543,8 @@ spec:
               message: 'params are the arguments of a task: remove them, or pass them in args or in the command'
             - rule: has(self.script) || !has(self.args) || size(self.args) == 0
               message: 'args are the arguments of a script: write params for a task, or add them to the command'
+            - rule: has(self.script) || !has(self.framework)
+              message: 'framework says what a script trains with: remove it, or write script'
             - rule: '!has(self.minReplicas) || self.minReplicas <= (has(self.replicas) ? self.replicas : 1)'
               message: 'minReplicas is more than replicas: raise replicas, or lower minReplicas'
             - rule: '!has(self.deterministic) || !self.deterministic || has(self.microBatchSize)'
@@ -545,6 +555,8 @@ spec:
               message: 'say how long to train: write epochs, iterations or both'
             - rule: '!has(self.command) || !has(self.spares) || self.spares == 0'
               message: 'spares wait for the agents to call them, and a command has its own launcher: write script, or minReplicas'
+            - rule: has(self.task) || has(self.framework) || !has(self.checkpoint)
+              message: 'checkpoint applies to a task, or a script with a framework: remove it, or pass it to kubetrain.Session'
             - rule: has(self.task) || !has(self.strategy)
               message: 'strategy applies to a task only: remove it, or pass it to your program in args or in the command'
             - rule: has(self.task) || !has(self.strategyOptions)
@@ -581,8 +593,6 @@ spec:
               message: 'extensions applies to a task only: remove it, or pass it to your program in args or in the command'
             - rule: has(self.task) || !has(self.plugins)
               message: 'plugins applies to a task only: remove it, or pass it to your program in args or in the command'
-            - rule: has(self.task) || !has(self.checkpoint)
-              message: 'checkpoint applies to a task only: remove it, or pass it to your program in args or in the command'
             - rule: has(self.task) || !has(self.initFrom)
               message: 'initFrom applies to a task only: remove it, or pass it to your program in args or in the command'
             - rule: has(self.task) || !has(self.initPrefix)
@@ -592,7 +602,8 @@ spec:
             - rule: 'self == oldSelf || (has(self.task) ? has(oldSelf.task) && self.task == oldSelf.task : !has(oldSelf.task))
                 && (has(self.params) ? has(oldSelf.params) && self.params == oldSelf.params : !has(oldSelf.params)) && (has(self.script)
                 ? has(oldSelf.script) && self.script == oldSelf.script : !has(oldSelf.script)) && (has(self.args) ? has(oldSelf.args)
-                && self.args == oldSelf.args : !has(oldSelf.args)) && (has(self.command) ? has(oldSelf.command) && self.command
+                && self.args == oldSelf.args : !has(oldSelf.args)) && (has(self.framework) ? has(oldSelf.framework) && self.framework
+                == oldSelf.framework : !has(oldSelf.framework)) && (has(self.command) ? has(oldSelf.command) && self.command
                 == oldSelf.command : !has(oldSelf.command)) && (has(self.profile) ? has(oldSelf.profile) && self.profile ==
                 oldSelf.profile : !has(oldSelf.profile)) && (has(self.image) ? has(oldSelf.image) && self.image == oldSelf.image
                 : !has(oldSelf.image)) && (has(self.imagePullSecrets) ? has(oldSelf.imagePullSecrets) && self.imagePullSecrets
@@ -626,8 +637,9 @@ spec:
                 ? ''task'' : !(has(self.params) ? has(oldSelf.params) && self.params == oldSelf.params : !has(oldSelf.params))
                 ? ''params'' : !(has(self.script) ? has(oldSelf.script) && self.script == oldSelf.script : !has(oldSelf.script))
                 ? ''script'' : !(has(self.args) ? has(oldSelf.args) && self.args == oldSelf.args : !has(oldSelf.args)) ? ''args''
-                : !(has(self.command) ? has(oldSelf.command) && self.command == oldSelf.command : !has(oldSelf.command)) ?
-                ''command'' : !(has(self.profile) ? has(oldSelf.profile) && self.profile == oldSelf.profile : !has(oldSelf.profile))
+                : !(has(self.framework) ? has(oldSelf.framework) && self.framework == oldSelf.framework : !has(oldSelf.framework))
+                ? ''framework'' : !(has(self.command) ? has(oldSelf.command) && self.command == oldSelf.command : !has(oldSelf.command))
+                ? ''command'' : !(has(self.profile) ? has(oldSelf.profile) && self.profile == oldSelf.profile : !has(oldSelf.profile))
                 ? ''profile'' : !(has(self.image) ? has(oldSelf.image) && self.image == oldSelf.image : !has(oldSelf.image))
                 ? ''image'' : !(has(self.imagePullSecrets) ? has(oldSelf.imagePullSecrets) && self.imagePullSecrets == oldSelf.imagePullSecrets
                 : !has(oldSelf.imagePullSecrets)) ? ''imagePullSecrets'' : !(has(self.source) ? has(oldSelf.source) && self.source

@@ -42,6 +42,7 @@ if TYPE_CHECKING:
     from kubetrain.extensions.weight_average import WeightAverage as WeightAverage
     from kubetrain.plugins.plugin import Plugin as Plugin
     from kubetrain.reporting import report as report
+    from kubetrain.scripts.session import Session as Session
     from kubetrain.strategies.ddp import DDPStrategy as DDPStrategy
     from kubetrain.strategies.registry import StrategyRegistry as StrategyRegistry
     from kubetrain.strategies.registry import call_register_strategies as call_register_strategies

@@ -25,8 +25,7 @@ class Outbox:
     Reading a tensor waits for its device, so values are read and sent at most five times a second.
     """
 
-    def __init__(self, path: str) -> None:
-        self._path = path
+    def __init__(self) -> None:
         self._forget()
         os.register_at_fork(after_in_child=self._forget)
 
@@ -76,7 +75,7 @@ class Outbox:
             # An agent that is gone, or does not read, must not hold up training.
             with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as line:
                 line.settimeout(_PAUSE_SECONDS)
-                line.connect(self._path)
+                line.connect(os.environ.get(REPORTS_VARIABLE, ""))  # Each round has its own.
                 line.send(json.dumps(report).encode())
 
 
@@ -135,7 +134,7 @@ def as_number(name: object, value: Any) -> float:
     raise TypeError(f"report: {name} must be one number, but got {found}.")
 
 
-_outbox = Outbox(os.environ[REPORTS_VARIABLE]) if REPORTS_VARIABLE in os.environ else None
+_outbox = Outbox() if REPORTS_VARIABLE in os.environ else None
 
 
 class Observation(MutableMapping[str, float]):

@@ -61,7 +61,7 @@ def build_pod(
     if pod.get("hostNetwork"):
         pod.setdefault("dnsPolicy", "ClusterFirstWithHostNet")
         _add_field(trainer, ADDRESS_VARIABLE, "status.podIP")
-    if job.spec.task:  # So that a snapshot's copy goes to another node.
+    if job.spec.is_recovered:  # So that a snapshot's copy goes to another node.
         _add_field(trainer, NODE_VARIABLE, "spec.nodeName")
     if job.spec.command and job.spec.min_replicas:  # By its host name, torchrun would take it for the pod it replaces.
         _add_field(trainer, "PET_LOCAL_ADDR", "status.podIP")

@@ -142,7 +142,7 @@ def start_next_generation(scene: Scene) -> Scene | None:
         return fail(scene, MISCONFIGURED, str(error))
     opened = note_pod_group(opened, gang_scheduler_of(first, scene.settings))
     spec, pod, warnings = scene.job.spec, first["spec"], []
-    if spec.task and not (spec.output and outlives_the_pod(spec.output, pod, pod["containers"][0])):
+    if spec.is_recovered and not (spec.output and outlives_the_pod(spec.output, pod, pod["containers"][0])):
         cause = f"spec.output ({spec.output[:100]}) is on no durable volume" if spec.output else "it has no spec.output"
         warnings = [f"{NO_DURABLE_OUTPUT}, so a restart begins afresh: {cause}. Write output: pvc://CLAIM/FOLDER."]
     losses = [warning for warning in scene.status.warnings if warning.startswith(KILLED_WHILE_STOPPING)]

@@ -13,6 +13,7 @@ import tempfile
 import time
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from kubetrain.agent.election import Election
@@ -20,7 +21,7 @@ from kubetrain.agent.forks import ForkLauncher
 from kubetrain.agent.member import Member
 from kubetrain.agent.peers import Follower, Leader
 from kubetrain.agent.pod import allow_open_files, choose_interface, share_cpus
-from kubetrain.agent.programs import Programs
+from kubetrain.agent.programs import Program, Programs, execute
 from kubetrain.agent.record import PodRecord
 from kubetrain.agent.rounds import Decision, RoundAction
 from kubetrain.agent.scripts import ScriptLauncher
@@ -114,7 +115,7 @@ class Agent:
         group = Programs(leads=self._assignment.replica == 0, has_coordinator=False)
         try:
             try:
-                program = group.add("the command", None, self._command, {})
+                group.add(program := Program("the command", None), partial(execute, self._command), {})
             except OSError as error:
                 raise FieldError(("command",), f"cannot run {self._command[0]!r}: {error.strerror}.") from None
             while group.is_running:
@@ -130,7 +131,7 @@ class Agent:
         self._exit_code_of_command = as_in_a_shell(program.exit_code or (api.EXIT_FAILED if self._fault else 0))
 
     def _run_rounds(self, folder: Path) -> None:
-        launcher = ScriptLauncher() if self._assignment.spec.script else ForkLauncher(self._assignment, folder)
+        launcher = (ScriptLauncher if self._assignment.spec.script else ForkLauncher)(self._assignment, folder)
         member = Member(self._assignment, launcher, folder, self._record)
         try:
             decision = self._take_part(member)

@@ -1,7 +1,6 @@
 """A task's workers as their agent sees them: forks of a warm parent, which has imported torch and done nothing else."""
 
 import contextlib
-import json
 import math
 import multiprocessing
 import multiprocessing.context
@@ -10,8 +9,6 @@ import os
 import shutil
 import signal
 import socket
-import struct
-import sys
 import threading
 import time
 from dataclasses import replace
@@ -19,14 +16,15 @@ from pathlib import Path
 from typing import Any
 
 from kubetrain.agent.group import COPIES_FOLDER, RESCUE_FOLDER, Launcher, Round, WorkerGroup
+from kubetrain.agent.links import NCCL_DEFAULTS, LinkedWorker
 from kubetrain.agent.memory import PodMemory
 from kubetrain.agent.rounds import Regrouping, Stall
-from kubetrain.agent.watchdog import Watchdog, stacks_of
+from kubetrain.agent.watchdog import Watchdog
 from kubetrain.api.assignment import Assignment, Membership
 from kubetrain.api.enums import TrainerState
 from kubetrain.api.faults import fault_of_exit
 from kubetrain.api.heartbeat import STALLED, Fault, Heartbeat
-from kubetrain.api.link import BREAK_OUT, METRICS, REGROUP, SAVE_AND_REGROUP, SIGNALLED, Pulse, Stage
+from kubetrain.api.link import BREAK_OUT, REGROUP, SAVE_AND_REGROUP, Stage
 from kubetrain.api.metrics import Sample
 from kubetrain.api.printing import drop_what_cannot_be_printed
 from kubetrain.api.processes import (
@@ -39,22 +37,10 @@ from kubetrain.api.processes import (
     threads_for,
 )
 from kubetrain.api.rendezvous import RankInfo
+from kubetrain.api.spec import Spec
 from kubetrain.api.spec.lifecycle import FailurePolicy, seconds_in
 
 _LEAST_SECONDS_TO_SAVE = 120
-_NCCL_DEFAULTS = {
-    # With either on, torch's NCCL watchdog would end a survivor, and its state with it. Ours bounds a hang.
-    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
-    "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0",
-    # After an error it sleeps four times this long for each unfinished collective, and holds a lock that others need.
-    "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "10",
-    # The flight recorder then knows which collectives have started, which tells a hung GPU from those that wait for it.
-    "TORCH_NCCL_ENABLE_TIMING": "1",
-}
-
-_SECONDS_TO_DIE = 120.0
-_SECONDS_TO_HAND_ON = 30.0
-"""How long a survivor may show no sign of life, unless `stallTimeout` is less."""
 
 _forks = multiprocessing.get_context("forkserver")
 
@@ -77,35 +63,24 @@ def _call(name: str, *arguments: Any) -> None:
 
 
 def _reap_orphans() -> None:
-    """As process 1, the agent inherits what dead workers had started. Its own children are in its own group."""
+    """As process 1, the agent inherits what dead workers had started. Its own children are in its own group, or
+    lead a session.
+    """
     if os.getpid() == 1:
         for entry in Path("/proc").glob("[0-9]*"):
             with contextlib.suppress(OSError):
-                if os.getpgid(int(entry.name)) != os.getpgrp():
+                if os.getpgid(int(entry.name)) != os.getpgrp() and os.getsid(int(entry.name)) != int(entry.name):
                     os.waitpid(int(entry.name), os.WNOHANG)
 
 
-class ForkLauncher(Launcher):
+class KeepingLauncher(Launcher):
+    """Keeps what one round's workers leave for the next: survivors' stores, and the memory for snapshots."""
+
     def __init__(self, assignment: Assignment, folder: Path) -> None:
         self._assignment, self._rescue_folder, self._watchdog = assignment, folder / RESCUE_FOLDER, Watchdog()
         self._rescue_folder.mkdir()
         self._memory = PodMemory(assignment.spec.device_count)
-        for name, value in _NCCL_DEFAULTS.items():
-            os.environ.setdefault(name, value)
-        warm_up(assignment.spec.device_count)
-        self.is_ready = False
         self._last_round: Round | None = None
-        for duty in (self._wait_until_warm, _keep_parent_awake):
-            threading.Thread(target=duty, name=duty.__name__, daemon=True).start()
-
-    def start(self, round: Round, store: socket.socket | None) -> WorkerGroup:
-        _reap_orphans()
-        self._last_round = round
-        shutil.rmtree(round.folder / COPIES_FOLDER, ignore_errors=True)
-        (round.folder / COPIES_FOLDER).mkdir(exist_ok=True)
-        if not round.membership.failure_policy.rescue:
-            self._memory.release()
-        return ForkedWorkers(round, store, _forks, self._watchdog, self._memory)
 
     def forget(self) -> None:
         self._memory.release()
@@ -114,10 +89,38 @@ class ForkLauncher(Launcher):
 
     def save(self, membership: Membership) -> None:
         has_state = any(self._rescue_folder.iterdir()) or self._memory.is_in_use
-        if (round := self._last_round) and self._assignment.spec.output and has_state:
-            saver = Forked(_forks, _call, "save", replace(round, membership=membership), self._memory.paths)
+        if (round := self._last_round) and (spec := self._as_saved()).output and has_state:
+            round = replace(round, assignment=replace(round.assignment, spec=spec), membership=membership)
+            saver = Forked(warm_up(spec.device_count), _call, "save", round, self._memory.paths)
             saver.join(max(seconds_in(membership.failure_policy.startup_timeout), _LEAST_SECONDS_TO_SAVE))
             saver.kill()
+
+    def _as_saved(self) -> Spec:
+        """The spec, with the output and the checkpoint policy that the workers go by."""
+        return self._assignment.spec
+
+    def _prepare(self, round: Round) -> None:
+        _reap_orphans()
+        self._last_round = round
+        shutil.rmtree(round.folder / COPIES_FOLDER, ignore_errors=True)
+        (round.folder / COPIES_FOLDER).mkdir(exist_ok=True)
+        if not round.membership.failure_policy.rescue:
+            self._memory.release()
+
+
+class ForkLauncher(KeepingLauncher):
+    def __init__(self, assignment: Assignment, folder: Path) -> None:
+        super().__init__(assignment, folder)
+        for name, value in NCCL_DEFAULTS.items():
+            os.environ.setdefault(name, value)
+        warm_up(assignment.spec.device_count)
+        self.is_ready = False
+        for duty in (self._wait_until_warm, _keep_parent_awake):
+            threading.Thread(target=duty, name=duty.__name__, daemon=True).start()
+
+    def start(self, round: Round, store: socket.socket | None) -> WorkerGroup:
+        self._prepare(round)
+        return ForkedWorkers(round, store, _forks, self._watchdog, self._memory)
 
     def _wait_until_warm(self) -> None:
         with contextlib.suppress(OSError, EOFError):  # The first round meets the same error, and reports it.
@@ -136,34 +139,20 @@ def _keep_parent_awake() -> None:
             send_signal(pid, signal.SIGCONT)
 
 
-class _ForkedWorker(Forked):
+class _ForkedWorker(LinkedWorker, Forked):
     def __init__(
         self, context: Any, round: Round, info: RankInfo, store: socket.socket | None, slots: list[Path]
     ) -> None:
-        pulse_file, self.stack_file = (round.folder / f"{name}-{info.local_rank}" for name in ("pulse", "stack"))
-        pulse_file.unlink(missing_ok=True)
-        self.rank, self.pulse = info.rank, Pulse().share(pulse_file)
-        self.pipe, theirs = multiprocessing.Pipe()
+        self.prepare_link(round, info)
+        ours, theirs = multiprocessing.Pipe()
         with theirs:
-            super().__init__(context, _call, "main", round, info, pulse_file, self.stack_file, theirs, store, slots)
-        with socket.socket(fileno=os.dup(self.pipe.fileno())) as same:  # A worker can freeze in mid-message.
-            same.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", int(SECONDS_TO_EXPLAIN), 0))
-        self.beat, self.samples = Heartbeat(), list[Sample]()
+            files = self.pulse_file, self.stack_file
+            super().__init__(context, _call, "main", round, info, *files, theirs, store, slots)
+        self.link(ours)
         self.has_ended = False
-        self.killed_at: float | None = None
-        self.last_seen = -1, 0.0
-        """After the round was broken off: its ticks, and when they last changed."""
 
     def waitables(self) -> list[Any]:
-        return super().waitables() + ([] if self.pipe.closed else [self.pipe])
-
-    def tell(self, message: bytes) -> None:
-        with contextlib.suppress(OSError):
-            self.pipe.send_bytes(message)
-
-    def kill(self) -> None:
-        self.killed_at = self.killed_at or time.monotonic()
-        super().kill()
+        return super().waitables() + self.open_pipes
 
 
 class ForkedWorkers(WorkerGroup):
@@ -186,14 +175,15 @@ class ForkedWorkers(WorkerGroup):
     def poll(self, policy: FailurePolicy) -> Stall | None:
         for worker in self._running():
             exit_code = worker.exit_code  # Read first, so that no last message is missed.
-            self._receive(worker)
+            self.faults += worker.receive()
+            self.was_signalled |= worker.was_signalled
             if exit_code is not None:
                 self._note_end(worker, exit_code)
                 worker.has_ended = True
             elif not worker.killed_at and is_being_killed(worker.pid):
                 self._note_end(worker, -signal.SIGKILL)
             elif self._is_broken_off:
-                self._bound(worker, min(seconds_in(policy.stall_timeout), _SECONDS_TO_HAND_ON))
+                worker.bound(policy)
             elif worker.beat.state is TrainerState.FINISHED and is_stopped(worker.pid):
                 worker.send(signal.SIGCONT)
         if time.monotonic() - self._stopped_at > self._grace / 2:
@@ -235,7 +225,8 @@ class ForkedWorkers(WorkerGroup):
     def kill(self) -> None:
         self._workers.kill(SECONDS_TO_EXPLAIN)
         for worker in self._workers:
-            worker.pipe.close()
+            for pipe in worker.open_pipes:
+                pipe.close()
 
     def heartbeat(self) -> Heartbeat:
         return self._workers[0].beat
@@ -256,40 +247,6 @@ class ForkedWorkers(WorkerGroup):
             self._is_broken_off = True
             for worker in self._running():
                 worker.kill()
-
-    def _bound(self, worker: _ForkedWorker, patience: float) -> None:
-        pulse, now = worker.pulse, time.monotonic()
-        if pulse.ticks != worker.last_seen[0]:
-            worker.last_seen = pulse.ticks, now
-        # One that is starting has nothing to hand on, but may have something to say and a claim to give up.
-        allowed = SECONDS_TO_EXPLAIN if pulse.stage is Stage.STARTING else patience
-        if worker.killed_at and now - worker.killed_at > _SECONDS_TO_DIE:
-            raise TimeoutError(f"rank {worker.rank} cannot be killed. Check its node's driver and volumes.")
-        if is_stopped(worker.pid):
-            worker.kill()
-        elif now - worker.last_seen[1] > allowed and not worker.killed_at:
-            [stack] = stacks_of([worker]).values()
-            said = f"kubetrain: rank {worker.rank} has not left its round in {allowed:.0f} s, and is killed in:"
-            print(said, *stack[7::-1], sep="\n", file=sys.stderr)
-            worker.kill()
-
-    def _receive(self, worker: _ForkedWorker) -> None:
-        try:
-            while not worker.pipe.closed and worker.pipe.poll():
-                message = worker.pipe.recv_bytes()
-                if message[:1] == METRICS:
-                    worker.samples = json.loads(message[1:])
-                elif message[:1] == SIGNALLED:
-                    self.was_signalled = True
-                elif beat := Heartbeat.parse(message[1:]):
-                    if beat.fault and not worker.beat.fault:
-                        self.faults.append(replace(beat.fault, iteration=worker.pulse.iteration))
-                    # A last word says nothing of progress, which still stands.
-                    known = beat if beat.progress or beat.state is TrainerState.RUNNING else worker.beat
-                    fault, warnings = worker.beat.fault or beat.fault, beat.warnings or known.warnings
-                    worker.beat = replace(known, state=beat.state, fault=fault, warnings=warnings)
-        except (OSError, EOFError):
-            worker.pipe.close()
 
     def _note_end(self, worker: _ForkedWorker, exit_code: int) -> None:
         is_explained = worker.killed_at or worker.beat.state in (TrainerState.FINISHED, TrainerState.INTERRUPTED)

@@ -11,7 +11,7 @@ import sys
 import threading
 import time
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -27,34 +27,72 @@ from kubetrain.api.faults import message_of
 from kubetrain.api.heartbeat import PEER_LOST, STALLED, Fault, Heartbeat
 from kubetrain.api.link import REPORTS_VARIABLE, is_waiting_in
 from kubetrain.api.metrics import Sample
-from kubetrain.api.processes import SECONDS_TO_EXPLAIN, Children, Executed, end_with_parent_thread, send_signal, stat_of
+from kubetrain.api.processes import (
+    SECONDS_TO_EXPLAIN,
+    Child,
+    Children,
+    Executed,
+    end_with_parent_thread,
+    send_signal,
+    stat_of,
+)
 from kubetrain.api.spec.lifecycle import FailurePolicy, seconds_in
 
 _FAMILY_VARIABLE = "KUBETRAIN_PROCESS"
 _KEPT_BYTES = 256 * 1024  # A launcher prints one traceback for each of its workers, and then its own.
 _SECONDS_TO_END = 30.0
 """From SIGTERM to SIGKILL after a fault, as under torchrun. A pod that is stopped has its whole grace period."""
+PROGRAM_DEFAULTS = {"PYTHONUNBUFFERED": "1", "PYTHONFAULTHANDLER": "1"}
+
+Start = Callable[[dict[str, str], list[int]], Child]
+"""Starts a process that leads a session, with these further variables, and these as its stdout and stderr."""
 
 
-class Program(Executed):
+def execute(words: Sequence[str], variables: dict[str, str], output: list[int]) -> Child:
+    return Executed(
+        words,
+        {**PROGRAM_DEFAULTS, **os.environ, **variables},
+        stdin=subprocess.DEVNULL,
+        stdout=output[0],
+        stderr=output[1],
+        start_new_session=True,
+        preexec_fn=end_with_parent_thread,
+    )
+
+
+class Program(Child):
     """One process of a user's program, with all that it starts and the end of what it prints."""
 
-    def __init__(self, name: str, rank: int | None, words: Sequence[str], variables: dict[str, str]) -> None:
+    def __init__(self, name: str, rank: int | None) -> None:
         self.name, self.rank = name, rank
         self.is_accounted_for = False  # It has ended, or however it ends will be our doing.
         self.has_finished = self.has_leftovers = False
         self._family, self._told, self._printed = uuid.uuid4().hex, set[int](), b""
-        super().__init__(
-            words,
-            {**variables, _FAMILY_VARIABLE: self._family},
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            start_new_session=True,
-            preexec_fn=end_with_parent_thread,
-        )
-        self._copier = threading.Thread(target=self._copy_output, name="output", daemon=True)
-        self._copier.start()
+
+    def start(self, start: Start, variables: dict[str, str]) -> None:
+        ours, theirs = zip(os.pipe(), os.pipe(), strict=True)
+        self._copier = threading.Thread(target=self._copy_output, args=[ours], name="output", daemon=True)
+        try:
+            self._process = start({**variables, _FAMILY_VARIABLE: self._family}, list(theirs))
+        finally:
+            self._copier.start()
+            for each in theirs:
+                os.close(each)
+        self.pid = self._process.pid
+
+    @property
+    def exit_code(self) -> int | None:
+        code = self._process.exit_code
+        self.pid = self._process.pid  # That of a fork is known only once it has been made.
+        return code
+
+    @property
+    def has_explained(self) -> bool:
+        """Whether it has told the agent why it ends, so that its exit code and its output add nothing."""
+        return False
+
+    def waitables(self) -> list[Any]:
+        return self._process.waitables()
 
     def last_output(self, seconds: float = 0.2) -> str:
         """Waits a moment for the rest. Not for the end of it, as a child that is left may keep the pipes open."""
@@ -94,7 +132,7 @@ class Program(Executed):
             send_signal(pid, signal.SIGKILL)
 
     def join(self, seconds: float | None = None) -> None:
-        super().join(seconds)
+        self._process.join(seconds)
         self._copier.join(0.2)
 
     def _processes(self) -> dict[int, int]:
@@ -108,17 +146,16 @@ class Program(Executed):
                         found[pid] = stat.parent
         return found
 
-    def _copy_output(self) -> None:
+    def _copy_output(self, ends: Sequence[int]) -> None:
         with selectors.DefaultSelector() as pipes:
-            for pipe, log in ((self.process.stdout, 1), (self.process.stderr, 2)):
-                assert pipe
-                pipes.register(pipe, selectors.EVENT_READ, (pipe, log))
+            for log, pipe in enumerate(ends, 1):
+                pipes.register(pipe, selectors.EVENT_READ, log)
             while pipes.get_map():
                 for key, _ in pipes.select():
-                    pipe, log = key.data
+                    log = key.data
                     if not (data := os.read(key.fd, 65536)):
-                        pipes.unregister(pipe)
-                        pipe.close()
+                        pipes.unregister(key.fd)
+                        os.close(key.fd)
                     self._printed = (self._printed + data)[-_KEPT_BYTES:]
                     with contextlib.suppress(OSError):
                         while data:
@@ -141,14 +178,12 @@ class Programs(WorkerGroup):
             with contextlib.suppress(OSError):  # The program will say so, if it means to write there.
                 Path(output).mkdir(parents=True, exist_ok=True)
 
-    def add(self, name: str, rank: int | None, words: Sequence[str], variables: dict[str, str]) -> Program:
-        inherited = {"PYTHONUNBUFFERED": "1", "PYTHONFAULTHANDLER": "1", **os.environ}
-        program = Program(name, rank, words, {**inherited, **variables, REPORTS_VARIABLE: self._reports.path})
+    def add(self, program: Program, start: Start, variables: dict[str, str]) -> None:
+        program.start(start, {**variables, REPORTS_VARIABLE: self._reports.path})
         self._workers.append(program)
-        return program
 
     def waitables(self) -> list[Any]:
-        return [self._reports.socket]
+        return [self._reports.socket, *(each for worker in self._workers for each in worker.waitables())]
 
     def poll(self, policy: FailurePolicy) -> Stall | None:
         now, self._policy = time.monotonic(), policy
@@ -159,13 +194,13 @@ class Programs(WorkerGroup):
         elif self._reports.reporters:
             self._quiet += passed
         for worker in ended:
-            worker.is_accounted_for, worker.has_finished = True, worker.exit_code == 0
-            if code := worker.exit_code:
+            worker.is_accounted_for, worker.has_finished = True, worker.exit_code == 0 and not worker.has_explained
+            if (code := worker.exit_code) and not worker.has_explained:
                 self._note(tracebacks.fault_of(worker.name, worker.rank, code, worker.last_output()))
         if self._job_has_stalled or (not self._is_broken_off and self._quiet >= self._patience()):
             self._examine_stall()
-        if now >= self._stop_at:
-            self._terminate()
+        for worker in self._due_to_stop(now):
+            self._terminate(worker)
         if now >= self._kill_at and not self._is_stopping:
             self._workers.kill()
         is_stalled = self._quiet >= seconds_in(policy.stall_timeout) and self._at_work() and not self._is_broken_off
@@ -209,16 +244,19 @@ class Programs(WorkerGroup):
         return [worker for worker in self._workers if not worker.is_accounted_for]
 
     def _note(self, fault: Fault) -> None:
-        progress = self._reports.progress()
+        progress = self.heartbeat().progress or self._reports.progress()
         self.faults.append(replace(fault, iteration=progress.iteration if progress else None))
 
-    def _terminate(self) -> None:
-        for worker in self._at_work():
-            worker.is_accounted_for = True
-            # It has failed, and is slow to exit: a logger uploads, or a collective waits.
-            if not self._is_stopping and tracebacks.ends_in_a_traceback(output := worker.last_output(0)):
-                self._note(tracebacks.fault_of(worker.name, worker.rank, 1, output))
-        self._workers.stop()
+    def _due_to_stop(self, now: float) -> list[Program]:
+        return self._workers if now >= self._stop_at else []
+
+    def _terminate(self, worker: Program) -> None:
+        is_news = not (worker.is_accounted_for or worker.has_explained or self._is_stopping)
+        worker.is_accounted_for = True
+        # It has failed, and is slow to exit: a logger uploads, or a collective waits.
+        if is_news and tracebacks.ends_in_a_traceback(output := worker.last_output(0)):
+            self._note(tracebacks.fault_of(worker.name, worker.rank, 1, output))
+        worker.stop()
 
     def _patience(self) -> float:
         """After this much silence a stall is a fault without replica 0's word: pods that never report never agree.

@@ -1,7 +1,6 @@
 """Notices that a task's workers have stalled, or that one is steadily slow, and says which and where."""
 
 import contextlib
-import faulthandler
 import os
 import re
 import signal
@@ -13,12 +12,11 @@ from typing import Protocol
 
 from kubetrain.agent.rounds import Stall
 from kubetrain.api.heartbeat import MAX_MESSAGE, STALLED, Fault
-from kubetrain.api.link import GPUActivity, Pulse, Stage, is_waiting_in
+from kubetrain.api.link import STACK_SIGNAL, GPUActivity, Pulse, Stage, is_waiting_in
 from kubetrain.api.processes import is_stopped
 from kubetrain.api.rendezvous import RoundPlan
 from kubetrain.api.spec.lifecycle import FailurePolicy, seconds_in
 
-_SIGNAL = signal.SIGURG  # Ignored by a process that has not registered it yet, and seldom anyone else's.
 _ANSWER_SECONDS = 1.0
 _COMPILING = re.compile(
     r"/torch/_(dynamo|inductor)/(?!eval_frame|output_code|utils|external_utils|cudagraph)"
@@ -118,18 +116,13 @@ def _as_in_a_traceback(stack: list[str], room: int) -> list[str]:
     return kept[::-1]
 
 
-def offer_stack(path: Path) -> None:
-    """In the worker. This answers even while the interpreter's lock is held."""
-    faulthandler.register(_SIGNAL, os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND), all_threads=True)
-
-
 def stacks_of(workers: Sequence[Watched]) -> dict[int, list[str]]:
     """By process id, the main thread's frames, innermost first. A stopped process is woken, to answer."""
     files = {worker.pid: worker.stack_file for worker in workers}
     for pid, path in files.items():
         with contextlib.suppress(OSError):
             os.truncate(path, 0)
-            os.kill(pid, _SIGNAL)
+            os.kill(pid, STACK_SIGNAL)
             os.kill(pid, signal.SIGCONT)
     deadline, texts = time.monotonic() + _ANSWER_SECONDS, dict[int, str]()
     while True:

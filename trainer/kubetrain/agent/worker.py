@@ -1,7 +1,6 @@
 """One worker: builds the job's trainer and fits it."""
 
 import atexit
-import datetime
 import multiprocessing
 import os
 import signal
@@ -9,39 +8,34 @@ import socket
 import sys
 import threading
 import traceback
-from dataclasses import fields, replace
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 from kubetrain.agent.group import COPIES_FOLDER, RESCUE_FOLDER, Round
-from kubetrain.agent.watchdog import offer_stack
+from kubetrain.agent.links import holder_in, terms_of
 from kubetrain.api.construct import load
 from kubetrain.api.enums import TrainerState
 from kubetrain.api.errors import MisconfigurationException
-from kubetrain.api.faults import restarts_left
-from kubetrain.api.heartbeat import DEVICE_FAILED, GPU_OUT_OF_MEMORY, OOM_KILLED, WORKER_ERROR, Heartbeat
-from kubetrain.api.link import pulse
+from kubetrain.api.heartbeat import DEVICE_FAILED, GPU_OUT_OF_MEMORY, WORKER_ERROR, Heartbeat
+from kubetrain.api.link import offer_stack, pulse
 from kubetrain.api.processes import end_with_parent_thread
 from kubetrain.api.rendezvous import RankInfo
 from kubetrain.api.spec import Spec
 from kubetrain.api.spec.training import CheckpointPolicy
 from kubetrain.distributed.world import World, hosting_rendezvous
-from kubetrain.session.link import AgentLink
+from kubetrain.session.link import COLLECTIVE_TIMEOUT, AgentLink
 from kubetrain.session.rescue import save_as_checkpoint
 from kubetrain.session.snapshots.writing import save_snapshots
 from kubetrain.session.waiting import wait_out
-from kubetrain.state.lock import Holder, LockBusy, LockLost, OutputLock, holder_for
+from kubetrain.state.lock import LockBusy, LockLost, OutputLock
 from kubetrain.state.manifest import Damaged
-from kubetrain.state.sides import Side, has_trained_last, pod_name
+from kubetrain.state.sides import has_trained_last, pod_name
 from kubetrain.state.storage import Storage, open_storage
 from kubetrain.strategies.registry import StrategyRegistry
 from kubetrain.strategies.selection import registered_name
 from kubetrain.training.settings import Settings
 from kubetrain.training.trainer import Trainer
-
-_COLLECTIVE_TIMEOUT = datetime.timedelta(days=21)
-"""The agent's watchdog bounds each wait by the job's failurePolicy, which can change while a worker runs. So torch must
-never give up first. This is close to the most milliseconds that fit in its 32 bits."""
 
 
 def main(
@@ -62,9 +56,9 @@ def main(
     pulse.share(pulse_file)
     offer_stack(stack_file)
     Storage.copies_folder = round.folder / COPIES_FOLDER
-    World.timeout = _COLLECTIVE_TIMEOUT
+    World.timeout = COLLECTIVE_TIMEOUT
     os.environ.update(info.variables())
-    link = AgentLink.current = _link_for(round, info, pipe, slots)
+    link = AgentLink.current = AgentLink(pipe=pipe, **terms_of(round, info, slots))
     try:
         link.send_heartbeat(Heartbeat(state=_train(round.assignment.spec, info, store)))
     except BaseException as error:
@@ -79,7 +73,7 @@ def main(
 def save(round: Round, slots: list[list[Path]]) -> None:
     """Make a checkpoint of what the workers of that round have left with the agent. SIGTERM stays blocked."""
     assignment, spec, folder = round.assignment, round.assignment.spec, round.folder / RESCUE_FOLDER
-    output, holder, keep = str(spec.output), _holder_in(round), (spec.checkpoint or CheckpointPolicy()).keep
+    output, holder, keep = str(spec.output), holder_in(round), (spec.checkpoint or CheckpointPolicy()).keep
 
     def attempt() -> str | None:
         if spec.is_flexible:
@@ -99,43 +93,6 @@ def save(round: Round, slots: list[list[Path]]) -> None:
             print(f"Saved the last whole iteration as {location}.", file=sys.stderr)
     except (OSError, Damaged, LockLost, MisconfigurationException) as error:
         print(f"The last whole iteration could not be saved: {error}", file=sys.stderr)
-
-
-def _link_for(round: Round, info: RankInfo, pipe: Any, slots: list[Path]) -> AgentLink:
-    assignment, membership = round.assignment, round.membership
-    return AgentLink(
-        pipe=pipe,
-        has_peers=info.groups * info.local_size > 1,
-        name=assignment.name,
-        namespace=assignment.namespace,
-        holder=_holder_in(round),
-        side=_side_of(round),
-        full_size=membership.replicas * info.local_size if assignment.spec.min_replicas else None,
-        policy=membership.failure_policy,
-        ledger=round.ledger,
-        may_restart=restarts_left(membership.failure_policy, membership.counted_restarts + round.ledger.counted) > 0,
-        rescue_folder=round.folder / RESCUE_FOLDER if membership.failure_policy.rescue else None,
-        slots=[each for each in slots if membership.failure_policy.rescue and os.access(each, os.W_OK)],
-        has_run_out_of_memory=bool(membership.has_run_out_of_memory)
-        or any(each.reason == OOM_KILLED for each in round.ledger.faults),
-        checkpoint=round.checkpoint,
-        grace_seconds=assignment.spec.termination_grace_period_seconds,
-    )
-
-
-def _holder_in(round: Round) -> Holder:
-    """A flexible job's round outlasts its generation, and must not be outranked by a pod that has left it."""
-    holder = holder_for(round.assignment, round.membership.generation)
-    generation = round.plan.generation if round.plan else None
-    return replace(holder, generation=generation, round=round.number) if generation else holder
-
-
-def _side_of(round: Round) -> Side | None:
-    if not (round.assignment.spec.is_flexible and round.plan):
-        return None
-    pods = {replica: pod_name(replica, made_in) for replica, made_in in enumerate(round.membership.roster) if made_in}
-    lists = round.plan.replicas, round.plan.side, pods
-    return Side(round.assignment.job, *(frozenset(pods[each] for each in pods.keys() & listed) for listed in lists))
 
 
 def _train(spec: Spec, info: RankInfo, store: socket.socket | None) -> TrainerState:

@@ -152,7 +152,7 @@ def reason_of(headline: str) -> str:
 
 def lost_in_a_stop(spec: Spec, progress: heartbeat.Progress | None, checkpoint: str | None) -> str | None:
     """A warning for a job that was killed at the end of its grace period, unless it had nothing left to save."""
-    if not spec.task:
+    if not (spec.is_recovered or checkpoint):
         lost = "What it had not saved is lost."
     elif spec.output and progress and progress.iteration > (saved := iteration_of(checkpoint)):
         lost = f"Iterations {saved + 1} to {progress.iteration} are lost, and will be done again."

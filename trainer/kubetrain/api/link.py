@@ -2,25 +2,37 @@
 
 A task's worker has a pipe, on which it sends heartbeats and metrics, and hears that its round is broken off. It has
 a pulse too: a few numbers in shared memory, by which a hang is told from slow work even while the worker cannot speak.
-A script or a command has only `report`, which sends JSON in datagrams to a Unix socket.
+A script or a command has `report`, which sends JSON in datagrams to a Unix socket. A script that opens a
+session takes up its agent's offer of a pipe and a pulse.
 """
 
 import contextlib
+import faulthandler
+import json
 import mmap
+import os
 import re
+import signal
 from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import IntEnum
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from kubetrain.api.fields import MAX_INT32, described
+from kubetrain.api.rendezvous import RankInfo
+from kubetrain.api.spec.training import CheckpointPolicy
 
-HEARTBEAT, METRICS, SIGNALLED = b"H", b"M", b"S"
-"""The first byte of a message on the pipe."""
+HEARTBEAT, METRICS, SIGNALLED, JOINED, LEFT = b"H", b"M", b"S", b"J", b"L"
+"""The first byte of a message on the pipe. The last two enclose a script's session."""
 BREAK_OUT, REGROUP, SAVE_AND_REGROUP = b"", b"R", b"C"
 """All that an agent sends on it. After the last two, the worker leaves at the iteration's end."""
 REPORTS_VARIABLE = "KUBETRAIN_REPORTS"
 """The socket's path. Every process that the program starts inherits it."""
+LINK_VARIABLE = "KUBETRAIN_LINK"
+"""The file in which a script's rank finds its `LinkOffer`."""
+STACK_SIGNAL = signal.SIGURG
+"""Ignored by a process that has not registered it yet, and seldom anyone else's."""
 MAX_REPORT_BYTES = 32 * 1024
 MOST_MIRRORS = 2
 """A pod keeps the snapshots of so many others at most. A worker has two slots of memory for each, and for its own."""
@@ -37,6 +49,36 @@ class ReportedValues:
     rank: int = described("The sender's `RANK`, or 0.", minimum=0, maximum=MAX_INT32)
     pid: int = described("Its process id.")
     values: dict[str, str] = described("Numbers by name. As text, since JSON has no NaN.", dict)
+
+
+class LinkOffer(NamedTuple):
+    rank: RankInfo
+    address: str
+    """Of the Unix socket at which the agent waits."""
+    folder: Path
+    """The agent's own, for its whole life."""
+    copies_folder: Path
+    pulse_file: Path
+    stack_file: Path
+    checkpoint: CheckpointPolicy | None
+    terms: dict[str, Any]
+    """The other arguments of `AgentLink`."""
+
+
+class SessionNote(NamedTuple):
+    """Which of a script's sessions has left its state with the agent, and where that one saves."""
+
+    number: int
+    output: str | None
+    keep: int
+
+    @staticmethod
+    def read(folder: Path) -> "SessionNote | None":
+        return SessionNote(*json.loads(file.read_bytes())) if (file := folder / "session").exists() else None
+
+    def write(self, folder: Path) -> None:
+        (draft := folder / "session.draft").write_text(json.dumps(self))
+        draft.replace(folder / "session")
 
 
 class Stage(IntEnum):
@@ -120,6 +162,11 @@ class Pulse:
 
 pulse = Pulse()
 """This process's own."""
+
+
+def offer_stack(path: Path) -> None:
+    """In the worker. This answers even while the interpreter's lock is held."""
+    faulthandler.register(STACK_SIGNAL, os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND), all_threads=True)
 
 
 def is_waiting_in(frame: str) -> bool:

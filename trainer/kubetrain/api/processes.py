@@ -43,6 +43,10 @@ class Child(ABC):
     @abstractmethod
     def join(self, seconds: float | None = None) -> None: ...
 
+    def waitables(self) -> list[Any]:
+        """What becomes readable when it ends, if anything does."""
+        return []
+
     def send(self, number: int) -> None:
         if self.exit_code is None:
             send_signal(self.pid, number)
@@ -88,7 +92,6 @@ class Forked(Child):
         return None if code == _NO_EXIT_CODE and is_alive(self.pid) else code
 
     def waitables(self) -> list[Any]:
-        """What becomes readable when it ends."""
         return [] if self._process.exitcode == _NO_EXIT_CODE else [self._process.sentinel]
 
     def join(self, seconds: float | None = None) -> None:

@@ -170,6 +170,15 @@ def only_copies_on_loading(model: nn.Module) -> bool:
     return all((getattr(each, "__module__", None) or "").startswith("torch.") for each in code)
 
 
+def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
+    """On a GPU, in a few kernels."""
+    if is_tested and targets:
+        torch._foreach_copy_(targets, sources)
+        return
+    for target, source in zip(targets, sources, strict=True):
+        target.copy_(source)
+
+
 def end_workers(loader: DataLoader[Any]) -> None:
     """At once. Otherwise they end when the loader is collected, which a traceback can put off."""
     if is_tested and loader._iterator is not None:
@@ -190,6 +199,27 @@ HOOK_TABLES = (
 def tensor_tables(module: nn.Module, *, buffers: bool) -> list[dict[str, Any]]:
     """The dicts that hold a module's own parameters, and buffers if asked. Any tensor can be put in them."""
     return [module._parameters, module._buffers] if buffers else [module._parameters]
+
+
+def has_persistent_workers(loader: DataLoader[Any]) -> bool:
+    """Whether they have been started. Only their start draws a seed."""
+    return loader._iterator is not None
+
+
+def forget_persistent_workers(loader: DataLoader[Any]) -> None:
+    end_workers(loader)
+    loader._iterator = None
+
+
+def reduce_once(ddp: Any, order: Sequence[Tensor]) -> None:
+    """Has DDP see its gradients arrive in this order, by which it then lays out its buckets for good."""
+    with torch.enable_grad():
+        ddp.reducer.prepare_for_forward()
+        ddp.reducer.prepare_for_backward([])
+        for parameter in order:
+            parameter.sum().backward()
+    for parameter in order:
+        parameter.grad = None
 
 
 def writes_to(tensor: Tensor) -> int:

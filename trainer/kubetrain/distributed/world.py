@@ -74,6 +74,9 @@ class World:
             atexit.register(_leave)
             if on_gpu and self.size > self.local_size:
                 cuda.warn_if_rdma_is_unusable()
+        self.make_host_group()
+
+    def make_host_group(self) -> None:
         if self.size > 1 and self._host_group is None and dist.get_backend() != "gloo":
             self._host_group = dist.new_group(backend="gloo", timeout=self.timeout)
 
@@ -95,6 +98,30 @@ class World:
         tensor = torch.tensor(numbers, dtype=torch.float64, device="cpu")
         dist.all_reduce(tensor, group=self._host_group)
         return tensor.tolist()
+
+    def largest(self, number: int) -> int:
+        tensor = torch.tensor([number], device="cpu")
+        if self.size > 1:
+            dist.all_reduce(tensor, dist.ReduceOp.MAX, self._host_group)
+        return int(tensor)
+
+    def stack(self, row: torch.Tensor) -> torch.Tensor:
+        """Every rank's tensor on the host, all of one shape, on every rank."""
+        table = row.new_empty(self.size, *row.shape)
+        dist.all_gather(list(table), row, self._host_group)
+        return table
+
+    def stack_in_place(self, row: torch.Tensor) -> torch.Tensor:
+        """The same as a DTensor, of which each rank holds its own row."""
+        if self.size == 1:
+            return row[None]
+        from torch.distributed.tensor import DTensor, Shard
+
+        return DTensor.from_local(row[None], self._host_mesh, [Shard(0)], run_check=False)
+
+    @functools.cached_property
+    def _host_mesh(self) -> Any:
+        return dist.DeviceMesh.from_group(self._host_group or dist.group.WORLD, "cpu")  # type: ignore[arg-type]
 
     def barrier(self) -> None:
         """Waits for as long as a download or an export may take, which is longer than any step."""

@@ -7,9 +7,11 @@ host prove that the device's collectives before it were whole.
 """
 
 import contextlib
+import datetime
 import json
 import math
 import os
+import shutil
 import signal
 import socket
 import stat
@@ -29,13 +31,28 @@ import torch
 from kubetrain.api.enums import TrainerState
 from kubetrain.api.faults import fault_from, message_of
 from kubetrain.api.heartbeat import GPU_OUT_OF_MEMORY, PEER_LOST, WORKER_ERROR, Fault, Heartbeat, Ledger
-from kubetrain.api.link import BREAK_OUT, HEARTBEAT, METRICS, SIGNALLED, GPUActivity, Stage, is_waiting_in, pulse
+from kubetrain.api.link import (
+    BREAK_OUT,
+    HEARTBEAT,
+    JOINED,
+    LEFT,
+    METRICS,
+    SIGNALLED,
+    GPUActivity,
+    Stage,
+    is_waiting_in,
+    pulse,
+)
 from kubetrain.api.metrics import Sample
 from kubetrain.api.spec.lifecycle import FailurePolicy, seconds_in
 from kubetrain.distributed import torch_internals
 from kubetrain.distributed.world import abort_device_collectives
 from kubetrain.state.lock import Holder
 from kubetrain.state.sides import Side
+
+COLLECTIVE_TIMEOUT = datetime.timedelta(days=21)
+"""The agent's watchdog bounds each wait by the job's failurePolicy, which can change while a worker runs. So torch must
+never give up first. This is close to the most milliseconds that fit in its 32 bits."""
 
 _SAMPLE_SECONDS = 0.05
 _SAMPLES_KEPT = 600
@@ -99,6 +116,10 @@ class AgentLink:
         """A SIGTERM that has reached this worker is meant for its whole pod."""
         self._send(SIGNALLED)
 
+    def send_presence(self, *, is_in_session: bool) -> None:
+        """Of a script, which its agent watches only during a session."""
+        self._send(JOINED if is_in_session else LEFT)
+
     def send_fault(self, error: BaseException) -> Fault:
         """Call this before any tidying up, so that the other ranks need not wait for that. The first error counts."""
         if self._fault is None:
@@ -115,6 +136,14 @@ class AgentLink:
     def after_rendezvous(self) -> None:
         """Connections from before and after are the user's, such as a logger's, and are left alone."""
         self._to_peers = _sockets() - self._earlier
+
+    def take_all_connections_for_peers(self) -> None:
+        """A script has met its peers before its session, and is about to end when the round is broken off."""
+        self._to_peers = _sockets()
+
+    def forget_stores(self) -> None:
+        for store in self.rescue_folder.iterdir() if self.rescue_folder else ():
+            shutil.rmtree(store, ignore_errors=True)
 
     def watch(self, device: torch.device) -> None:
         """Keep the agent told what a GPU is doing, once the worker is halfway to a stall.

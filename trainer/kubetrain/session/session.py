@@ -201,19 +201,31 @@ class WorkerSession:
             self._last_observation = progress.observation
             destination.values = progress.observation = Observation()
             yield batch
-            if is_first and self.rescue:
-                self.rescue.keep_only(None)  # Now that the run has moved on, they would pass for a rescue and be none.
-            if self.is_check_due:
-                self._check_if_due()
-            if self.snapshots and not (self._saver and self._is_save_due):  # A save takes its own.
-                self.snapshots.after_iteration()
-            if self._saver and (is_first or self._is_save_due or self._saver.pending):
-                is_due, self._is_save_due = self._is_save_due, False
-                self._saver.after_iteration(is_due=is_due, is_first=is_first)
-            if self.snapshots:
-                self._note_protection()
-            pulse.begin(progress.position.iteration + 1)
+            self.after_iteration(is_first=is_first)
             asked, is_first = time.monotonic(), False
+
+    def after_iteration(self, *, is_first: bool) -> None:
+        """Take the snapshot or the checkpoint that is due. `is_first` is of this process's iterations."""
+        if is_first and self.rescue:
+            self.rescue.keep_only(None)  # Now that the run has moved on, they would pass for a rescue and be none.
+        if self.is_check_due:
+            self._check_if_due()
+        if self.snapshots and not (self._saver and self._is_save_due):  # A save takes its own.
+            self.snapshots.after_iteration()
+        if self._saver and (is_first or self._is_save_due or self._saver.pending):
+            is_due, self._is_save_due = self._is_save_due, False
+            self._saver.after_iteration(is_due=is_due, is_first=is_first)
+        if self.snapshots:
+            self._note_protection()
+        pulse.begin(self.progress.position.iteration + 1)
+
+    def save_after_iteration(self) -> None:
+        """For a wish that all ranks have alike, and so need not vote on."""
+        self._is_save_due = True
+
+    @property
+    def is_save_due(self) -> bool:
+        return self._is_save_due and self._saver is not None
 
     def vote(self, means: Means | None = None, **fields: Any) -> Verdict:
         """`fields` are those of a ballot that the client knows."""
@@ -235,11 +247,16 @@ class WorkerSession:
         self.progress.observation.unread.update(verdict.means)
         return verdict
 
-    def advance(self, batch: Batch, weight: float) -> None:
+    def advance(self, position: Position, samples: int, weight: float) -> None:
         if self.snapshots:
             self.snapshots.wait_for_copy()  # An iteration need not have had a vote, and the extensions come next.
-        self.progress.advance(batch.end, sum(batch.lengths or [batch.draw.size]), weight, self._elapsed)
+        self.progress.advance(position, samples, weight, self._elapsed)
         self.is_whole, self._last_observation = True, None
+
+    def wait_for_save(self) -> None:
+        if self._saver:
+            with pulse.slow():
+                self._saver.wait()
 
     def save_and_wait(self) -> None:
         """At the run's end, unless the state is still that of the checkpoint, as when only the export is redone."""
@@ -293,9 +310,7 @@ class WorkerSession:
     def go_back_to(self, iteration: int, spoilt: Sequence[str]) -> None:
         """On all ranks, which then fail. No later state is left for the next round, nor the `spoilt` weights."""
         progress, self.is_whole = self.progress, False
-        if self._saver:
-            with pulse.slow():
-                self._saver.wait()
+        self.wait_for_save()
         if self.snapshots:
             self.snapshots.settle()
             self.snapshots.give_up()

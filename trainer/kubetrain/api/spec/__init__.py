@@ -36,10 +36,15 @@ class Spec(LifecycleFields, SavingFields, TrainingFields, PodFields, WorkloadFie
             lambda spec: not (spec.command and spec.spares),
             "spares wait for the agents to call them, and a command has its own launcher: write script, or minReplicas",
         ),
+        Rule(
+            "has(self.task) || has(self.framework) || !has(self.checkpoint)",
+            lambda spec: bool(spec.task or spec.framework) or spec.checkpoint is None,
+            "checkpoint applies to a task, or a script with a framework: remove it, or pass it to kubetrain.Session",
+        ),
         *(
             _needs_a_task(field.name, default_of(field))
             for field in (*fields(TrainingFields), *fields(SavingFields))
-            if field.name != "output"
+            if field.name not in ("output", "checkpoint")
         ),
     )
 
@@ -51,6 +56,11 @@ class Spec(LifecycleFields, SavingFields, TrainingFields, PodFields, WorkloadFie
         if fitting >= min(self.min_replicas or self.replicas, self.replicas):
             return fitting
         return size if size == self.replicas else 0  # The strategy then says what is wrong with that number.
+
+    @property
+    def is_recovered(self) -> bool:
+        """Whether the spec alone shows that kubetrain saves and restores the run."""
+        return bool(self.task or self.framework)
 
     @property
     def locations(self) -> list[str]:

@@ -128,7 +128,8 @@ class SavingFields:
     )
     checkpoint: CheckpointPolicy | None = described("When checkpoints are taken, and how many stay.", None)
     init_from: str | None = described(
-        "First weights of a new run: another output, a safetensors file, or a folder of them with their index.",
+        "First weights of a new run: another output, a safetensors file, a folder of them with their index, or a "
+        "Lightning `.ckpt`.",
         None,
         max_length=1024,
         pattern=LOCATION,

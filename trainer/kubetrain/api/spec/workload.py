@@ -57,7 +57,7 @@ class Source:
 @dataclass(frozen=True, kw_only=True)
 class WorkloadFields:
     task: str | None = described(
-        "The Task class to train, as `module:Class`.",
+        "The Task or LightningModule class to train, as `module:Class`.",
         None,
         max_length=512,
         pattern=Pattern(IMPORT_PATH, "write module:Class, such as kubetrain.examples.digits:Digits"),
@@ -70,6 +70,12 @@ class WorkloadFields:
         pattern=Pattern(r"[^-\s][^\n]*", "write the path of a Python file, such as train.py, and its options in args"),
     )
     args: list[str] = described("The script's arguments. `$(NAME)` stands for a variable's value.", list, max_items=512)
+    framework: str | None = described(
+        "`transformers` or `lightning`: whose Trainer the script uses. The script then recovers exactly, unchanged.",
+        None,
+        max_length=16,
+        pattern=Pattern("(?i:transformers|lightning)", "write transformers (also for TRL) or lightning"),
+    )
     command: list[str] = described(
         "A program to run once in each pod, with torchrun's `PET_*` variables set.", list, min_items=1, max_items=256
     )
@@ -106,6 +112,11 @@ class WorkloadFields:
             "has(self.script) || !has(self.args) || size(self.args) == 0",
             lambda spec: bool(spec.script) or not spec.args,
             "args are the arguments of a script: write params for a task, or add them to the command",
+        ),
+        Rule(
+            "has(self.script) || !has(self.framework)",
+            lambda spec: bool(spec.script) or not spec.framework,
+            "framework says what a script trains with: remove it, or write script",
         ),
     )
 

@@ -131,7 +131,7 @@ def _choices(old: Job, body: Object) -> str:
     return (
         f"{old.name} {state}, and this differs from it in: {what}. Submit it with one of these:\n"
         "  --new       starts afresh beside it, under a new name and with a new output\n"
-        f"  --replace   deletes it, and {then if old.spec.task and old.spec.output else 'runs this in its place'}"
+        f"  --replace   deletes it, and {then if old.spec.is_recovered and old.spec.output else 'runs this in its place'}"
     )
 
 

@@ -132,10 +132,14 @@ class Snapshotter:
         elif self._is_due:
             self._take_alone()
 
-    def tally(self) -> list[float]:
-        """For the vote before a step, which must not begin until the copy is made."""
+    def before_step(self) -> None:
+        """On any rank. A step must not begin until the copy is made."""
         self.wait_for_copy()
         self._maker.note_passes()
+
+    def tally(self) -> list[float]:
+        """For the vote, which most often comes before the step."""
+        self.before_step()
         # Ranks may wait at different times, and each wait holds up all of them. A late wake-up is not counted so.
         begun, allowed = time.monotonic(), self._budget.seconds / self._world.size
         if (transfer := self._transfer) and not transfer.mirrored.done() and allowed > _LEAST_WAIT_SECONDS:

@@ -1,0 +1,16 @@
+from collections import Counter
+
+import pytest
+
+from kubetrain.scripts.attaching import Attachment
+
+
+@pytest.fixture(autouse=True)
+def restart(monkeypatch):
+    """Makes the next session the first of its script, as it is in a new process."""
+
+    def restart():
+        monkeypatch.setattr(Attachment, "_finished", Counter())
+
+    restart()
+    return restart

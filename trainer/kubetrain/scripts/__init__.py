@@ -1,0 +1,1 @@
+"""Recovery for loops that are not ours: `Session`, and the Trainers of Transformers and Lightning."""

@@ -1,0 +1,347 @@
+"""Saves and restores a loop that is not ours, as a client of a `WorkerSession`.
+
+All happens at a *mark*: the moment after an optimizer's step at which the next batch has been read, and not yet used.
+There the ranks vote, which shows that the step's collectives were whole, and only then is the state copied. A few
+replicas of a small model copy it where it is, and swap their rows, so that any survivor can hand on all of it. Any
+other run takes snapshots. A resumed script runs again from its first line: the weights are loaded when the session
+opens, and the rest when the loop has come to the mark's pass, so that nothing on its way there counts twice.
+"""
+
+import contextlib
+import logging
+import time
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from kubetrain.api.assignment import EXIT_INTERRUPTED
+from kubetrain.api.errors import FieldError, MisconfigurationException
+from kubetrain.api.heartbeat import RESCUE
+from kubetrain.api.link import Stage, pulse
+from kubetrain.api.location import is_in_object_store
+from kubetrain.api.spec.training import CheckpointPolicy
+from kubetrain.data.order import Position
+from kubetrain.distributed.vote import Means
+from kubetrain.reporting import destination, show_log
+from kubetrain.scripts.attaching import Attachment
+from kubetrain.scripts.generators import global_states, set_global_states
+from kubetrain.scripts.objects import Objects
+from kubetrain.scripts.replay import Replay
+from kubetrain.scripts.rows import Table, state_in
+from kubetrain.scripts.shadow import Shadow
+from kubetrain.scripts.showing import Display
+from kubetrain.session.progress import RunProgress
+from kubetrain.session.restoring import Found
+from kubetrain.session.session import WorkerSession
+from kubetrain.session.snapshots.taking import LARGE_BYTES
+from kubetrain.session.stop import Stop
+from kubetrain.session.waiting import CutShort
+from kubetrain.state import tree
+from kubetrain.state.frozen import FrozenWeights
+from kubetrain.state.shards import own_shard
+from kubetrain.training.triggers import At, Every, make_trigger
+
+_MOST_RANKS_THAT_SWAP = 16
+"""Each gets all the others' rows at each step."""
+
+log = logging.getLogger("kubetrain")
+
+
+class Place(NamedTuple):
+    """Where a loop is."""
+
+    epoch: int = 0
+    number: int = 0
+    """Of the pass within the epoch."""
+    skipped: int = 0
+    """The batches before the pass's first."""
+
+
+class Saved(NamedTuple):
+    place: Place
+    batch: int | None
+    """The index of the next batch within the pass. None at the run's end."""
+
+
+class Shared(NamedTuple):
+    """More state that is the same on all ranks. `capture` gives a copy that nothing will change."""
+
+    capture: Callable[[], Any] = lambda: None
+    load: Callable[[Any], None] = lambda _: None
+
+
+class Recovery:
+    def __init__(
+        self,
+        objects: Objects,
+        output: str | None,
+        checkpoint: CheckpointPolicy | None = None,
+        identity: Mapping[str, object] = {},
+        shared: Shared = Shared(),  # noqa: B008
+    ) -> None:
+        show_log()
+        self.frozen, self.progress, self._stop = FrozenWeights(), RunProgress(), Stop()
+        self._objects, self._models, self._shared = objects, objects.models, shared
+        self._identity = self._models.identity() | {name: repr(each) for name, each in identity.items()}
+        self._attachment = Attachment(self._models.device, output)
+        self._world, self._link, offer = self._attachment.world, self._attachment.link, self._attachment.offer
+        self._policy = checkpoint or (offer and offer.checkpoint) or CheckpointPolicy()
+        self._is_due: Any = make_trigger(self._policy.trigger)
+        if not isinstance(self._is_due, Every | At) or "sample" in self._policy.trigger.lower():
+            raise FieldError(("checkpoint", "trigger"), "a script saves by iterations, epochs or time.")
+        self._session = WorkerSession(self, self._world, self.progress, self._stop, "script")
+        self.display, self._table = Display(self._session), Table(self._world)
+        self.saved: Saved | None = None
+        """Where the loop is to go on, until it has come there."""
+        self.has_same_ranks = True
+        self._shadow: Shadow | None = None
+        self._mark: dict[str, Any] = {}
+        self._tensors: dict[str, Tensor] = {}
+        self._is_first, self._marked_at = True, 0.0
+
+    @property
+    def iteration(self) -> int:
+        return self.progress.position.iteration
+
+    @contextlib.contextmanager
+    def opened(self) -> Iterator[None]:
+        """A stop leaves as SystemExit, so that the script does not go on as if it had trained to the end."""
+        with contextlib.suppress(CutShort), contextlib.ExitStack() as stack:
+            self._open(stack)
+            try:
+                yield
+                return
+            except (_Stopped, CutShort):
+                pass
+            except Exception as error:
+                self._session.fail(error)
+                raise
+            except BaseException:
+                self._session.wait_for_save()
+                raise
+        raise KeyboardInterrupt if self._stop.by_keyboard else SystemExit(EXIT_INTERRUPTED)
+
+    def next_batch(self, replay: Replay, place: Place, iteration: int) -> Any:
+        """`iteration` counts the steps that are over, with no gradients left that a later one needs."""
+        if self.saved:
+            return self._go_on(replay)
+        asked, batch = time.monotonic(), next(replay)
+        self.progress.meter.data_seconds += time.monotonic() - asked
+        pulse.tick()
+        if iteration > self.iteration:
+            self.progress.meter.update_seconds += asked - self._marked_at
+            self._advance(place, iteration, {"replay": lambda: replay.state_dict(batch)}, replay.index)
+            self._after_iteration()
+        return batch
+
+    def load_rest(self) -> None:
+        """All but the weights and the data. At the mark's pass, or wherever the loop of a finished run is."""
+        assert self.saved
+        objects, state, own = self._objects, self._state, self._own()
+        if self._world.sum([self._models.writes != self._writes])[0]:
+            self._warn("The script changes weights before the first batch of an epoch, and has now done that twice.")
+        if objects.engine and self._session.output:
+            objects.engine.load(self._session.output, state["script"]["engine"])
+        self._models.load_optimizers(state, self._tensors)
+        if self.saved.batch is not None and self._world.size > 1:
+            objects.buckets.repeat(state["script"]["buckets"])
+        objects.load_own(own, is_same_rank=self.has_same_ranks)
+        self._shared.load(tree.join(state["script"]["shared"], self._tensors))
+        if self.saved.batch is None and self.has_same_ranks:
+            set_global_states(own["generators"])
+        self.saved, self._tensors = None, {}
+
+    def finish(self, place: Place, iteration: int, *, has_broken_out: bool = False) -> None:
+        """The loop is over. Its state is saved, so that a fault in the rest of the script costs no training."""
+        if self.progress.finished:
+            return
+        if self.saved:
+            self.load_rest()
+        elif iteration > self.iteration or not self._has_ended_before:
+            self.progress.stopped = has_broken_out
+            self._advance(place, iteration, {"generators": global_states}, None)
+            pulse.enter(Stage.SLOW)
+            self._save_engine()
+            self._session.save_and_wait()
+        self.progress.finished, self.progress.total = True, self.iteration
+        self._attachment.note_finished()
+        self.display.show(at_once=True)
+
+    def capture(self, *, for_snapshot: bool = False) -> dict[str, Any]:
+        """Without a shadow it is only ever asked for at a mark, and on all ranks."""
+        if self._shadow:
+            return self._shadow.state | {"script": self._shadow.state["script"] | self._mark}
+        state, row = self._live_state()
+        return state | {"script": state["script"] | self._mark | {"rows": self._table.in_place(row)}}
+
+    def rewind(self) -> tuple[int, dict[str, Any]]:
+        return 0, {}
+
+    def _open(self, stack: contextlib.ExitStack) -> None:
+        session, world, objects, location = self._session, self._world, self._objects, self._attachment.location
+        if link := self._link:
+            pulse.enter(Stage.STARTING)
+            link.send_presence(is_in_session=True)
+            stack.callback(link.send_presence, is_in_session=False)
+        stack.enter_context(session)
+        stack.callback(objects.buckets.close)
+        stack.callback(setattr, self, "_more", {})  # It holds the loader, and so its workers.
+        stack.push(self._tell_of_failure)
+        world.make_host_group()
+        world.barrier()
+        if link:
+            link.take_all_connections_for_peers()
+        if objects.engine and location and is_in_object_store(location):
+            raise FieldError(("output",), "DeepSpeed and torch's first FSDP save to a folder. Use a claim (pvc://).")
+        if location:
+            session.open_output(location, self._policy.keep)
+        if self._attachment.claim_memory(self._policy.keep) and not objects.engine:
+            self._keep_in_memory(stack)
+        if found := session.restore(self._targets_for):
+            self._load_weights(found)
+        self._has_ended_before = self.saved is not None and self.saved.batch is None
+        session.begin()
+        if link:
+            link.take_all_connections_for_peers()
+        destination.values = self.display
+        session.start_clock()
+        session.is_whole = False  # Until the first mark there is nothing new.
+        pulse.begin(self.iteration + 1, Stage.FIRST_ITERATION)
+        if world.rank == 0:
+            objects.warn_of_what_is_not_exact(world.size)
+        self.display.show(at_once=True)
+        self._marked_at = time.monotonic()
+
+    def _tell_of_failure(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if self._link and isinstance(error, Exception) and not isinstance(error, CutShort):
+            self._link.send_fault(error)
+
+    def _keep_in_memory(self, stack: contextlib.ExitStack) -> None:
+        session, models, size = self._session, self._models, self._world.size
+        if 1 < size <= _MOST_RANKS_THAT_SWAP and not models.is_sharded and models.size < LARGE_BYTES:
+            session.allow_rescue(0, 1)
+            self._shadow = Shadow() if session.rescue else None
+            return
+        session.allow_snapshots(is_replicated=False, may_defer=bool(models.optimizers))
+        for each in models.optimizers.values():
+            stack.callback(each.register_step_pre_hook(self._before_step).remove)
+
+    def _before_step(self, *_: object) -> None:
+        if snapshots := self._session.snapshots:
+            snapshots.before_step()
+
+    def _targets_for(self, found: Found) -> dict[str, Tensor]:
+        manifest, script, where = found.manifest, found.manifest.state.get("script"), self._attachment.location
+        if script is None:
+            raise FieldError(("output",), f"{where} holds the run of a task. Choose another output.")
+        ranks, width = manifest.tensors[key := script["rows"]["$tensor"]].shape
+        self._ranks, self.has_same_ranks = ranks, ranks == self._world.size
+        # A job's own script may draw its seed, and any may derive its rate from the number of ranks.
+        if self.has_same_ranks and not (found.source == RESCUE or (self._link and self._link.checkpoint)):
+            saved, now = manifest.state["identity"], self._identity
+            changes = [
+                f"{each} was {saved[each]} and is now {now[each]}"
+                for each in now
+                if saved.get(each, now[each]) != now[each]
+            ]
+            if changes:
+                raise FieldError(
+                    ("output",), f"{where} holds another run: {'; '.join(changes)}. Choose another output."
+                )
+        self._tensors = {}
+        self._tensors = self._models.targets_for(manifest, [script["large"], script["shared"]])
+        rows = torch.empty(width if self.has_same_ranks else (ranks, width), dtype=torch.uint8, device="cpu")
+        self._tensors[key] = self._world.stack_in_place(rows) if self.has_same_ranks else rows
+        return self._tensors
+
+    def _load_weights(self, found: Found) -> None:
+        self._state = state = found.manifest.state
+        self._identity = state["identity"]
+        self._models.load_weights(state, self._tensors)
+        self._objects.load_dicts(self._own())
+        self._writes, index = self._models.writes, state["script"]["index"]
+        place = Place(*state["script"]["place"])
+        if index is not None and not self.has_same_ranks:
+            place, index = place._replace(skipped=0), (place.skipped + index) * self._ranks // self._world.size
+            self._warn(f"The run had {self._ranks} ranks and has {self._world.size}, so its batches are other ones.")
+        self.saved = Saved(place, index)
+        if self._world.rank == 0:
+            source = "memory" if found.source == RESCUE else self.progress.checkpoint
+            log.info(f"Going on after iteration {self.iteration}, from {source}.")
+
+    def _own(self) -> Any:
+        """This rank's row, or rank 0's if the number of ranks has changed."""
+        script = self._state["script"]
+        row = own_shard("", self._tensors[script["rows"]["$tensor"]]).values[0]
+        return state_in(row, tree.join(script["large"], self._tensors), self._world.device)
+
+    def _go_on(self, replay: Replay) -> Any:
+        assert self.saved
+        assert self.saved.batch is not None
+        index, own = self.saved.batch, self._own()
+        self.load_rest()
+        if not self.has_same_ranks:
+            return replay.skip_to(index, {})
+        try:
+            batch, is_same = replay.resume(own["replay"])
+        except StopIteration:
+            raise MisconfigurationException(
+                f"The run was at batch {index + 1} of its loader, which now has fewer. Choose another output."
+            ) from None
+        if ranks := self._world.sum([not is_same])[0]:
+            self._warn(
+                f"On {ranks:.0f} rank(s), the loader gives another batch than before the restart. Its data has "
+                "changed, or it draws from a generator that is unseeded or out of reach, such as a persistent worker's."
+            )
+        self._marked_at = time.monotonic()
+        return batch
+
+    def _advance(self, place: Place, iteration: int, more: dict[str, Callable[[], Any]], index: int | None) -> None:
+        session, self._more = self._session, more
+        if self._is_first:
+            self._objects.compare_large_tensors(self._world)
+        if self._world.device.type == "cuda" and self._world.size > 1:
+            torch.cuda.current_stream().synchronize()  # So that the vote comes after the step's collectives.
+        mark: dict[str, Any] = {"place": list(place), "index": index}
+        if self._shadow:
+            state, row = self._live_state()
+        session.commit(Means())
+        if self._shadow:
+            mark["rows"] = self._table.on_all_ranks(row)
+            session.is_whole = False
+            self._shadow.take(state)
+        self._mark = mark | {"shared": self._shared.capture()}
+        session.advance(Position(iteration, place.epoch, index or 0), 0, 0.0)
+
+    def _after_iteration(self) -> None:
+        session = self._session
+        if self._is_due(self):
+            session.save_after_iteration()
+        if session.is_save_due or self._stop.interrupts:
+            self._save_engine()
+        if self._stop.interrupts:
+            pulse.enter(Stage.SLOW)
+            session.suspend()
+            raise _Stopped(EXIT_INTERRUPTED)
+        session.after_iteration(is_first=self._is_first)
+        self.display.show(at_once=self._is_first)
+        self._is_first, self._marked_at, self._more = False, time.monotonic(), {}
+
+    def _live_state(self) -> tuple[dict[str, Any], Tensor]:
+        state, row = self._objects.capture({name: make() for name, make in self._more.items()})
+        return state | {"identity": self._identity}, row
+
+    def _save_engine(self) -> None:
+        if (engine := self._objects.engine) and (output := self._session.output):
+            self._session.wait_for_save()
+            engine.save(output, self._world, self.iteration)
+
+    def _warn(self, cause: str) -> None:
+        if self._world.rank == 0:
+            log.warning(f"{cause} So this run will not end with the weights of one that was never stopped.")
+
+
+class _Stopped(SystemExit):
+    """No handler of a script's errors catches it."""

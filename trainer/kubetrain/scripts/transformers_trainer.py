@@ -1,0 +1,210 @@
+"""Recovery for Transformers' Trainer, and so for TRL's.
+
+Two of its methods are wrapped. `train` bounds the session, and `_run_epoch` gets a loader that marks each step. After a
+restart the Trainer is told the epoch and the batch, as for a checkpoint of its own, and keeps all its counts itself.
+"""
+
+import contextlib
+import copy
+import inspect
+import os
+import re
+import sys
+from collections.abc import Callable, Iterator
+from functools import partial, wraps
+from pathlib import Path
+from typing import Any
+
+from transformers.trainer_callback import ExportableState
+
+from kubetrain.api.assignment import OUTPUT_VARIABLE
+from kubetrain.api.link import Stage, pulse
+from kubetrain.huggingface.callback import ReportCallback
+from kubetrain.reporting import report
+from kubetrain.scripts.attributes import Attributes, replacing, savable
+from kubetrain.scripts.engines import is_engine
+from kubetrain.scripts.frameworks import untested, warn_of, warn_of_no_recovery
+from kubetrain.scripts.objects import Objects
+from kubetrain.scripts.recovery import Place, Recovery, Shared
+from kubetrain.scripts.replay import Replay
+
+TESTED_RELEASES = ("5.27",)
+_EPOCH_ARGUMENTS = {
+    "epoch",
+    "train_dataloader",
+    "epochs_trained",
+    "steps_trained_in_current_epoch",
+    "resume_from_checkpoint",
+}
+_RUNNING_VALUES = ("_tr_loss", "_total_loss_scalar", "_globalstep_last_logged", "current_flos", "_total_train_tokens")
+_SETTINGS = (
+    "max_steps",
+    "num_train_epochs",
+    "seed",
+    "data_seed",
+    "per_device_train_batch_size",
+    "gradient_accumulation_steps",
+    "max_grad_norm",
+    "weight_decay",
+)
+_OF_THE_PROCESS = ("is_local_process_zero", "is_world_process_zero", "stateful_callbacks")
+_GENERATING = ("GRPOTrainer", "RLOOTrainer", "OnlineDPOTrainer", "GKDTrainer", "PPOTrainer")
+_KEEPS_WEIGHTS = re.compile("EMA|Teacher")
+
+
+def adapt(kind: Any) -> None:
+    train = kind.train
+
+    @wraps(train)
+    def recovered_train(self: Any, *args: Any, **kwargs: Any) -> Any:
+        run_epoch, version = getattr(self, "_run_epoch", print), sys.modules["transformers"].__version__
+        is_known = inspect.signature(run_epoch).parameters.keys() >= _EPOCH_ARGUMENTS
+        obstacles = {
+            f"transformers {version} has a loop that kubetrain does not know. Use {TESTED_RELEASES[-1]}": not is_known,
+            "auto_find_batch_size begins the training again by itself": self.args.auto_find_batch_size,
+            "ignore_data_skip keeps the Trainer from going on in mid-epoch": self.args.ignore_data_skip,
+            "it is a trial of hyperparameter_search": self.hp_search_backend,
+        }
+        if warn_of_no_recovery(obstacles):
+            return train(self, *args, **kwargs)
+        with contextlib.ExitStack() as stack:
+            run = _Run(self, run_epoch, stack)
+            stack.enter_context(replacing(self, "_run_epoch", run.run_epoch))
+            result = train(self, *args, **kwargs)
+            warn_of_no_recovery({f"{type(self).__name__} has a loop of its own": run.recovery is None})
+            return result
+
+    kind.train = recovered_train
+
+
+class _Run:
+    def __init__(self, trainer: Any, run_epoch: Callable[..., None], stack: contextlib.ExitStack) -> None:
+        self._trainer, self._run_epoch, self._stack = trainer, run_epoch, stack
+        self.recovery: Recovery | None = None
+        self._is_ours_to_resume = False
+
+    def run_epoch(self, *, epoch: int, train_dataloader: Any, **arguments: Any) -> None:
+        trainer = self._trainer
+        recovery = self.recovery = self.recovery or self._open()
+        if (saved := recovery.saved) and saved.batch is None:
+            trainer.control.should_training_stop = True
+        # The script's own checkpoint may be of a later epoch than ours.
+        for each in range(saved.place.epoch if saved else epoch, epoch + 1):
+            if not trainer.control.should_training_stop:
+                self._run_one(recovery, each, train_dataloader, arguments)
+        if trainer.control.should_training_stop or epoch + 1 >= trainer.state.num_train_epochs:
+            recovery.finish(Place(epoch + 1), trainer.state.global_step)
+
+    def _run_one(self, recovery: Recovery, epoch: int, loader: Any, arguments: dict[str, Any]) -> None:
+        """The script may resume from a checkpoint of its own, and so have the Trainer skip batches."""
+        trainer, skipped = self._trainer, 0
+        if saved := recovery.saved:
+            steps = trainer.args.gradient_accumulation_steps
+            skipped, index = saved.place.skipped, saved.batch or 0
+            index -= 0 if recovery.has_same_ranks else index % steps
+            recovery.saved = saved._replace(batch=index)
+            # As this is no folder, the Trainer leaves the generators alone.
+            arguments = arguments | {"epochs_trained": epoch, "resume_from_checkpoint": os.devnull}
+            arguments["steps_trained_in_current_epoch"] = skipped + index
+        elif self._is_ours_to_resume:
+            arguments = arguments | {"resume_from_checkpoint": None}
+        elif epoch == arguments["epochs_trained"] and arguments["resume_from_checkpoint"]:
+            skipped = arguments["steps_trained_in_current_epoch"]
+        owner, name = trainer, "get_resumed_dataloader"
+        owner, name = (
+            (owner, name) if hasattr(owner, name) else (sys.modules["transformers.trainer"], "skip_first_batches")
+        )
+        rest = getattr(owner, name)(loader, skipped) if skipped else loader
+        marking = _MarkingLoader(rest, recovery, Place(epoch, 0, skipped), trainer)
+        # The Trainer's own skipping would lose the draws of the batches that it skips.
+        with replacing(owner, name, lambda *_: marking):
+            self._run_epoch(epoch=epoch, train_dataloader=marking, **arguments)
+
+    def _open(self) -> Recovery:
+        trainer, args = self._trainer, self._trainer.args
+        objects, causes = self._objects()
+        identity = {name: getattr(args, name, None) for name in _SETTINGS}
+        recovery = Recovery(objects, os.environ.get(OUTPUT_VARIABLE), None, identity, Shared(self._state, self._load))
+        self._stack.enter_context(recovery.opened())
+        self._is_ours_to_resume = recovery.saved is not None
+        kinds = [each.__name__ for each in type(trainer).__mro__ if each.__name__ in _GENERATING]
+        warn_of(causes | untested(sys.modules["transformers"], TESTED_RELEASES))
+        warn_of(
+            {
+                f"{each} keeps what it has generated from one step to the next, and that is not saved": True
+                for each in kinds
+            }
+        )
+        recovery.progress.total = trainer.state.max_steps
+        trainer.add_callback(reports := _Reports(trainer, recovery))
+        self._stack.callback(trainer.remove_callback, reports)
+        return recovery
+
+    def _objects(self) -> tuple[Objects, dict[str, bool]]:
+        trainer = self._trainer
+        others = {"trainer": Attributes(trainer, lambda: _RUNNING_VALUES), "scheduler": trainer.lr_scheduler}
+        others["scaler"], causes = trainer.accelerator.scaler, {}
+        for number, callback in enumerate(trainer.callback_handler.callbacks):
+            name = type(callback).__name__
+            if hasattr(callback, "load_state_dict"):
+                others[f"{name} {number}"] = callback
+            elif isinstance(callback, ExportableState):
+                others[f"{name} {number}"] = Attributes(callback, partial(_exported_by, callback))
+            elif not type(callback).__module__.startswith(("transformers.", "kubetrain.")):
+                others[f"{name} {number}"] = Attributes.that_are_numbers(callback)
+                causes[f"{name} keeps weights of its own, which are not saved"] = bool(_KEEPS_WEIGHTS.search(name))
+        kept, unsavable = savable({name: each for name, each in others.items() if hasattr(each, "load_state_dict")})
+        kept["model"] = trainer.model_wrapped if is_engine(trainer.model_wrapped) else trainer.model
+        kept |= {} if trainer.is_deepspeed_enabled else {"optimizer": trainer.optimizer}
+        if getattr(trainer.args, "sync_ref_model", False) and trainer.ref_model is not None:
+            kept["reference"] = trainer.ref_model
+        return Objects(kept), causes | unsavable
+
+    def _state(self) -> dict[str, Any]:
+        state = vars(self._trainer.state)
+        return {name: copy.copy(each) for name, each in state.items() if name not in _OF_THE_PROCESS}
+
+    def _load(self, state: dict[str, Any]) -> None:
+        best = state["best_model_checkpoint"]
+        is_lost = bool(best and not Path(best).is_dir())
+        vars(self._trainer.state).update(state, best_model_checkpoint=None if is_lost else best)
+        is_needed = is_lost and self._trainer.args.load_best_model_at_end
+        warn_of({f"the best checkpoint so far, {best}, is gone. Put output_dir in KUBETRAIN_OUTPUT": is_needed})
+
+
+class _MarkingLoader:
+    def __init__(self, loader: Any, recovery: Recovery, place: Place, trainer: Any) -> None:
+        self._loader, self._recovery, self._place, self._trainer = loader, recovery, place, trainer
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def __iter__(self) -> Iterator[Any]:
+        self._replay = Replay(self._loader, partial(iter, self._loader))
+        return self
+
+    def __next__(self) -> Any:
+        return self._recovery.next_batch(self._replay, self._place, self._trainer.state.global_step)
+
+
+class _Reports(ReportCallback):
+    def __init__(self, trainer: Any, recovery: Recovery) -> None:
+        super().__init__()
+        self._running_values, self._recovery = vars(trainer), recovery
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        steps = state.global_step - self._running_values["_globalstep_last_logged"]
+        if not self._has_loss and steps > 0:  # By default the first is logged only after 500 steps.
+            report(loss=self._running_values["_tr_loss"] / steps)
+        if control.should_save or control.should_evaluate:
+            pulse.enter(Stage.SLOW)
+
+    def on_epoch_end(self, *_: Any, **__: Any) -> None:
+        pulse.enter(Stage.SLOW)
+
+    def on_train_end(self, *_: Any, **__: Any) -> None:
+        self._recovery.display.show(at_once=True)
+
+
+def _exported_by(callback: Any) -> Any:
+    return callback.state()["attributes"]

@@ -1,12 +1,14 @@
 """Users' scripts, in users' images. Neither image has kubetrain or git, and the bare one has no NumPy either."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
 
 from tests.cluster.kube import BUSYBOX, ONE_THREAD, apply, eventually, kubectl, needs_own_cluster, prometheus
 from tests.support.code_server import PASSWORD, USER, serving_code
+from tests.support.scripts import TUTORIALS
 
 pytestmark = needs_own_cluster
 
@@ -158,3 +160,35 @@ def test_what_cannot_work_fails_at_once_and_says_why(start, spec, words):
     status = start(spec).until(phase="Failed")
     assert (status["reason"], status["restarts"]) == ("Misconfigured", 0)
     assert words in status["message"]
+
+
+FOR_A_POD = {
+    "import diary\n": "import hashlib, os, time\n",
+    "diary.note(self.global_step)": "time.sleep(float(os.environ['PAUSE']))",
+    "diary.FOLDER": "os.environ['KUBETRAIN_OUTPUT']",
+    "diary.keep(model.state_dict())": (
+        "print('WEIGHTS', hashlib.sha256(b''.join(v.numpy().tobytes() for v in model.state_dict().values())).hexdigest())"
+    ),
+}
+
+
+def test_an_unchanged_lightning_script_loses_a_pod_and_ends_with_the_weights_that_torchrun_gives(start, make, name):
+    text = (TUTORIALS / "with_lightning.py").read_text()
+    for old, new in FOR_A_POD.items():
+        text = text.replace(old, new)
+    shared = {"image": FRAMEWORKS, "source": {"configMap": make("ConfigMap", {"train.py": text})}}
+    spec = {"script": "train.py", "framework": "lightning", "replicas": 2, "output": f"pvc://runs/{name}"}
+    job = start({**shared, **spec, "env": [*ONE_THREAD, {"name": "PAUSE", "value": "0.5"}]})
+    before = job.until_iteration(5)
+    job.kubectl("delete", "pod", job.pods()[0]["metadata"]["name"], "--force", "--grace-period=0")
+    status = job.until(phase="Succeeded")
+    [failure] = status["failures"]
+    assert 42 > failure["resumed"]["iteration"] >= before["progress"]["iteration"]
+    assert (status["progress"]["iteration"], status["metrics"].keys()) == (42, {"loss", "train_loss", "val_loss"})
+    found = re.search("WEIGHTS .*", job.log(job.pods()[0]))[0]
+
+    command = ["torchrun", "--nproc-per-node=2", "--master-addr=127.0.0.1", "train.py"]
+    env = [*ONE_THREAD, {"name": "PAUSE", "value": "0"}]
+    unbroken = start({**shared, "command": command, "output": "/tmp/out", "env": env}, suffix="-unbroken")
+    unbroken.until(phase="Succeeded")
+    assert found in unbroken.log(unbroken.pods()[0])

@@ -64,7 +64,8 @@ def test_a_script_shows_whose_trainer_it_uses(tmp_path, text, framework):
 @slow
 def test_without_the_field_a_script_is_executed_as_ever_and_gets_a_hint(tmp_path):
     (tmp_path / "train.py").write_text(
-        "import sys\ndef main():\n from transformers import Trainer\nprint('kubetrain' in sys.modules, sys.orig_argv[1:])"
+        "import sys\ndef main():\n from transformers import Trainer\n"
+        "print('kubetrain' in sys.modules, sys.orig_argv[1:])"
     )
     done = kubetrain("run", write_job(tmp_path), cwd=tmp_path)
     assert "False ['-u', 'train.py']" in done.stdout
@@ -201,5 +202,5 @@ def test_an_engine_with_checkpoints_of_its_own_resumes_exactly_from_those(tmp_pa
     assert status_in(folder)["failures"][0]["resumed"] in [
         {"source": "Checkpoint", "iteration": each} for each in (15, 20)
     ]
-    assert len(list((folder / "out/session/engine").iterdir())) <= 3
+    assert len(list(folder.glob("out/session/engine/0*"))) <= 3
     torch.testing.assert_close(weights_in(folder), expected, rtol=0, atol=0)

@@ -69,14 +69,17 @@ class Outbox:
                     if name not in self._refused:
                         print(f"kubetrain: {error}", file=sys.stderr)
                     self._refused.add(name)
-            rank = os.environ.get("RANK", "")
-            values = dict(list(numbers.items())[: 2 * MAX_METRICS])
-            report = {"rank": int(rank) if rank.isdecimal() else 0, "pid": os.getpid(), "values": values}
-            # An agent that is gone, or does not read, must not hold up training.
-            with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as line:
-                line.settimeout(_PAUSE_SECONDS)
-                line.connect(os.environ.get(REPORTS_VARIABLE, ""))  # Each round has its own.
-                line.send(json.dumps(report).encode())
+            send_to_agent({"values": dict(list(numbers.items())[: 2 * MAX_METRICS])})
+
+
+def send_to_agent(fields: Mapping[str, Any]) -> None:
+    """Those of `ReportedValues`. An agent that is gone, or does not read, must not hold up training."""
+    rank = os.environ.get("RANK", "")
+    report = {"rank": int(rank) if rank.isdecimal() else 0, "pid": os.getpid(), **fields}
+    with contextlib.suppress(KeyError, OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as line:
+        line.settimeout(_PAUSE_SECONDS)
+        line.connect(os.environ[REPORTS_VARIABLE])  # It is read anew, as a warm parent's is that of an earlier round.
+        line.send(json.dumps(report).encode())
 
 
 class _Destination:

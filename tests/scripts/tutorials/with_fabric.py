@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import kubetrain as kt
 
 devices = int(os.environ["LOCAL_WORLD_SIZE"])
-fabric = Fabric("cpu", "ddp", devices, int(os.environ["WORLD_SIZE"]) // devices)
+fabric = Fabric(accelerator="cpu", strategy="ddp", devices=devices, num_nodes=int(os.environ["WORLD_SIZE"]) // devices)
 fabric.launch()
 fabric.seed_everything(0)
 x = torch.randn(112 * fabric.world_size, 8)

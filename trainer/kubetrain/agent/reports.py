@@ -12,7 +12,7 @@ from pathlib import Path
 from kubetrain.api import metrics
 from kubetrain.api.codec import decode
 from kubetrain.api.errors import FieldError
-from kubetrain.api.heartbeat import MAX_METRIC_NAME, MAX_METRICS, Progress
+from kubetrain.api.heartbeat import MAX_METRIC_NAME, MAX_METRICS, MAX_WARNING, Progress
 from kubetrain.api.link import MAX_REPORT_BYTES, ReportedValues
 from kubetrain.api.metrics import Sample
 
@@ -33,6 +33,7 @@ class ReportReceiver:
         self.socket.setblocking(False)
         self.reporters: dict[int, int] = {}
         """The rank of each process that has reported, by its id. The longest silent is first."""
+        self.warnings: list[str] = []
         self._ranks: dict[str, int] = {}
         self._values: dict[str, float] = {}
         self._counts: dict[str, int] = {}
@@ -53,6 +54,9 @@ class ReportReceiver:
             except OSError:
                 break
             except (ValueError, RecursionError, FieldError):
+                continue
+            if report.warning:
+                self.warnings = [report.warning[:MAX_WARNING]]
                 continue
             has_heard = True
             self.reporters.pop(report.pid, None)

@@ -52,7 +52,7 @@ class _ScriptWorker(LinkedWorker, Program):
 
     def receive(self) -> list[Fault]:
         with contextlib.suppress(BlockingIOError):
-            if not self.open_pipes:
+            if not self.pipe:
                 connection, _ = self.listener.accept()
                 connection.setblocking(True)
                 self.link(Connection(connection.detach()))
@@ -82,7 +82,7 @@ class ScriptWorkers(Programs):
 
     def waitables(self) -> list[Any]:
         alive = [each for each in self._ranks if each.exit_code is None]
-        links = [each for worker in alive for each in list[Any](worker.open_pipes) or [worker.listener]]
+        links = [each for worker in alive for each in (worker.open_pipes if worker.pipe else [worker.listener])]
         return super().waitables() + links
 
     def poll(self, policy: FailurePolicy) -> Stall | None:
@@ -128,10 +128,11 @@ class ScriptWorkers(Programs):
 
     def heartbeat(self) -> Heartbeat:
         reported, beat = super().heartbeat(), self._ranks[0].beat
+        warnings = [*self._hints, *self._reports.warnings, *beat.warnings]
         if not beat.progress:
-            return replace(reported, warnings=beat.warnings or self._hints)
+            return replace(reported, warnings=warnings)
         metrics = beat.metrics if self._in_session() else beat.metrics | reported.metrics
-        return replace(beat, state=reported.state, fault=None, metrics=metrics)
+        return replace(beat, state=reported.state, fault=None, metrics=metrics, warnings=warnings)
 
     def samples(self) -> list[Sample]:
         """For each series, a session's word counts."""

@@ -49,6 +49,7 @@ class ReportedValues:
     rank: int = described("The sender's `RANK`, or 0.", minimum=0, maximum=MAX_INT32)
     pid: int = described("Its process id.")
     values: dict[str, str] = described("Numbers by name. As text, since JSON has no NaN.", dict)
+    warning: str | None = described("For the job's status. It is no sign of progress.", None)
 
 
 class LinkOffer(NamedTuple):

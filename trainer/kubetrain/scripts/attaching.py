@@ -1,6 +1,5 @@
 """Finds a script's place in its job: its peers, its agent, and which of its sessions this is."""
 
-import contextlib
 import os
 import pickle
 from collections import Counter
@@ -12,8 +11,7 @@ import torch
 import torch.distributed as dist
 
 from kubetrain.api.errors import MisconfigurationException
-from kubetrain.api.heartbeat import MAX_WARNING, Heartbeat
-from kubetrain.api.link import HEARTBEAT, LINK_VARIABLE, LinkOffer, SessionNote, offer_stack, pulse
+from kubetrain.api.link import LINK_VARIABLE, LinkOffer, SessionNote, offer_stack, pulse
 from kubetrain.distributed.world import World
 from kubetrain.session.link import COLLECTIVE_TIMEOUT, AgentLink
 from kubetrain.session.snapshots.slots import WorkerMemory
@@ -80,14 +78,3 @@ def _world_on(device: torch.device) -> World:
     rank, size = dist.get_rank(), dist.get_world_size()
     local_rank, local_size = os.environ.get("LOCAL_RANK", rank), os.environ.get("LOCAL_WORLD_SIZE", size)
     return World([device], rank, size, int(local_rank), int(local_size))
-
-
-def show_warning(warning: str) -> None:
-    """In the job's status, from a script that opens no session."""
-    with contextlib.suppress(KeyError, OSError):
-        heartbeat = HEARTBEAT + Heartbeat(warnings=[warning[:MAX_WARNING]]).to_bytes()
-        if link := AgentLink.current:
-            link.pipe.send_bytes(heartbeat)
-        else:
-            with Client(pickle.loads(Path(os.environ[LINK_VARIABLE]).read_bytes()).address, "AF_UNIX") as agent:
-                agent.send_bytes(heartbeat)

@@ -14,7 +14,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from kubetrain.reporting import show_log
+from kubetrain.reporting import send_to_agent, show_log
 
 _HOMES = {
     "transformers": ["transformers.trainer"],
@@ -46,10 +46,8 @@ def warn_of_no_recovery(causes: Mapping[str, object]) -> bool:
     global _has_spoken
     _has_spoken, cause = True, next(filter(causes.get, causes), None)
     if cause and os.environ.get("RANK", "0") == "0":
-        from kubetrain.scripts.attaching import show_warning
-
         log.warning(warning := f"This training is not saved by kubetrain, and a fault starts it anew: {cause}.")
-        show_warning(warning)
+        send_to_agent({"warning": warning})
     return cause is not None
 
 

@@ -41,6 +41,7 @@ from kubetrain.session.waiting import CutShort
 from kubetrain.state import tree
 from kubetrain.state.frozen import FrozenWeights
 from kubetrain.state.shards import own_shard
+from kubetrain.training.heap import heap_kept
 from kubetrain.training.triggers import At, Every, make_trigger
 
 _MOST_RANKS_THAT_SWAP = 16
@@ -205,6 +206,8 @@ class Recovery:
         session.begin()
         if link:
             link.take_all_connections_for_peers()
+        if world.device.type == "cpu":
+            stack.enter_context(heap_kept())
         destination.values = self.display
         session.start_clock()
         session.is_whole = False  # Until the first mark there is nothing new.
@@ -305,10 +308,9 @@ class Recovery:
         if self._world.device.type == "cuda" and self._world.size > 1:
             torch.cuda.current_stream().synchronize()  # So that the vote comes after the step's collectives.
         mark: dict[str, Any] = {"place": list(place), "index": index}
-        if self._shadow:
-            state, row = self._live_state()
         session.commit(Means())
         if self._shadow:
+            state, row = self._live_state()
             mark["rows"] = self._table.on_all_ranks(row)
             session.is_whole = False
             self._shadow.take(state)

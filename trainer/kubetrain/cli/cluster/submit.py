@@ -127,11 +127,12 @@ def _choices(old: Job, body: Object) -> str:
     changed = [key for key in before | after if before.get(key) != after.get(key)]
     what = ", ".join("the code" if key == "source" else key for key in changed)
     state = "has finished" if old.ended else "is there already"
+    resumes = old.spec.is_recovered and old.spec.output
     then = "goes on from its checkpoint; a finished run trains no more unless it was made longer"
     return (
         f"{old.name} {state}, and this differs from it in: {what}. Submit it with one of these:\n"
         "  --new       starts afresh beside it, under a new name and with a new output\n"
-        f"  --replace   deletes it, and {then if old.spec.is_recovered and old.spec.output else 'runs this in its place'}"
+        f"  --replace   deletes it, and {then if resumes else 'runs this in its place'}"
     )
 
 

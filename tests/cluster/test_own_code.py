@@ -189,6 +189,6 @@ def test_an_unchanged_lightning_script_loses_a_pod_and_ends_with_the_weights_tha
 
     command = ["torchrun", "--nproc-per-node=2", "--master-addr=127.0.0.1", "train.py"]
     env = [*ONE_THREAD, {"name": "PAUSE", "value": "0"}]
-    unbroken = start({**shared, "command": command, "output": "/tmp/out", "env": env}, suffix="-unbroken")
+    unbroken = start({**shared, "command": command, "output": "/tmp/out", "env": env})
     unbroken.until(phase="Succeeded")
     assert found in unbroken.log(unbroken.pods()[0])

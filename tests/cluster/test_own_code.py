@@ -167,7 +167,8 @@ FOR_A_POD = {
     "diary.note(self.global_step)": "time.sleep(float(os.environ['PAUSE']))",
     "diary.FOLDER": "os.environ['KUBETRAIN_OUTPUT']",
     "diary.keep(model.state_dict())": (
-        "print('WEIGHTS', hashlib.sha256(b''.join(v.numpy().tobytes() for v in model.state_dict().values())).hexdigest())"
+        "values = b''.join(each.numpy().tobytes() for each in model.state_dict().values())\n"
+        "print('WEIGHTS', hashlib.sha256(values).hexdigest())"
     ),
 }
 

@@ -1,5 +1,3 @@
-from collections import Counter
-
 import pytest
 
 from kubetrain.scripts.attaching import Attachment
@@ -10,7 +8,7 @@ def restart(monkeypatch):
     """Makes the next session the first of its script, as it is in a new process."""
 
     def restart():
-        monkeypatch.setattr(Attachment, "_finished", Counter())
+        monkeypatch.setattr(Attachment, "_finished", {})
 
     restart()
     return restart

@@ -2,6 +2,7 @@
 
 import contextlib
 import types
+from functools import partial
 
 import pytest
 import torch
@@ -133,6 +134,17 @@ class TestTransformers:
         expected, found = check(train)
         assert found.steps == expected.steps < 99
 
+    def test_callbacks_see_each_epoch_begin_as_it_first_did(self, library, check):
+        class Thinning(library.TrainerCallback):
+            def on_epoch_begin(self, args, state, control, model, **_):
+                model[1].forward = partial(nn.functional.dropout, p=state.epoch / 10 + state.global_step / 100)
+
+        def train(folder, faults):
+            (trainer := self.trainer_for(library, folder, faults, callbacks=[Thinning()])).train()
+            return types.SimpleNamespace(weights=trainer.model.state_dict())
+
+        check(train)
+
     def test_a_script_that_resumes_from_its_own_checkpoints_too_is_exact(self, library, check):
         def train(folder, faults):
             trainer = self.trainer_for(library, folder, faults, save_steps=4, callbacks=[ReportCallback()])
@@ -143,7 +155,7 @@ class TestTransformers:
 
         check(train)
 
-    def test_dpo_with_lora_is_exact_and_saves_only_the_adapters(self, library, check, tmp_path, restart):
+    def test_dpo_with_lora_is_exact_and_saves_only_the_adapters(self, library, check, tmp_path, restart, monkeypatch):
         trl, peft, datasets = map(pytest.importorskip, ("trl", "peft", "datasets"))
         answers = [str(each * each) for each in range(8)]
         pairs = {"prompt": [f"{each}? " for each in range(8)], "chosen": answers, "rejected": answers[::-1]}
@@ -167,6 +179,10 @@ class TestTransformers:
         saved = Checkpoints(open_storage(str(tmp_path / "out/session"))).at(9).manifest().state["weights"]
         assert saved
         assert all(".lora_" in name for name in saved)
+        restart()
+        monkeypatch.setenv("KUBETRAIN_OUTPUT", str(tmp_path / "half"))
+        with pytest.raises(Fault):
+            train(tmp_path / "half", Faults(3))
         restart()
         with pytest.raises(MisconfigurationException, match="frozen weights under the adapters are not those"):
             train(tmp_path / "out", Faults(0), save_model(tmp_path / "other", seed=1))
@@ -199,7 +215,7 @@ class TestLightning:
         return pytest.importorskip("lightning.pytorch")
 
     @staticmethod
-    def module_for(library, faults):
+    def module_for(library, faults, seed=0):
         torchmetrics = pytest.importorskip("torchmetrics")
 
         class Module(library.LightningModule):
@@ -210,12 +226,16 @@ class TestLightning:
 
             def training_step(self, batch, batch_idx):
                 x, y = batch
-                found = self.net(x + self.noise * torch.randn_like(x) + batch_idx / 10)
+                found = self.net(x + self.noise * torch.randn_like(x) + batch_idx / 10 + self.shift[0])
                 self.noise *= 0.9
                 self.error(found, y)
                 self.log("error", self.error, on_step=False, on_epoch=True)
                 self.log("train_loss", loss := nn.functional.mse_loss(found, y), on_step=False, on_epoch=True)
                 return loss
+
+            def on_train_epoch_start(self):
+                self.net[2].p *= 0.9
+                self.shift = [self.global_step / 10]
 
             def validation_step(self, batch):
                 self.log("val_loss", nn.functional.mse_loss(self.net(batch[0]), batch[1]))
@@ -236,7 +256,8 @@ class TestLightning:
                     {"scheduler": plateau, "monitor": "train_loss"},
                 ]
 
-        library.seed_everything(0, verbose=False)
+        if seed is not None:
+            library.seed_everything(seed, verbose=False)
         return Module()
 
     @pytest.mark.parametrize(
@@ -267,3 +288,66 @@ class TestLightning:
 
         expected, found = recovers(adapt, library.Trainer, "fit", train)
         assert found.at == expected.at
+
+    def test_manual_optimization_a_nested_fit_and_the_best_checkpoint_come_out_the_same(self, library, recovers):
+        from kubetrain.scripts.lightning_trainer import adapt
+
+        quiet = dict.fromkeys(("enable_progress_bar", "enable_model_summary"), False) | {"accelerator": "cpu"}
+        loader = DataLoader(TensorDataset(X[:20], X[:20].sum(1, keepdim=True)), 4, shuffle=True)
+
+        def train(folder, faults):
+            class Manual(library.LightningModule):
+                def __init__(module):
+                    super().__init__()
+                    module.net, module.automatic_optimization = nn.Sequential(nn.Linear(4, 8), nn.Linear(8, 1)), False
+
+                def training_step(module, batch, batch_idx):
+                    faults.tick()
+                    module.manual_backward(nn.functional.mse_loss(module.net(batch[0]), batch[1]))
+                    module.log("score", float(abs(module.current_epoch - 1)))
+                    for optimizer in module.optimizers()[: 1 + batch_idx % 2]:
+                        optimizer.step()
+                        optimizer.zero_grad()
+
+                def on_train_epoch_end(module):
+                    probe = library.Trainer(max_steps=2, logger=False, enable_checkpointing=False, **quiet)
+                    probe.fit(self.module_for(library, Faults(0), seed=None), loader, loader)
+
+                def configure_optimizers(module):
+                    return [torch.optim.SGD(each.parameters(), 0.05) for each in module.net]
+
+            library.seed_everything(0, verbose=False)
+            best, logger = library.callbacks.ModelCheckpoint(monitor="score"), library.loggers.CSVLogger(folder)
+            library.Trainer(max_epochs=4, callbacks=[best], logger=logger, **quiet).fit(module := Manual(), loader)
+            return types.SimpleNamespace(weights=module.state_dict(), best=best.best_model_path.rpartition("/")[2])
+
+        expected, found = recovers(adapt, library.Trainer, "fit", train, every=6)
+        assert found.best == expected.best == "epoch=1-step=14.ckpt"
+
+    @pytest.mark.parametrize(
+        ("change", "words"),
+        [
+            (lambda module, callback: setattr(callback, "mean", [torch.ones(1)]), "Changing holds tensors"),
+            (lambda module, callback: module.trainer.strategy.setup_optimizers(module.trainer), "were replaced"),
+            (
+                lambda module, callback: setattr(module.trainer.datamodule, "state_dict", lambda: {"a": X.mean}),
+                "pickle",
+            ),
+        ],
+    )
+    def test_what_cannot_be_exact_is_named_and_the_script_goes_on(
+        self, library, monkeypatch, tmp_path, caplog, change, words
+    ):
+        from kubetrain.scripts.lightning_trainer import adapt
+
+        class Changing(library.Callback):
+            def on_train_epoch_end(self, trainer, module):
+                change(module, self)
+
+        monkeypatch.setenv("KUBETRAIN_OUTPUT", str(tmp_path))
+        monkeypatch.setattr(library.Trainer, "fit", library.Trainer.fit)
+        adapt(library.Trainer)
+        data = library.LightningDataModule.from_datasets(*[TensorDataset(X, X[:, :1])] * 2, batch_size=11)
+        trainer = library.Trainer(max_epochs=2, callbacks=[Changing()], default_root_dir=tmp_path, accelerator="cpu")
+        trainer.fit(self.module_for(library, Faults(0)), data)
+        assert (trainer.global_step, words in caplog.text) == (4, True)

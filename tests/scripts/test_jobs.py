@@ -160,6 +160,15 @@ def test_a_sharded_loop_goes_on_with_fewer_ranks_and_says_that_its_batches_diffe
     assert status["progress"]["iteration"] == 2 * STEPS - stopped_at
 
 
+@slow
+def test_ranks_whose_weights_differ_are_refused_before_any_is_saved(tmp_path):
+    lay_out(tmp_path, "plain_ddp.py", {"DistributedDataParallel(net)": "net"})
+    done = kubetrain("run", write_job(tmp_path, devices=2), cwd=tmp_path)
+    assert done.returncode == 2
+    assert "The ranks have different values of model.0.weight" in done.stderr
+    assert not list(tmp_path.glob("out/session/checkpoints/*"))
+
+
 DEEPSPEED = """deepspeed={
         "zero_optimization": {"stage": 2}, "train_micro_batch_size_per_gpu": "auto",
         "gradient_accumulation_steps": "auto", "gradient_clipping": "auto",

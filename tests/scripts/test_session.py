@@ -12,7 +12,7 @@ import numpy
 import pytest
 import torch
 from torch import nn
-from torch.utils.data import DataLoader, IterableDataset, TensorDataset, default_collate
+from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset, default_collate
 
 import kubetrain as kt
 
@@ -171,6 +171,53 @@ def with_an_average_and_a_generator(script):
     script.model.load_state_dict(average.state_dict())
 
 
+def shuffling_by_hand(script):
+    draws = torch.Generator().manual_seed(4)
+    with script.session(draws=draws) as session:
+        for _ in session.epochs(3):
+            order = torch.randperm(20)[torch.randperm(20, generator=draws)]
+            for start in session.batches(range(0, 20, 4)):
+                script.learn(DATA[order[start : start + 4]])
+
+
+def counting_its_batches(script):
+    loader = LOADERS["a worker"]()
+    with script.session() as session:
+        for _ in session.epochs(3):
+            for index, batch in session.batches(enumerate(loader)):
+                script.learn(batch, steps=index in (1, 3, 4))
+
+
+def evaluating_in_a_pass(script):
+    with script.session() as session:
+        for _ in session.epochs(3):
+            trained = [script.learn(batch) for batch in session.batches(DataLoader(DATA, 4))]
+            assert trained
+            assert len(list(session.batches(DataLoader(DATA, 10)))) == 2
+
+
+def with_whole_batches(script):
+    with script.session() as session:
+        for _ in session.epochs(9):
+            script.learn(DATA[:])
+
+
+def changing_numbers_and_parts_of_a_dict(script):
+    mean = torch.zeros(4)
+    with script.session(kept={"mean": mean}) as session:
+        for epoch in session.epochs(3):
+            script.model[2].p = 0.0 if epoch == 1 else script.model[2].p
+            for x, y in session.batches(DataLoader(DATA, 4)):
+                script.learn((x - mean.lerp_(x.mean(0), 0.5), y))
+
+
+def with_a_lazy_module(script):
+    script.model[0] = nn.LazyLinear(8)
+    script.optimizer = torch.optim.AdamW(script.model.parameters(), 0.05)
+    script.scheduler = torch.optim.lr_scheduler.StepLR(script.optimizer, 1, 0.8)
+    by_epochs(script)
+
+
 def in_two_sessions(script):
     by_epochs(script, epochs=1)
     by_epochs(script, epochs=2)
@@ -210,6 +257,12 @@ def test_a_loop_goes_on_exactly_whatever_its_loader_draws_from(tmp_path, restart
         thawing,
         with_a_slower_optimizer,
         with_an_average_and_a_generator,
+        shuffling_by_hand,
+        counting_its_batches,
+        evaluating_in_a_pass,
+        with_whole_batches,
+        changing_numbers_and_parts_of_a_dict,
+        with_a_lazy_module,
         in_two_sessions,
     ],
 )
@@ -275,6 +328,53 @@ def test_a_run_that_broke_out_early_stays_finished(tmp_path, restart):
     assert loop(Script(tmp_path)) == (0, 5)
 
 
+@pytest.mark.parametrize("differ_in", ["data", "seed"])
+@pytest.mark.parametrize("fault", [1, 7])
+def test_a_script_that_skips_what_it_has_finished_gets_no_other_trainings_state(tmp_path, restart, differ_in, fault):
+    def folds(output, done, fails_after=None):
+        for fold in sorted({0, 1, 2} - done.keys()):
+            script = Script(output, fails_after if fold == 1 else None, seed=fold * (differ_in == "seed"))
+            if script.fails_after == 1:
+                raise Fault  # Before its session has left any trace.
+            loader = DataLoader(Subset(DATA, range(4 * fold * (differ_in == "data"), 20)), 4)
+            by_epochs(script, lambda loader=loader: loader)
+            done[fold] = script.model.state_dict()
+        return done
+
+    with pytest.raises(Fault):
+        folds(tmp_path, done := {}, fault)
+    restart()
+    torch.testing.assert_close(folds(tmp_path, done), folds(None, {}), rtol=0, atol=0)
+    assert sorted(each.name for each in tmp_path.iterdir()) == ["session", "session-2", "session-3"]
+
+
+def test_a_signal_after_the_last_step_still_ends_the_script(tmp_path):
+    script = Script(tmp_path)
+
+    def loop():
+        with script.session() as session:
+            for _ in session.epochs(1):
+                script.learn(DATA[:])
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    with pytest.raises(SystemExit, match="143"):
+        loop()
+
+
+def enumerating(script):
+    with script.session() as session:
+        for _, batch in enumerate(session.batches(DataLoader(DATA, 2))):
+            script.learn(batch)
+
+
+def with_a_new_optimizer(script):
+    with script.session() as session:
+        for _ in session.epochs(3):
+            script.optimizer = torch.optim.SGD(script.model.parameters(), 0.1)
+            for batch in session.batches(DataLoader(DATA, 4)):
+                script.learn(batch)
+
+
 def clamping(script):
     with script.session() as session:
         for _ in session.epochs(3):
@@ -299,6 +399,8 @@ def leaving_out_the_scheduler(script):
 @pytest.mark.parametrize(
     ("loop", "warning"),
     [
+        (enumerating, "write batches(enumerate(loader))"),
+        (with_a_new_optimizer, "No optimizer of the session has stepped"),
         (clamping, "changes weights before the first batch"),
         (unseeded, "gives another batch than before the restart"),
         (leaving_out_the_scheduler, "A StepLR is not in the session"),
@@ -343,6 +445,7 @@ def nested(output):
 def test_a_mistake_is_refused_by_name_and_loses_nothing(tmp_path, restart, mistake, words):
     with pytest.raises(Fault):
         by_epochs(Script(tmp_path, 8))
+    restart()
     with pytest.raises(kt.MisconfigurationException, match=words):
         mistake(tmp_path)
     restart()

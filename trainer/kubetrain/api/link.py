@@ -69,7 +69,7 @@ class LinkOffer(NamedTuple):
 class SessionNote(NamedTuple):
     """Which of a script's sessions has left its state with the agent, and where that one saves."""
 
-    number: int
+    name: str
     output: str | None
     keep: int
 

@@ -1,8 +1,9 @@
 """Finds a script's place in its job: its peers, its agent, and which of its sessions this is."""
 
+import contextlib
 import os
 import pickle
-from collections import Counter
+from functools import partial
 from multiprocessing.connection import Client
 from pathlib import Path
 from typing import ClassVar
@@ -13,49 +14,69 @@ import torch.distributed as dist
 from kubetrain.api.errors import MisconfigurationException
 from kubetrain.api.link import LINK_VARIABLE, LinkOffer, SessionNote, offer_stack, pulse
 from kubetrain.distributed.world import World
+from kubetrain.scripts.folders import folder_of, number_for
 from kubetrain.session.link import COLLECTIVE_TIMEOUT, AgentLink
 from kubetrain.session.snapshots.slots import WorkerMemory
+from kubetrain.session.waiting import wait_out
 from kubetrain.state.storage import Storage
+
+_MISTAKES = (PermissionError, FileNotFoundError, NotADirectoryError)
 
 
 class Attachment:
-    """A script may train several times, one session after another. Each has a folder of its own in the output."""
-
     _offer: ClassVar[LinkOffer | None] = None
-    _finished: ClassVar[Counter[str | None]] = Counter()
+    _finished: ClassVar[dict[str | None, set[int]]] = {}
+    """For each output that this process has opened, the numbers of the sessions that it has finished there."""
 
     def __init__(self, device: torch.device, output: str | None) -> None:
         self.world, self._output = _world_on(device), output
-        earlier = self._finished[output]
-        self.location = output and f"{output.rstrip('/')}/session{f'-{earlier + 1}' if earlier else ''}"
         if not self._offer and (file := os.environ.get(LINK_VARIABLE)):
             self._take_up(pickle.loads(Path(file).read_bytes()))
         self.offer, self.link = self._offer, AgentLink.current
+
+    def choose_folder(self, key: bytes) -> str | None:
+        """All ranks call this. Rank 0's key counts."""
+        output, is_first = self._output, self._output not in self._finished
+        finished = self._finished.setdefault(output, set())
+
+        def choose() -> tuple[int, bytes]:
+            if not output:
+                return len(finished) + 1, key
+            with contextlib.suppress(*_MISTAKES):  # Opening the folder explains those.
+                choice = partial(number_for, output, key, finished, is_first=is_first)
+                return wait_out(f"read {output}", choice, is_lasting=lambda error: isinstance(error, _MISTAKES)), key
+            return len(finished) + 1, key
+
+        self._number, self.key = self.world.by_first(choose)
+        self.location = output and folder_of(output, self._number)
         if self.offer and self.link:
             last = self.offer.terms["checkpoint"]
             self.link.checkpoint = last if f"{last}".startswith(f"{self.location}/") else None
+        return self.location
 
-    def claim_memory(self, keep: int) -> bool:
+    def claim_memory(self, keep: int, *, has_finished: bool) -> bool:
         """All ranks call this. Returns whether the agents' stores and snapshots are this session's to use.
 
-        They are not while a restarted script passes again through the sessions that it had finished.
+        They are not while a restarted script passes again through a session that it `has_finished`.
         """
         if not (self.offer and self.link):
             return False
-        note, number = SessionNote.read(self.offer.folder), self._finished.total()
-        latest = self.world.largest(note.number if note else 0)
-        if latest > number:
+        # With no output, only the key tells a script's later trainings apart.
+        name = self.location or f"{self._number} {self.key.decode() if self._number > 1 else ''}"
+        note = SessionNote.read(self.offer.folder)
+        is_of_another = note is not None and note.name != name
+        if self.world.sum([is_of_another])[0] and has_finished:
             return False
-        if note and note.number != number:
+        if is_of_another:
             WorkerMemory(self.link.slots).release()
             self.link.forget_stores()
         self.world.barrier()
         if self.world.local_rank == 0:
-            SessionNote(number, self.location, keep).write(self.offer.folder)
+            SessionNote(name, self.location, keep).write(self.offer.folder)
         return True
 
     def note_finished(self) -> None:
-        self._finished[self._output] += 1
+        self._finished[self._output].add(self._number)
 
     def _take_up(self, offer: LinkOffer) -> None:
         """A script that starts ranks of its own gets no link."""

@@ -4,12 +4,13 @@ No sooner, because a script may set variables that the library reads when it is 
 """
 
 import atexit
+import contextlib
 import importlib
 import importlib.util
 import logging
 import os
 import sys
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
@@ -49,6 +50,20 @@ def warn_of_no_recovery(causes: Mapping[str, object]) -> bool:
         log.warning(warning := f"This training is not saved by kubetrain, and a fault starts it anew: {cause}.")
         send_to_agent({"warning": warning})
     return cause is not None
+
+
+def on_other_ranks(size: int) -> dict[str, bool]:
+    return {"its Trainer is not on all of the job's ranks": size != int(os.environ.get("WORLD_SIZE", size))}
+
+
+@contextlib.contextmanager
+def replacing(owner: object, name: str, value: object) -> Iterator[None]:
+    before = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, before)
 
 
 def untested(library: ModuleType, tested: Collection[str]) -> dict[str, bool]:

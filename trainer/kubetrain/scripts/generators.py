@@ -4,7 +4,7 @@ import array
 import json
 import random
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy
 import torch
@@ -16,12 +16,17 @@ GlobalStates = list[bytes]
 
 _PARTS_OF_A_LOADER = (
     *("sampler", "batch_sampler", "collate_fn", "data_collator", "dataset", "datasets", "transform", "transforms"),
-    *("base_dataloader", "_dataloader", "_flattened"),  # Where Accelerate, Fabric and Lightning keep the real one.
+    *("base_dataloader", "_dataloader", "_flattened", "iterable"),  # Of Accelerate, Fabric, Lightning and tqdm.
 )
 _PASS_COUNTERS = ("iteration", "_num_iter_calls")
 """Accelerate's and Fabric's loaders count their passes, and tell their samplers."""
 _MOST_PARTS = 1000
 GENERATORS = (torch.Generator, random.Random, numpy.random.Generator, numpy.random.RandomState)
+
+
+class OwnGPU:
+    device: ClassVar[torch.device | str] = "cuda"
+    """That of the session's model, as a script need not have made it the current one."""
 
 
 def global_states() -> GlobalStates:
@@ -33,7 +38,9 @@ def global_states() -> GlobalStates:
         json.dumps([version, gauss, kind, rest]).encode(),
         torch.get_rng_state().numpy().tobytes(),
     ]
-    return [*states, torch.cuda.get_rng_state().numpy().tobytes()] if torch.cuda.is_initialized() else states
+    return (
+        [*states, torch.cuda.get_rng_state(OwnGPU.device).numpy().tobytes()] if torch.cuda.is_initialized() else states
+    )
 
 
 def set_global_states(states: GlobalStates) -> None:
@@ -43,7 +50,7 @@ def set_global_states(states: GlobalStates) -> None:
     numpy.random.set_state((kind, numpy.frombuffer(keys, numpy.uint32), rest[0], rest[1], rest[2]))
     torch.set_rng_state(_as_tensor(on_host))
     if on_gpu and torch.cuda.is_available():
-        torch.cuda.set_rng_state(_as_tensor(on_gpu[0]))
+        torch.cuda.set_rng_state(_as_tensor(on_gpu[0]), OwnGPU.device)
 
 
 def state_of_generator(generator: Any) -> Any:
@@ -72,7 +79,7 @@ def state_of_loader(loader: object, *, with_epoch: bool = True) -> dict[str, Any
     A sampler's `epoch` is the script's to set, and so counts only for a pass that has begun.
     """
     state, counters = dict[str, Any](), (*_PASS_COUNTERS, *["epoch"] * with_epoch)
-    for path, part in _parts_of(loader):
+    for path, part in parts_of(loader):
         for name, value in vars(part).items():
             if isinstance(value, GENERATORS) and not isinstance(value, random.SystemRandom):
                 state[f"{path}.{name}"] = state_of_generator(value)
@@ -85,7 +92,7 @@ def state_of_loader(loader: object, *, with_epoch: bool = True) -> dict[str, Any
 
 def set_loader(loader: object, state: dict[str, Any]) -> None:
     """This may draw from the global generators."""
-    parts = list(_parts_of(loader))
+    parts = list(parts_of(loader))
     for path, part in parts:
         if _has_workers_for_good(part) and state.get(path) != has_persistent_workers(part):
             iter(part) if state.get(path) else forget_persistent_workers(part)
@@ -105,7 +112,7 @@ def _has_workers_for_good(part: object) -> bool:
     return issubclass(type(part), DataLoader) and bool(vars(part).get("persistent_workers"))
 
 
-def _parts_of(loader: object) -> Iterator[tuple[str, Any]]:
+def parts_of(loader: object) -> Iterator[tuple[str, Any]]:
     waiting, seen = [("loader", loader)], set[int]()
     while waiting and len(seen) < _MOST_PARTS:
         path, part = waiting.pop(0)

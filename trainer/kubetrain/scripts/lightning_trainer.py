@@ -13,20 +13,22 @@ from collections.abc import Iterator
 from functools import partial, wraps
 from typing import Any
 
-import torch
-
 from kubetrain.api.assignment import OUTPUT_VARIABLE
+from kubetrain.api.errors import MisconfigurationException
 from kubetrain.api.link import Stage, pulse
-from kubetrain.scripts.attributes import Attributes, replacing, savable
+from kubetrain.scripts.attributes import BareCallback
 from kubetrain.scripts.engines import is_engine
-from kubetrain.scripts.frameworks import untested, warn_of, warn_of_no_recovery
+from kubetrain.scripts.frameworks import on_other_ranks, replacing, untested, warn_of, warn_of_no_recovery
+from kubetrain.scripts.lightning_state import CallbackState, LoopState
 from kubetrain.scripts.objects import Objects
-from kubetrain.scripts.recovery import Place, Recovery
+from kubetrain.scripts.recovery import Recovery
 from kubetrain.scripts.replay import Replay
+from kubetrain.scripts.resuming import Place
+from kubetrain.scripts.steps import Steps
 
 TESTED_RELEASES = ("2.6",)
 _OLDEST_KNOWN = (2, 5)
-_SUMS = ("value", "cumulated_batch_size")
+_SETTINGS = ("max_epochs", "max_steps", "gradient_clip_val", "precision")
 
 
 def adapt(kind: Any) -> None:
@@ -42,7 +44,8 @@ def adapt(kind: Any) -> None:
             ),
             "its strategy starts processes of its own": "spawn" in str(getattr(self.strategy, "_start_method", "")),
         }
-        if warn_of_no_recovery(obstacles):
+        # A fit inside another's callback is a part of that one's step.
+        if Recovery.is_open or warn_of_no_recovery(obstacles):
             return fit(self, *args, **kwargs)
         run = _Run(self, library)
         self.callbacks = [callback := _callback_for(run, library), *self.callbacks]
@@ -59,11 +62,15 @@ class _Run:
     def __init__(self, trainer: Any, library: Any) -> None:
         self._trainer, self._library, self.stack = trainer, library, contextlib.ExitStack()
         self.recovery: Recovery | None = None
-        self.loop = _LoopState(trainer)
+        self.loop = LoopState(trainer)
         self._has_known_fetcher = False
+        self._optimizers: list[Any] = []
+        self._steps: Steps
 
-    def fetcher(self, select: Any, *arguments: Any) -> Any:
-        fetcher = select(*arguments)
+    def fetcher(self, select: Any, trainer: Any, *arguments: Any) -> Any:
+        fetcher = select(trainer, *arguments)
+        if trainer is not self._trainer:
+            return fetcher
         self._has_known_fetcher = type(fetcher).__name__ == "_PrefetchDataFetcher"
         if not self._has_known_fetcher:
             return fetcher
@@ -72,19 +79,42 @@ class _Run:
     def next_batch(self, replay: Replay) -> Any:
         if self.recovery is None or self.recovery.progress.finished:  # Such as in the Tuner's trials.
             return next(replay)
-        return self.recovery.next_batch(replay, Place(self._trainer.current_epoch), self._trainer.global_step)
+        trainer, steps = self._trainer, self._steps
+        if self._optimizers and self._optimizers != trainer.optimizers:
+            self._optimizers = []
+            warn_of({"the optimizers were replaced in mid-run, and the new ones are not saved": True})
+        steps.take()
+        is_settled = trainer.lightning_module.automatic_optimization or steps.is_settled
+        batch = self.recovery.next_batch(replay, Place(trainer.current_epoch), trainer.global_step * is_settled)
+        steps.note_batch()
+        return batch
 
     def open(self) -> None:
         trainer = self._trainer
-        if warn_of_no_recovery({"training_step takes a dataloader_iter": not self._has_known_fetcher}):
+        obstacles = {"training_step takes a dataloader_iter": not self._has_known_fetcher}
+        if warn_of_no_recovery(obstacles | on_other_ranks(trainer.world_size)):
             return
-        objects, causes = self._objects()
-        identity = {name: getattr(trainer, name) for name in ("max_epochs", "max_steps", "gradient_clip_val")}
-        recovery = self.recovery = Recovery(objects, os.environ.get(OUTPUT_VARIABLE), None, identity)
+        try:
+            objects, causes = self._objects()
+        except MisconfigurationException as error:
+            warn_of_no_recovery({str(error).partition(". ")[0]: True})
+            return
+        identity, loaders = {name: getattr(trainer, name) for name in _SETTINGS}, [trainer.fit_loop._combined_loader]
+        recovery = Recovery(
+            objects,
+            os.environ.get(OUTPUT_VARIABLE),
+            None,
+            identity,
+            loaders=loaders,
+            has_resumed_itself=trainer.global_step > 0,
+        )
         self.stack.enter_context(recovery.opened())
+        self.recovery, self._optimizers = recovery, list(trainer.optimizers)
+        self._steps = self.stack.enter_context(contextlib.closing(Steps(objects)))
         warn_of(causes | untested(self._library, TESTED_RELEASES))
         if saved := recovery.saved:
-            self.loop.begin_at(saved.place.epoch)
+            saved.load_objects()  # The hooks at the epoch's start read their callbacks' state.
+            self.loop.begin_again()
             if saved.batch is None:
                 recovery.load_rest()
                 trainer.should_stop = True
@@ -97,20 +127,19 @@ class _Run:
     def _objects(self) -> tuple[Objects, dict[str, bool]]:
         trainer, base = self._trainer, self._library.LightningModule
         module, others = trainer.lightning_module, {"loop": self.loop, "precision": trainer.precision_plugin}
-        others |= {"module's numbers": Attributes.that_are_numbers(module)}
         others |= {"data module": trainer.datamodule} if trainer.datamodule else {}
         others |= {f"scheduler {at}": each.scheduler for at, each in enumerate(trainer.lr_scheduler_configs)}
         own = [each for each in trainer.callbacks if not type(each).__module__.startswith("kubetrain.")]
         for number, callback in enumerate(own):
             if type(callback).state_dict is not self._library.Callback.state_dict:
-                others[f"{type(callback).__name__} {number}"] = _CallbackState(callback)
+                others[f"{type(callback).__name__} {number}"] = CallbackState(callback)
             elif not type(callback).__module__.startswith(self._library.__name__):
-                others[f"{type(callback).__name__} {number}"] = Attributes.that_are_numbers(callback)
-        kept, causes = savable(others)
+                others[f"{type(callback).__name__} {number}"] = BareCallback(callback)
+        kept: dict[str, Any] = others
         kept["model"] = trainer.strategy.model if is_engine(trainer.strategy.model) else module
         if not hasattr(type(kept["model"]), "save_checkpoint"):  # DeepSpeed's engine has its optimizer.
             kept |= {f"optimizer {number}": each for number, each in enumerate(trainer.optimizers)}
-        causes |= {
+        causes = {
             f"what {type(each).__name__}.on_load_checkpoint restores is not saved": True
             for each, plain in ((module, base), *((each, self._library.Callback) for each in own))
             if type(each).on_load_checkpoint is not plain.on_load_checkpoint
@@ -123,7 +152,7 @@ class _Run:
         causes["reload_dataloaders_every_n_epochs counts from the restart"] = (
             trainer.reload_dataloaders_every_n_epochs > 1
         )
-        return Objects(kept), causes
+        return Objects(kept, is_lenient=True), causes
 
 
 class _Marking:
@@ -143,84 +172,6 @@ class _Marking:
         return iter(fetcher.__next__, None)
 
 
-class _CallbackState:
-    def __init__(self, callback: Any) -> None:
-        self._callback = callback
-
-    def state_dict(self) -> Any:
-        return {
-            name: str(each) if isinstance(each, os.PathLike) else each
-            for name, each in self._callback.state_dict().items()
-        }
-
-    def load_state_dict(self, state: Any) -> None:
-        if state:  # As Lightning does.
-            self._callback.load_state_dict(state)
-
-
-class _LoopState:
-    """The loop's counts, and the sums of what `self.log` averages over an epoch, which a scheduler may follow."""
-
-    def __init__(self, trainer: Any) -> None:
-        self._trainer, self._fit = trainer, trainer.fit_loop
-        self._epoch = epoch = trainer.fit_loop.epoch_loop
-        self._counts = {
-            "epochs": self._fit.epoch_progress,
-            "batches": epoch.batch_progress,
-            "schedulers": epoch.scheduler_progress,
-            "automatic": epoch.automatic_optimization.optim_progress,
-            "manual": epoch.manual_optimization.optim_step_progress,
-            "validation": epoch.val_loop.batch_progress,
-        }
-        self._earlier_sums: dict[str, dict[str, Any]] = {}
-
-    def begin_at(self, epoch: int) -> None:
-        """Whatever `ckpt_path` has restored."""
-        for loop in (self._fit, self._epoch, self._epoch.val_loop):
-            loop.on_iteration_done()
-        counts = dict.fromkeys(("ready", "started", "processed", "completed"), epoch)
-        self._fit.epoch_progress.load_state_dict({"total": counts, "current": counts})
-        self._epoch.automatic_optimization.optim_progress.optimizer.step.total.reset()
-        self._epoch.manual_optimization.optim_step_progress.total.reset()
-
-    def state_dict(self) -> dict[str, Any]:
-        results = {key: each for key, each in self._epoch._results.items() if each.is_tensor and each.meta.on_epoch}
-        sums = {
-            key: {name: getattr(each, name) for name in _SUMS if hasattr(each, name)} for key, each in results.items()
-        }
-        return {
-            "counts": {name: _as_dict(each) for name, each in self._counts.items()},
-            "stepped": self._epoch._batches_that_stepped,
-            "should_stop": self._trainer.should_stop,
-            "metrics": dict(self._trainer.callback_metrics),
-            "sums": self._earlier_sums | sums,
-        }
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        for name, each in self._counts.items():
-            each.load_state_dict(state["counts"][name])
-        self._epoch._batches_that_stepped, self._trainer.should_stop = state["stepped"], state["should_stop"]
-        self._trainer.callback_metrics.update(state["metrics"])
-        self._earlier_sums = state["sums"]
-
-    def add_earlier_sums(self) -> None:
-        """After each batch, since a sum exists only once its name has been logged."""
-        for key in self._earlier_sums.keys() & self._epoch._results.keys():
-            result = self._epoch._results[key]
-            is_extreme = result.meta.is_max_reduction or result.meta.is_min_reduction
-            for name, earlier in self._earlier_sums.pop(key).items():
-                now = getattr(result, name)
-                setattr(result, name, (result.meta.reduce_fx if is_extreme else torch.add)(earlier.to(now), now))
-
-    def end_epoch(self) -> None:
-        self._earlier_sums = {}
-
-
-def _as_dict(counts: Any) -> Any:
-    """As its `state_dict`, in a tenth of the time."""
-    return {name: _as_dict(each) for name, each in vars(counts).items()} if hasattr(counts, "__dict__") else counts
-
-
 def _callback_for(run: _Run, library: Any) -> Any:
     from kubetrain.lightning import ReportCallback
 
@@ -233,6 +184,9 @@ def _callback_for(run: _Run, library: Any) -> Any:
             run.open()
             if run.recovery and 0 < (steps := trainer.estimated_stepping_batches) < math.inf:
                 run.recovery.progress.total = int(steps)
+
+        def on_train_epoch_start(self, *_: Any) -> None:
+            run.loop.note_start_of_epoch()
 
         def on_train_batch_end(self, *arguments: Any) -> None:
             run.loop.add_earlier_sums()

@@ -1,17 +1,20 @@
 """The state of a script's modules and optimizers: the part that all ranks share, and each rank's own buffers."""
 
-import functools
 import logging
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from kubetrain.api.errors import MisconfigurationException
 from kubetrain.distributed import torch_internals
+from kubetrain.distributed.world import World
 from kubetrain.reporting import is_metric
+from kubetrain.scripts.attributes import ChangedNumbers
+from kubetrain.session.self_check import sample_of
 from kubetrain.state import tree
 from kubetrain.state.checksums import MODULUS, checksum_of
 from kubetrain.state.manifest import Manifest
@@ -23,6 +26,7 @@ from kubetrain.training.targets import is_fillable
 LARGE_TENSOR_BYTES = 2**16
 """From here on a buffer, or a tensor of another object's, is kept once unless it is seen to differ between ranks."""
 _MOST_NAMED = 5
+_TOLERANCE = 1e-4
 
 log = logging.getLogger("kubetrain")
 
@@ -35,6 +39,10 @@ class Models:
         self.parameters: dict[str, Tensor] = dict(self._root.named_parameters())
         self._names = {each: name for name, each in self.parameters.items()}
         self._base = _frozen_under_adapters(self._modules, self.parameters)
+        self._checksum_of_base = (
+            sum(checksum_of(own_shard(each, self.parameters[each].data)) for each in self._base) % MODULUS
+        )
+        self._numbers = ChangedNumbers(self._modules)
         self._metrics = {path: each for path, each in self._modules.items() if is_metric(each)}
         self._has_warned_of_metrics = False
         for name, optimizer in self.optimizers.items():
@@ -45,10 +53,16 @@ class Models:
 
     @property
     def device(self) -> torch.device:
-        """Parameters that are offloaded to the host do not tell."""
-        if torch.cuda.is_initialized():
-            return torch.device("cuda", torch.cuda.current_device())
-        return next((each.device for each in self.parameters.values()), torch.device("cpu"))
+        """Parameters that are offloaded to the host, or that an engine holds, do not tell."""
+        on_gpu = next((each.device for each in self.parameters.values() if each.is_cuda), None)
+        return on_gpu or (
+            torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_initialized() else torch.device("cpu")
+        )
+
+    @property
+    def initialized(self) -> list[Tensor]:
+        """The parameters, but for those of a lazy module that has not run yet."""
+        return [each for each in self.parameters.values() if not is_lazy(each)]
 
     @property
     def is_sharded(self) -> bool:
@@ -58,11 +72,15 @@ class Models:
     def size(self) -> int:
         """In bytes, if the optimizers keep two numbers for each weight that they train."""
         saved = [each for name, each in self.parameters.items() if name not in self._base]
-        return sum(each.nbytes * (3 if each.requires_grad else 1) for each in (*saved, *self._root.buffers()))
+        return sum(
+            each.nbytes * (3 if each.requires_grad else 1)
+            for each in (*saved, *self._root.buffers())
+            if not is_lazy(each)
+        )
 
     @property
     def writes(self) -> int:
-        return sum(map(torch_internals.writes_to, self.parameters.values()))
+        return sum(map(torch_internals.writes_to, self.initialized))
 
     def identity(self) -> dict[str, str]:
         """What the optimizers were built with. Their groups may have been loaded from a script's own checkpoint."""
@@ -70,8 +88,22 @@ class Models:
             f"{name}: {setting}": repr(value)
             for name, optimizer in self.optimizers.items()
             for setting, value in optimizer.defaults.items()
-            if setting not in ("foreach", "fused", "capturable") and isinstance(value, int | float)
+            if setting not in ("foreach", "fused", "capturable") and _is_plain(value)
         }
+
+    def check_replicas(self, world: World) -> None:
+        """All ranks call this. One copy is kept of a weight that is not sharded, so all must have the same."""
+        if world.size == 1:
+            return
+        trained = [(name, each) for name, each in self.parameters.items() if each.requires_grad and is_dense(each)]
+        own = {name: sample_of(each) for name, each in trained if not is_distributed(each) and each.numel()}
+        first = world.broadcast(own, 0)
+        odd = [name for name in first | own if not _are_alike(first.get(name), own.get(name))]
+        if world.sum([bool(odd)])[0]:
+            raise MisconfigurationException(
+                f"The ranks have different values of {next(filter(None, world.gather(odd)))[0]}, which is no DTensor, "
+                "and a session keeps one copy. Use DDP or fully_shard, or save the script's state yourself."
+            )
 
     def shared_state(self) -> dict[str, Any]:
         self._base -= {name for name in self._base if self.parameters[name].requires_grad}
@@ -91,6 +123,8 @@ class Models:
             "buffers": Weights(small | dict(self._states_of_metrics())),
             "training": bytes([each.training for each in self._modules.values()]),
             "requires_grad": bytes([each.requires_grad for each in self.parameters.values()]),
+            "numbers": self._numbers.state_dict(),
+            "has_state": [bytes([each in own.state for each in self._names]) for own in self.optimizers.values()],
             "base": self._checksum_of_base,
         }
 
@@ -101,7 +135,7 @@ class Models:
         targets, fills_in_place = dict[str, Tensor](), torch_internals.only_copies_on_loading(self._root)
         likes = {key: own[name] for name, node in state["weights"].items() if (key := tree.key_of(node))}
         for key, like in likes.items():
-            if fills_in_place and is_fillable(like) and like.dtype == manifest.tensors[key].dtype:
+            if fills_in_place and not is_lazy(like) and is_fillable(like) and like.dtype == manifest.tensors[key].dtype:
                 targets[key] = like.detach()
         for optimizer in state["optimizers"]:
             for name, slots in optimizer["state"].items():
@@ -115,11 +149,13 @@ class Models:
         weights = tree.join(state["weights"], tensors, as_given=tensors)
         self._root.load_state_dict(torch_internals.with_versions(weights, state["versions"]), strict=not self._base)
 
-    def load_optimizers(self, state: dict[str, Any], tensors: Mapping[str, Tensor]) -> None:
-        """With the groups that they had, though the script may have added some along the way."""
+    def load_optimizers(self, state: dict[str, Any], tensors: Mapping[str, Tensor], own: dict[str, Any] | None) -> None:
+        """With the groups that they had, and of each parameter's state only what this rank had, as its `own` says."""
         sharded = [key for key, each in tensors.items() if is_distributed(each)]
         saved = tree.join(state["optimizers"], tensors, as_given=sharded)
-        for optimizer, each in zip(self.optimizers.values(), saved, strict=True):
+        for number, (optimizer, each) in enumerate(zip(self.optimizers.values(), saved, strict=True)):
+            had = dict(zip(self.parameters, own["has_state"][number], strict=True)) if own else {}
+            each["state"] = {name: slots for name, slots in each["state"].items() if had.get(name, True)}
             groups = [[self.parameters[name] for name in group["params"]] for group in each["groups"]]
             optimizer.param_groups[:] = [{"params": group} for group in groups]
             optimizer.load_state_dict(each["more"] | {"state": each["state"], "param_groups": each["groups"]})
@@ -143,6 +179,7 @@ class Models:
                 now.detach().copy_(value)
             else:
                 setattr(self._modules[owner], name, value)
+        self._numbers.load_state_dict(own["numbers"])
         for module, flag in zip(self._modules.values(), own["training"], strict=True):
             module.training = bool(flag)
         for parameter, flag in zip(self.parameters.values(), own["requires_grad"], strict=True):
@@ -151,6 +188,10 @@ class Models:
     def _state_of(self, name: str, optimizer: Optimizer) -> dict[str, Any]:
         """torch's, with names in place of its numbers."""
         state = dict(optimizer.state_dict())
+        if any(each not in self._names for group in optimizer.param_groups for each in group["params"]):
+            raise MisconfigurationException(
+                f"{name} has got a new parameter. Build the whole model before the session."
+            )
         slots, groups = state.pop("state"), state.pop("param_groups")
         names = {
             number: self._names[parameter]
@@ -167,7 +208,7 @@ class Models:
     def _buffers(self) -> Iterator[tuple[str, Tensor]]:
         for path, module in self._modules.items():
             for name, each in torch_internals.tensor_tables(module, buffers=True)[1].items():
-                if each is not None and is_dense(each) and not is_distributed(each):
+                if each is not None and not is_lazy(each) and is_dense(each) and not is_distributed(each):
                     yield f"{path}.{name}", each
 
     def _states_of_metrics(self) -> Iterator[tuple[str, Tensor]]:
@@ -186,12 +227,6 @@ class Models:
         alias = self._names.get(value) if isinstance(value, Tensor) else None
         return alias in self._base or name.partition(".weight.")[0] + ".weight" in self._base
 
-    @functools.cached_property
-    def _checksum_of_base(self) -> int:
-        """Of what was frozen at the start."""
-        names = _frozen_under_adapters(self._modules, self.parameters)
-        return sum(checksum_of(own_shard(name, self.parameters[name].data)) for name in names) % MODULUS
-
     def _check_fit(self, manifest: Manifest, own: dict[str, Any]) -> None:
         state = manifest.state
         stored, wanted = state["weights"], [name for name, each in own.items() if not self._is_of_base(name, each)]
@@ -200,7 +235,10 @@ class Models:
         problems += [
             f"{name} is {list(manifest.tensors[key].shape)} there and {list(own[name].shape)} here"
             for name, node in stored.items()
-            if name in self.parameters and (key := tree.key_of(node)) and manifest.tensors[key].shape != own[name].shape
+            if name in self.parameters
+            and not is_lazy(own[name])
+            and (key := tree.key_of(node))
+            and manifest.tensors[key].shape != own[name].shape
         ]
         if (names := [each["name"] for each in state["optimizers"]]) != list(self.optimizers):
             problems.append(f"its optimizers are {names}")
@@ -221,6 +259,17 @@ class Models:
             placements = placements_from(reference.cuts or ())
             return empty(stored.shape, dtype=stored.dtype, device_mesh=like.device_mesh, placements=placements)
         return torch.empty(stored.shape, dtype=stored.dtype, device=self.device if reference.place else "cpu")
+
+
+def _is_plain(setting: object) -> bool:
+    return all(map(_is_plain, setting)) if isinstance(setting, tuple) else isinstance(setting, int | float)
+
+
+def _are_alike(one: Tensor | None, other: Tensor | None) -> bool:
+    """Kernels that are not deterministic leave replicas a few bits apart."""
+    if one is None or other is None or one.shape != other.shape:
+        return False
+    return bool((one - other).abs().max() <= _TOLERANCE * one.abs().max())
 
 
 def _without_wrappers(module: nn.Module) -> nn.Module:

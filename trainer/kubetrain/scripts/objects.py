@@ -1,5 +1,6 @@
 """All that a script has given to its session, as one state in the checkpoint format."""
 
+import contextlib
 import gc
 import logging
 from collections.abc import Mapping
@@ -18,6 +19,7 @@ from kubetrain.scripts.engines import Engine, is_engine
 from kubetrain.scripts.generators import GENERATORS, set_generator, state_of_generator
 from kubetrain.scripts.models import LARGE_TENSOR_BYTES, Models
 from kubetrain.scripts.rows import row_of
+from kubetrain.state.classes import Unsavable
 from kubetrain.state.copies import digest_of
 from kubetrain.state.shards import is_distributed
 from kubetrain.state.splitting import split
@@ -28,7 +30,9 @@ log = logging.getLogger("kubetrain")
 
 
 class Objects:
-    def __init__(self, given: Mapping[str, Any]) -> None:
+    def __init__(self, given: Mapping[str, Any], *, is_lenient: bool = False) -> None:
+        """If it `is_lenient`, another object that cannot be saved is left out. An unchanged script must not fail."""
+        self._is_lenient = is_lenient
         modules = {name: each for name, each in given.items() if isinstance(each, nn.Module)}
         optimizers = {name: _unwrapped(each) for name, each in given.items() if isinstance(each, Optimizer)}
         self.others = {name: each for name, each in given.items() if name not in modules and name not in optimizers}
@@ -79,7 +83,7 @@ class Objects:
 
     def compare_large_tensors(self, world: World) -> None:
         """All ranks call this. Those that differ between them are from then on kept for each rank."""
-        _, tensors = split({"objects": self._states_of_others()})
+        _, tensors = self._split({})
         large = {key: each for key, each in tensors.items() if each.nbytes >= LARGE_TENSOR_BYTES}
         digests = {key: digest_of(each) for key, each in (large | self.models.large_buffers()).items()}
         if not world.all_have(digest_of(digests)):
@@ -91,28 +95,28 @@ class Objects:
         """The state that all ranks share, and this rank's row, which also holds `more`."""
         self.buckets.settle()
         syncs = {name: each.require_forward_param_sync for name, each in self.buckets.wrappers.items()}
-        own = {"objects": self._states_of_others(), "models": self.models.own_state(self._differing), "syncs": syncs}
-        notes, tensors = split(own | more)
+        notes, tensors = self._split({"models": self.models.own_state(self._differing), "syncs": syncs} | more)
         large = {key: each for key, each in tensors.items() if self._is_kept_once(key, each)}
         row = row_of(notes, {key: each for key, each in tensors.items() if key not in large})
         script = {"large": large, "buckets": self.buckets.orders, "engine": self.engine and self.engine.folder}
         return self.models.shared_state() | {"script": script}, row
 
     def load_dicts(self, own: dict[str, Any]) -> None:
-        if (saved := sorted(own["objects"])) != (given := sorted(self.others)):
+        if (saved := sorted(own["objects"])) != (given := sorted(self.others)) and not self._is_lenient:
             raise MisconfigurationException(
                 f"Besides modules and optimizers, the saved run has {saved}, and this one {given}. "
                 "Choose another output."
             )
         for name, each in self.others.items():
             if isinstance(each, dict) and not hasattr(each, "load_state_dict"):
-                each.clear()
-                each.update(own["objects"][name])
+                _in_place(each, own["objects"][name])
 
     def load_own(self, own: dict[str, Any], *, is_same_rank: bool) -> None:
         self.load_dicts(own)
         self.models.load_own(own["models"], is_same_rank=is_same_rank)
         for name, each in self.others.items():
+            if name not in own["objects"]:
+                continue
             if hasattr(each, "load_state_dict"):
                 each.load_state_dict(own["objects"][name])
             elif isinstance(each, GENERATORS) and is_same_rank:
@@ -120,12 +124,46 @@ class Objects:
         for name, each in self.buckets.wrappers.items():
             each.require_forward_param_sync = own["syncs"].get(name, True)
 
-    def _states_of_others(self) -> dict[str, Any]:
-        return {name: _state_of(each) for name, each in self.others.items()}
+    def _split(self, more: dict[str, Any]) -> tuple[Any, dict[str, Tensor]]:
+        states = {name: _state_of(each) for name, each in self.others.items()}
+        try:
+            return split({"objects": states} | more)
+        except Unsavable:
+            if not (self._is_lenient and (unsavable := [name for name in states if not _can_be_saved(states[name])])):
+                raise
+        for name in unsavable:
+            log.warning(f"The state of {name} cannot be saved without pickle, so a fault loses it.")
+            del self.others[name]
+        return self._split(more)
 
     def _is_kept_once(self, key: str, tensor: Tensor) -> bool:
         is_large = tensor.nbytes >= LARGE_TENSOR_BYTES and key.startswith("objects/") and key not in self._differing
         return is_large or is_distributed(tensor)
+
+
+def _can_be_saved(state: Any) -> bool:
+    with contextlib.suppress(Unsavable):
+        return bool(split(state))
+    return False
+
+
+def _in_place(live: Any, saved: Any) -> Any:
+    """The script may hold a part of a dict by a name of its own."""
+    if isinstance(live, dict) and isinstance(saved, dict):
+        items = {name: _in_place(live.get(name), each) for name, each in saved.items()}
+        live.clear()
+        live.update(items)
+    elif isinstance(live, list) and isinstance(saved, list):
+        live[:] = [_in_place(*pair) for pair in zip(live, saved, strict=False)] + saved[len(live) :]
+    elif (
+        isinstance(live, Tensor)
+        and isinstance(saved, Tensor)
+        and (live.shape, live.dtype) == (saved.shape, saved.dtype)
+    ):
+        live.data.copy_(saved)
+    else:
+        return saved
+    return live
 
 
 def _state_of(value: Any) -> Any:

@@ -3,15 +3,15 @@
 All happens at a *mark*: the moment after an optimizer's step at which the next batch has been read, and not yet used.
 There the ranks vote, which shows that the step's collectives were whole, and only then is the state copied. A few
 replicas of a small model copy it where it is, and swap their rows, so that any survivor can hand on all of it. Any
-other run takes snapshots. A resumed script runs again from its first line: the weights are loaded when the session
-opens, and the rest when the loop has come to the mark's pass, so that nothing on its way there counts twice.
+other run takes snapshots. `resuming` is the way back.
 """
 
 import contextlib
 import logging
 import time
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -26,10 +26,12 @@ from kubetrain.data.order import Position
 from kubetrain.distributed.vote import Means
 from kubetrain.reporting import destination, show_log
 from kubetrain.scripts.attaching import Attachment
-from kubetrain.scripts.generators import global_states, set_global_states
+from kubetrain.scripts.folders import KEY_FILE, has_finished, key_of
+from kubetrain.scripts.generators import OwnGPU, global_states
 from kubetrain.scripts.objects import Objects
 from kubetrain.scripts.replay import Replay
-from kubetrain.scripts.rows import Table, state_in
+from kubetrain.scripts.resuming import Place, SavedLoop
+from kubetrain.scripts.rows import Table
 from kubetrain.scripts.shadow import Shadow
 from kubetrain.scripts.showing import Display
 from kubetrain.session.progress import RunProgress
@@ -38,9 +40,7 @@ from kubetrain.session.session import WorkerSession
 from kubetrain.session.snapshots.taking import LARGE_BYTES
 from kubetrain.session.stop import Stop
 from kubetrain.session.waiting import CutShort
-from kubetrain.state import tree
 from kubetrain.state.frozen import FrozenWeights
-from kubetrain.state.shards import own_shard
 from kubetrain.training.heap import heap_kept
 from kubetrain.training.triggers import At, Every, make_trigger
 
@@ -48,22 +48,6 @@ _MOST_RANKS_THAT_SWAP = 16
 """Each gets all the others' rows at each step."""
 
 log = logging.getLogger("kubetrain")
-
-
-class Place(NamedTuple):
-    """Where a loop is."""
-
-    epoch: int = 0
-    number: int = 0
-    """Of the pass within the epoch."""
-    skipped: int = 0
-    """The batches before the pass's first."""
-
-
-class Saved(NamedTuple):
-    place: Place
-    batch: int | None
-    """The index of the next batch within the pass. None at the run's end."""
 
 
 class Shared(NamedTuple):
@@ -74,6 +58,9 @@ class Shared(NamedTuple):
 
 
 class Recovery:
+    is_open: ClassVar[bool] = False
+    """Whether any is, in this process."""
+
     def __init__(
         self,
         objects: Objects,
@@ -81,11 +68,15 @@ class Recovery:
         checkpoint: CheckpointPolicy | None = None,
         identity: Mapping[str, object] = {},
         shared: Shared = Shared(),  # noqa: B008
+        loaders: Sequence[object] = (),
+        has_resumed_itself: bool = False,
     ) -> None:
+        """`identity` and `loaders` tell this training from another, as its weights do unless it has loaded some."""
         show_log()
         self.frozen, self.progress, self._stop = FrozenWeights(), RunProgress(), Stop()
         self._objects, self._models, self._shared = objects, objects.models, shared
         self._identity = self._models.identity() | {name: repr(each) for name, each in identity.items()}
+        self._key = key_of(self._identity, loaders, [] if has_resumed_itself else self._models.initialized)
         self._attachment = Attachment(self._models.device, output)
         self._world, self._link, offer = self._attachment.world, self._attachment.link, self._attachment.offer
         self._policy = checkpoint or (offer and offer.checkpoint) or CheckpointPolicy()
@@ -94,12 +85,11 @@ class Recovery:
             raise FieldError(("checkpoint", "trigger"), "a script saves by iterations, epochs or time.")
         self._session = WorkerSession(self, self._world, self.progress, self._stop, "script")
         self.display, self._table = Display(self._session), Table(self._world)
-        self.saved: Saved | None = None
+        self.saved: SavedLoop | None = None
         """Where the loop is to go on, until it has come there."""
-        self.has_same_ranks = True
+        self._found: SavedLoop | None = None
         self._shadow: Shadow | None = None
         self._mark: dict[str, Any] = {}
-        self._tensors: dict[str, Tensor] = {}
         self._is_first, self._marked_at = True, 0.0
 
     @property
@@ -113,7 +103,8 @@ class Recovery:
             self._open(stack)
             try:
                 yield
-                return
+                if not self._stop.was_signalled:  # One may have come after the last vote.
+                    return
             except (_Stopped, CutShort):
                 pass
             except Exception as error:
@@ -126,8 +117,10 @@ class Recovery:
 
     def next_batch(self, replay: Replay, place: Place, iteration: int) -> Any:
         """`iteration` counts the steps that are over, with no gradients left that a later one needs."""
-        if self.saved:
-            return self._go_on(replay)
+        if saved := self.saved:
+            self.load_rest()
+            batch, self._marked_at = saved.next_batch(replay), time.monotonic()
+            return batch
         asked, batch = time.monotonic(), next(replay)
         self.progress.meter.data_seconds += time.monotonic() - asked
         pulse.tick()
@@ -137,22 +130,16 @@ class Recovery:
             self._after_iteration()
         return batch
 
+    def mark_between_passes(self, place: Place, iteration: int) -> None:
+        """For a loop whose epochs have no batches."""
+        self._advance(place, iteration, {"generators": global_states}, None)
+        self._after_iteration()
+
     def load_rest(self) -> None:
-        """All but the weights and the data. At the mark's pass, or wherever the loop of a finished run is."""
+        """At the mark's pass, or wherever the loop of a finished run is."""
         assert self.saved
-        objects, state, own = self._objects, self._state, self._own()
-        if self._world.sum([self._models.writes != self._writes])[0]:
-            self._warn("The script changes weights before the first batch of an epoch, and has now done that twice.")
-        if objects.engine and self._session.output:
-            objects.engine.load(self._session.output, state["script"]["engine"])
-        self._models.load_optimizers(state, self._tensors)
-        if self.saved.batch is not None and self._world.size > 1:
-            objects.buckets.repeat(state["script"]["buckets"])
-        objects.load_own(own, is_same_rank=self.has_same_ranks)
-        self._shared.load(tree.join(state["script"]["shared"], self._tensors))
-        if self.saved.batch is None and self.has_same_ranks:
-            set_global_states(own["generators"])
-        self.saved, self._tensors = None, {}
+        self.saved.load_rest(self._shared.load)
+        self.saved = None
 
     def finish(self, place: Place, iteration: int, *, has_broken_out: bool = False) -> None:
         """The loop is over. Its state is saved, so that a fault in the rest of the script costs no training."""
@@ -163,6 +150,7 @@ class Recovery:
         elif iteration > self.iteration or not self._has_ended_before:
             self.progress.stopped = has_broken_out
             self._advance(place, iteration, {"generators": global_states}, None)
+            self._mark["is_end"] = True
             pulse.enter(Stage.SLOW)
             self._save_engine()
             self._session.save_and_wait()
@@ -181,7 +169,12 @@ class Recovery:
         return 0, {}
 
     def _open(self, stack: contextlib.ExitStack) -> None:
-        session, world, objects, location = self._session, self._world, self._objects, self._attachment.location
+        session, world, objects, attachment = self._session, self._world, self._objects, self._attachment
+        if Recovery.is_open:
+            raise MisconfigurationException("A session is open already. Leave it first, or remove framework.")
+        Recovery.is_open = True
+        stack.callback(setattr, Recovery, "is_open", False)
+        OwnGPU.device = world.device if world.device.type == "cuda" else "cuda"
         if link := self._link:
             pulse.enter(Stage.STARTING)
             link.send_presence(is_in_session=True)
@@ -194,15 +187,20 @@ class Recovery:
         world.barrier()
         if link:
             link.take_all_connections_for_peers()
-        if objects.engine and location and is_in_object_store(location):
+        if (location := attachment.choose_folder(self._key)) and objects.engine and is_in_object_store(location):
             raise FieldError(("output",), "DeepSpeed and torch's first FSDP save to a folder. Use a claim (pvc://).")
+        is_finished = False
         if location:
             session.open_output(location, self._policy.keep)
-        if self._attachment.claim_memory(self._policy.keep) and not objects.engine:
+        if location and (output := session.output):
+            is_finished = output.read_on_first(partial(has_finished, location))
+        if attachment.claim_memory(self._policy.keep, has_finished=is_finished) and not objects.engine:
             self._keep_in_memory(stack)
         if found := session.restore(self._targets_for):
             self._load_weights(found)
-        self._has_ended_before = self.saved is not None and self.saved.batch is None
+        self._has_ended_before = bool(found and found.manifest.state["script"].get("is_end"))
+        if (output := session.output) and not found:
+            output.write_surely(KEY_FILE, partial(output.storage.write, KEY_FILE, [attachment.key]), world)
         session.begin()
         if link:
             link.take_all_connections_for_peers()
@@ -236,77 +234,36 @@ class Recovery:
             snapshots.before_step()
 
     def _targets_for(self, found: Found) -> dict[str, Tensor]:
-        manifest, script, where = found.manifest, found.manifest.state.get("script"), self._attachment.location
-        if script is None:
+        manifest, where, self._found = found.manifest, self._attachment.location, None
+        if "script" not in manifest.state:
             raise FieldError(("output",), f"{where} holds the run of a task. Choose another output.")
-        ranks, width = manifest.tensors[key := script["rows"]["$tensor"]].shape
-        self._ranks, self.has_same_ranks = ranks, ranks == self._world.size
+        self._found = SavedLoop(manifest, self._objects, self._world, self._session.output)
         # A job's own script may draw its seed, and any may derive its rate from the number of ranks.
-        if self.has_same_ranks and not (found.source == RESCUE or (self._link and self._link.checkpoint)):
-            saved, now = manifest.state["identity"], self._identity
-            changes = [
-                f"{each} was {saved[each]} and is now {now[each]}"
-                for each in now
-                if saved.get(each, now[each]) != now[each]
-            ]
-            if changes:
-                raise FieldError(
-                    ("output",), f"{where} holds another run: {'; '.join(changes)}. Choose another output."
-                )
-        self._tensors = {}
-        self._tensors = self._models.targets_for(manifest, [script["large"], script["shared"]])
-        rows = torch.empty(width if self.has_same_ranks else (ranks, width), dtype=torch.uint8, device="cpu")
-        self._tensors[key] = self._world.stack_in_place(rows) if self.has_same_ranks else rows
-        return self._tensors
+        if self._found.has_same_ranks and not (found.source == RESCUE or (self._link and self._link.checkpoint)):
+            saved, now = self._identity | manifest.state["identity"], self._identity
+            if said := "; ".join(
+                f"{each} was {saved[each]} and is now {now[each]}" for each in now if saved[each] != now[each]
+            ):
+                raise FieldError(("output",), f"{where} holds another run: {said}. Choose another output.")
+        return self._found.targets
 
     def _load_weights(self, found: Found) -> None:
-        self._state = state = found.manifest.state
-        self._identity = state["identity"]
-        self._models.load_weights(state, self._tensors)
-        self._objects.load_dicts(self._own())
-        self._writes, index = self._models.writes, state["script"]["index"]
-        place = Place(*state["script"]["place"])
-        if index is not None and not self.has_same_ranks:
-            place, index = place._replace(skipped=0), (place.skipped + index) * self._ranks // self._world.size
-            self._warn(f"The run had {self._ranks} ranks and has {self._world.size}, so its batches are other ones.")
-        self.saved = Saved(place, index)
+        self.saved, self._found, self._identity = self._found, None, found.manifest.state["identity"]
+        assert self.saved
+        self.saved.load_weights()
         if self._world.rank == 0:
             source = "memory" if found.source == RESCUE else self.progress.checkpoint
             log.info(f"Going on after iteration {self.iteration}, from {source}.")
-
-    def _own(self) -> Any:
-        """This rank's row, or rank 0's if the number of ranks has changed."""
-        script = self._state["script"]
-        row = own_shard("", self._tensors[script["rows"]["$tensor"]]).values[0]
-        return state_in(row, tree.join(script["large"], self._tensors), self._world.device)
-
-    def _go_on(self, replay: Replay) -> Any:
-        assert self.saved
-        assert self.saved.batch is not None
-        index, own = self.saved.batch, self._own()
-        self.load_rest()
-        if not self.has_same_ranks:
-            return replay.skip_to(index, {})
-        try:
-            batch, is_same = replay.resume(own["replay"])
-        except StopIteration:
-            raise MisconfigurationException(
-                f"The run was at batch {index + 1} of its loader, which now has fewer. Choose another output."
-            ) from None
-        if ranks := self._world.sum([not is_same])[0]:
-            self._warn(
-                f"On {ranks:.0f} rank(s), the loader gives another batch than before the restart. Its data has "
-                "changed, or it draws from a generator that is unseeded or out of reach, such as a persistent worker's."
-            )
-        self._marked_at = time.monotonic()
-        return batch
 
     def _advance(self, place: Place, iteration: int, more: dict[str, Callable[[], Any]], index: int | None) -> None:
         session, self._more = self._session, more
         if self._is_first:
             self._objects.compare_large_tensors(self._world)
+            self._models.check_replicas(self._world)
         if self._world.device.type == "cuda" and self._world.size > 1:
-            torch.cuda.current_stream().synchronize()  # So that the vote comes after the step's collectives.
+            torch.cuda.current_stream(
+                self._world.device
+            ).synchronize()  # So that the vote comes after the step's collectives.
         mark: dict[str, Any] = {"place": list(place), "index": index}
         session.commit(Means())
         if self._shadow:
@@ -322,6 +279,7 @@ class Recovery:
         if self._is_due(self):
             session.save_after_iteration()
         if session.is_save_due or self._stop.interrupts:
+            self._models.check_replicas(self._world)
             self._save_engine()
         if self._stop.interrupts:
             pulse.enter(Stage.SLOW)
@@ -339,10 +297,6 @@ class Recovery:
         if (engine := self._objects.engine) and (output := self._session.output):
             self._session.wait_for_save()
             engine.save(output, self._world, self.iteration)
-
-    def _warn(self, cause: str) -> None:
-        if self._world.rank == 0:
-            log.warning(f"{cause} So this run will not end with the weights of one that was never stopped.")
 
 
 class _Stopped(SystemExit):

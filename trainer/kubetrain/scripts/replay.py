@@ -52,7 +52,7 @@ class Replay:
             [at, *(numbers.setdefault(each, len(numbers)) for each in states)] for at, states in self._drawn.items()
         ]
         place = {"index": self.index, "loader": self._of_loader, "place": self._place}
-        return place | {"drawn": drawn, "states": list(numbers), "digest": _digest_of(batch)}
+        return place | {"drawn": drawn, "states": list(numbers), "digest": digest_of_sample(batch)}
 
     def resume(self, state: dict[str, Any]) -> tuple[Any, bool]:
         """The batch of that state, and whether it is the same. Raises StopIteration if the pass is now shorter."""
@@ -64,7 +64,7 @@ class Replay:
         self._start()
         self._count = state["index"] if self._is_stateful else 0
         batch = self.skip_to(state["index"], drawn)
-        return batch, _digest_of(batch) == state["digest"]
+        return batch, digest_of_sample(batch) == state["digest"]
 
     def skip_to(self, index: int, drawn: Mapping[int, GlobalStates]) -> Any:
         while True:
@@ -81,7 +81,7 @@ class Replay:
         self._batches = self._begin()
 
 
-def _digest_of(batch: Any) -> int:
+def digest_of_sample(batch: Any, items: int = _MOST_ITEMS) -> int:
     """Of a sample of its values, so that it costs the same for any batch."""
     if isinstance(batch, Tensor):
         if not (is_dense(batch) and batch.numel()) or is_distributed(batch):
@@ -91,6 +91,6 @@ def _digest_of(batch: Any) -> int:
         return zlib.crc32(batch.reshape(-1)[:: batch.size // _MOST_ELEMENTS | 1].tobytes())
     if isinstance(batch, Mapping):
         batch = [batch[name] for name in sorted(batch, key=str)]
-    if isinstance(batch, list | tuple):
-        batch = str([_digest_of(each) for each in batch[:_MOST_ITEMS]])
+    if isinstance(batch, list | tuple | range):
+        batch = str([digest_of_sample(each) for each in batch[:: len(batch) // items + 1]])
     return zlib.crc32(ascii(batch).encode()) if isinstance(batch, str | int | float) else 0

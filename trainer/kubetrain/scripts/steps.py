@@ -2,6 +2,7 @@
 
 from functools import partial
 
+from torch import Tensor
 from torch.optim import Optimizer
 
 from kubetrain.distributed.torch_internals import writes_to
@@ -15,32 +16,32 @@ class Steps:
         self._hooks = [each.register_step_post_hook(partial(self._note_step, each)) for each in self._optimizers]
         self._stepped: set[Optimizer] = set()
         self._accumulating: set[Optimizer] = set()
-        self._before: dict[Optimizer, object] = {}
-        self._has_batch = self.has_just_stepped = False
+        self._before: dict[Optimizer, tuple[Tensor | None, int]] = {}
+        self._has_batch, self._engine_steps = False, 0
 
     @property
     def is_settled(self) -> bool:
-        """Whether the last batch has ended an iteration, and left no gradients for a later step. None are saved."""
-        return self.has_just_stepped and not self._accumulating
+        """Whether no gradients wait for a later step. None are saved."""
+        return not self._accumulating
 
     def note_batch(self) -> None:
-        self._has_batch, self._engine_steps = True, self._engine and self._engine.global_steps
-        if self._optimizers[1:]:
-            self._before = {each: _gradient_of(each) for each in self._optimizers}
+        self._has_batch, self._engine_steps = True, self._engine.global_steps if self._engine else 0
+        self._before = {each: _first_gradient(each) for each in self._optimizers}
 
     def take(self) -> bool:
         """Whether an iteration has ended since the last call. With no optimizer to go by, each batch is one."""
         had_batch, stepped, self._has_batch, self._stepped = self._has_batch, self._stepped, False, set()
-        if not (had_batch or stepped):
-            return False
-        now = {each: _gradient_of(each) for each in self._before}
-        changed = {each for each in now if now[each] != self._before[each]}
-        self._accumulating = {each for each in self._accumulating | changed if now[each] and each not in stepped}
+        for optimizer, (before, writes) in self._before.items():
+            now, writes_now = (None, 0) if optimizer in stepped else _first_gradient(optimizer)
+            if now is None:
+                self._accumulating.discard(optimizer)
+            elif now is not before or writes_now != writes:
+                self._accumulating.add(optimizer)
+        self._before = {}
+        self._accumulating -= stepped
         if self._engine:
-            self.has_just_stepped = self._engine.global_steps != self._engine_steps
-        else:
-            self.has_just_stepped = bool(stepped) or not self._optimizers
-        return self.has_just_stepped
+            return had_batch and bool(self._engine.global_steps != self._engine_steps)
+        return bool(stepped) or (had_batch and not self._optimizers)
 
     def close(self) -> None:
         for hook in self._hooks:
@@ -50,7 +51,7 @@ class Steps:
         self._stepped.add(optimizer)
 
 
-def _gradient_of(optimizer: Optimizer) -> object:
-    """Changes when a backward pass reaches the first of its parameters that has a gradient. None if none has."""
+def _first_gradient(optimizer: Optimizer) -> tuple[Tensor | None, int]:
+    """With how often it has been written to."""
     gradients = (each.grad for group in optimizer.param_groups for each in group["params"])
-    return next(((id(each), writes_to(each)) for each in gradients if each is not None), None)
+    return next(((each, writes_to(each)) for each in gradients if each is not None), (None, 0))

@@ -8,7 +8,6 @@ import contextlib
 import copy
 import inspect
 import os
-import re
 import sys
 from collections.abc import Callable, Iterator
 from functools import partial, wraps
@@ -18,15 +17,17 @@ from typing import Any
 from transformers.trainer_callback import ExportableState
 
 from kubetrain.api.assignment import OUTPUT_VARIABLE
+from kubetrain.api.errors import MisconfigurationException
 from kubetrain.api.link import Stage, pulse
 from kubetrain.huggingface.callback import ReportCallback
 from kubetrain.reporting import report
-from kubetrain.scripts.attributes import Attributes, replacing, savable
+from kubetrain.scripts.attributes import Attributes, BareCallback, ChangedNumbers
 from kubetrain.scripts.engines import is_engine
-from kubetrain.scripts.frameworks import untested, warn_of, warn_of_no_recovery
+from kubetrain.scripts.frameworks import on_other_ranks, replacing, untested, warn_of, warn_of_no_recovery
 from kubetrain.scripts.objects import Objects
-from kubetrain.scripts.recovery import Place, Recovery, Shared
+from kubetrain.scripts.recovery import Recovery, Shared
 from kubetrain.scripts.replay import Replay
+from kubetrain.scripts.resuming import Place
 
 TESTED_RELEASES = ("5.27",)
 _EPOCH_ARGUMENTS = {
@@ -46,10 +47,12 @@ _SETTINGS = (
     "gradient_accumulation_steps",
     "max_grad_norm",
     "weight_decay",
+    "lr_scheduler_type",
+    "warmup_steps",
 )
 _OF_THE_PROCESS = ("is_local_process_zero", "is_world_process_zero", "stateful_callbacks")
+_SYNCS_REFERENCE = "SyncRefModelCallback"
 _GENERATING = ("GRPOTrainer", "RLOOTrainer", "OnlineDPOTrainer", "GKDTrainer", "PPOTrainer")
-_KEEPS_WEIGHTS = re.compile("EMA|Teacher")
 
 
 def adapt(kind: Any) -> None:
@@ -65,13 +68,14 @@ def adapt(kind: Any) -> None:
             "ignore_data_skip keeps the Trainer from going on in mid-epoch": self.args.ignore_data_skip,
             "it is a trial of hyperparameter_search": self.hp_search_backend,
         }
-        if warn_of_no_recovery(obstacles):
+        # A training inside another's callback is a part of that one's step.
+        if Recovery.is_open or warn_of_no_recovery(obstacles | on_other_ranks(self.args.world_size)):
             return train(self, *args, **kwargs)
         with contextlib.ExitStack() as stack:
             run = _Run(self, run_epoch, stack)
             stack.enter_context(replacing(self, "_run_epoch", run.run_epoch))
             result = train(self, *args, **kwargs)
-            warn_of_no_recovery({f"{type(self).__name__} has a loop of its own": run.recovery is None})
+            warn_of_no_recovery({f"{type(self).__name__} has a loop of its own": not run.has_begun})
             return result
 
     kind.train = recovered_train
@@ -80,14 +84,22 @@ def adapt(kind: Any) -> None:
 class _Run:
     def __init__(self, trainer: Any, run_epoch: Callable[..., None], stack: contextlib.ExitStack) -> None:
         self._trainer, self._run_epoch, self._stack = trainer, run_epoch, stack
-        self.recovery: Recovery | None = None
-        self._is_ours_to_resume = False
+        self._recovery: Recovery | None = None
+        self.has_begun = self._is_ours_to_resume = False
+        self._first_steps: dict[int, int] = {}
+        """The step at which each epoch began."""
 
     def run_epoch(self, *, epoch: int, train_dataloader: Any, **arguments: Any) -> None:
         trainer = self._trainer
-        recovery = self.recovery = self.recovery or self._open()
+        if not self.has_begun:
+            self.has_begun, self._recovery = True, self._open()
+        if (recovery := self._recovery) is None:
+            self._run_epoch(epoch=epoch, train_dataloader=train_dataloader, **arguments)
+            return
         if (saved := recovery.saved) and saved.batch is None:
             trainer.control.should_training_stop = True
+        elif saved and epoch < saved.place.epoch:  # So that callbacks see each epoch begin as it first did.
+            trainer.state.epoch, trainer.state.global_step = epoch + 1, saved.shared["first_steps"].get(epoch + 1, 0)
         # The script's own checkpoint may be of a later epoch than ours.
         for each in range(saved.place.epoch if saved else epoch, epoch + 1):
             if not trainer.control.should_training_stop:
@@ -98,11 +110,12 @@ class _Run:
     def _run_one(self, recovery: Recovery, epoch: int, loader: Any, arguments: dict[str, Any]) -> None:
         """The script may resume from a checkpoint of its own, and so have the Trainer skip batches."""
         trainer, skipped = self._trainer, 0
+        self._first_steps[epoch] = trainer.state.global_step
         if saved := recovery.saved:
             steps = trainer.args.gradient_accumulation_steps
             skipped, index = saved.place.skipped, saved.batch or 0
-            index -= 0 if recovery.has_same_ranks else index % steps
-            recovery.saved = saved._replace(batch=index)
+            index -= 0 if saved.has_same_ranks else index % steps
+            saved.batch = index
             # As this is no folder, the Trainer leaves the generators alone.
             arguments = arguments | {"epochs_trained": epoch, "resume_from_checkpoint": os.devnull}
             arguments["steps_trained_in_current_epoch"] = skipped + index
@@ -120,15 +133,22 @@ class _Run:
         with replacing(owner, name, lambda *_: marking):
             self._run_epoch(epoch=epoch, train_dataloader=marking, **arguments)
 
-    def _open(self) -> Recovery:
+    def _open(self) -> Recovery | None:
         trainer, args = self._trainer, self._trainer.args
-        objects, causes = self._objects()
-        identity = {name: getattr(args, name, None) for name in _SETTINGS}
-        recovery = Recovery(objects, os.environ.get(OUTPUT_VARIABLE), None, identity, Shared(self._state, self._load))
+        try:
+            objects = self._objects()
+        except MisconfigurationException as error:
+            warn_of_no_recovery({str(error).partition(". ")[0]: True})
+            return None
+        identity, shared = {name: getattr(args, name, None) for name in _SETTINGS}, Shared(self._state, self._load)
+        loaders = [trainer.callback_handler.train_dataloader]
+        recovery = Recovery(
+            objects, os.environ.get(OUTPUT_VARIABLE), None, identity, shared, loaders, trainer.state.global_step > 0
+        )
         self._stack.enter_context(recovery.opened())
         self._is_ours_to_resume = recovery.saved is not None
         kinds = [each.__name__ for each in type(trainer).__mro__ if each.__name__ in _GENERATING]
-        warn_of(causes | untested(sys.modules["transformers"], TESTED_RELEASES))
+        warn_of(untested(sys.modules["transformers"], TESTED_RELEASES))
         warn_of(
             {
                 f"{each} keeps what it has generated from one step to the next, and that is not saved": True
@@ -140,31 +160,33 @@ class _Run:
         self._stack.callback(trainer.remove_callback, reports)
         return recovery
 
-    def _objects(self) -> tuple[Objects, dict[str, bool]]:
+    def _objects(self) -> Objects:
         trainer = self._trainer
-        others = {"trainer": Attributes(trainer, lambda: _RUNNING_VALUES), "scheduler": trainer.lr_scheduler}
-        others["scaler"], causes = trainer.accelerator.scaler, {}
+        others = {"trainer": Attributes(trainer, lambda: _RUNNING_VALUES), "numbers": ChangedNumbers({"": trainer})}
+        others |= {"scheduler": trainer.lr_scheduler, "scaler": trainer.accelerator.scaler}
         for number, callback in enumerate(trainer.callback_handler.callbacks):
-            name = type(callback).__name__
+            kind = type(callback)
             if hasattr(callback, "load_state_dict"):
-                others[f"{name} {number}"] = callback
+                others[f"{kind.__name__} {number}"] = callback
             elif isinstance(callback, ExportableState):
-                others[f"{name} {number}"] = Attributes(callback, partial(_exported_by, callback))
-            elif not type(callback).__module__.startswith(("transformers.", "kubetrain.")):
-                others[f"{name} {number}"] = Attributes.that_are_numbers(callback)
-                causes[f"{name} keeps weights of its own, which are not saved"] = bool(_KEEPS_WEIGHTS.search(name))
-        kept, unsavable = savable({name: each for name, each in others.items() if hasattr(each, "load_state_dict")})
+                others[f"{kind.__name__} {number}"] = Attributes(callback, partial(_exported_by, callback))
+            elif not (kind.__module__.startswith(("transformers.", "kubetrain.")) or kind.__name__ == _SYNCS_REFERENCE):
+                others[f"{kind.__name__} {number}"] = BareCallback(callback)
+        kept: dict[str, Any] = {name: each for name, each in others.items() if hasattr(each, "load_state_dict")}
         kept["model"] = trainer.model_wrapped if is_engine(trainer.model_wrapped) else trainer.model
         kept |= {} if trainer.is_deepspeed_enabled else {"optimizer": trainer.optimizer}
         if getattr(trainer.args, "sync_ref_model", False) and trainer.ref_model is not None:
             kept["reference"] = trainer.ref_model
-        return Objects(kept), causes | unsavable
+        return Objects(kept, is_lenient=True)
 
     def _state(self) -> dict[str, Any]:
-        state = vars(self._trainer.state)
-        return {name: copy.copy(each) for name, each in state.items() if name not in _OF_THE_PROCESS}
+        state = {
+            name: copy.copy(each) for name, each in vars(self._trainer.state).items() if name not in _OF_THE_PROCESS
+        }
+        return {"state": state, "first_steps": dict(self._first_steps)}
 
-    def _load(self, state: dict[str, Any]) -> None:
+    def _load(self, shared: dict[str, Any]) -> None:
+        state, self._first_steps = shared["state"], shared["first_steps"]
         best = state["best_model_checkpoint"]
         is_lost = bool(best and not Path(best).is_dir())
         vars(self._trainer.state).update(state, best_model_checkpoint=None if is_lost else best)

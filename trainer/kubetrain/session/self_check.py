@@ -85,7 +85,7 @@ def _with_uneven_shards(notes: Any, world: World) -> str:
 
 def _unlike_first_rank(tensors: dict[str, Tensor], world: World) -> str:
     """A checkpoint keeps one copy of a tensor that is not sharded."""
-    own = {key: (each.shape, _sample(each)) for key, each in tensors.items() if not is_distributed(each)}
+    own = {key: (each.shape, sample_of(each)) for key, each in tensors.items() if not is_distributed(each)}
     for key, (shape, sample) in world.broadcast(own, 0).items():
         if key in own and (own[key][0] != shape or not _are_close(own[key][1], sample)):
             return f"The ranks hold different values at {key}, which is no DTensor."
@@ -99,7 +99,7 @@ def _lost_in_merging(notes: Any, world: World) -> str:
     return next((f"Only some ranks have {key}, and not under a parameter's name." for key in lost), "")
 
 
-def _sample(tensor: Tensor) -> Tensor:
+def sample_of(tensor: Tensor) -> Tensor:
     spread = tensor.detach().reshape(-1)[:: max(tensor.numel() // _SAMPLED_ELEMENTS, 1)].cpu()
     try:
         return spread.to(torch.complex128, copy=True).nan_to_num(0, 0, 0)

@@ -7,11 +7,12 @@ import subprocess
 import sys
 import textwrap
 from contextlib import contextmanager
+from functools import partial
 
 import pytest
 
 from kubetrain.agent.member import Member
-from kubetrain.agent.programs import Programs
+from kubetrain.agent.programs import Program, Programs, execute
 from kubetrain.agent.record import PodRecord
 from kubetrain.agent.rounds import Decision, RoundAction
 from kubetrain.agent.scripts import ScriptLauncher
@@ -114,7 +115,8 @@ def test_under_torch_the_rank_that_fails_or_hangs_is_blamed_and_not_the_one_that
 def test_a_scripts_stall_is_a_fault_only_once_replica_0_has_judged_it_one(is_agreed):
     group, policy = Programs(leads=True), FailurePolicy(stall_timeout="1s")
     try:
-        group.add("rank 0", 0, [sys.executable, "-c", IMPORTS + "kubetrain.report(iteration=1); time.sleep(600)"], {})
+        words = [sys.executable, "-c", IMPORTS + "kubetrain.report(iteration=1); time.sleep(600)"]
+        group.add(Program("rank 0", 0), partial(execute, words), {})
         stall = until(lambda: group.poll(policy))
         assert (stall.fault.reason, group.faults, group.is_running) == ("Stalled", [], True)
         group.break_off(stall.fault if is_agreed else None)
@@ -136,7 +138,7 @@ def test_a_pods_ranks_come_from_the_plan_and_its_fault_names_its_replica(tmp_pat
     spec = decode(Spec, {"script": str(script), "replicas": 3, "devices": 2})
     assignment = Assignment(job="uid", name="a", namespace="b", replica=2, spec=spec)
     membership = Membership(generation=1, replicas=3, leader="127.0.0.1")
-    member = Member(assignment, ScriptLauncher(), tmp_path, PodRecord())
+    member = Member(assignment, ScriptLauncher(assignment, tmp_path), tmp_path, PodRecord())
     decision = decode(Decision, encode(Decision(action=RoundAction.WORK, round=1, plan=plan)))
     member.obey(decision, membership, "127.0.0.1", None)
     try:

@@ -16,7 +16,8 @@ from tests.support.tasks import Noisy, assert_same, fit, sigterm_at, weights_of
 
 OF_OTHER_LIBRARIES = {
     "Python": "_asdict _replace _fields _exit _current_frames _run_exitfuncs _registry _forkserver _forkserver_pid",
-    "torchmetrics": "_to_sync _defaults",
+    "torchmetrics": "_to_sync _defaults _forward_cache",
+    "Lightning": "_start_method _combined_loader _select_data_fetcher _batches_that_stepped",
     "Transformers": "_attn_implementation",
     "torch_xla": "_internal _XLAC _xla_runtime_is_initialized",
     "DeepSpeed": "_get_param_coordinator _invalidate_trace _hp_optimizer_states_linked "

@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader
 
+from kubetrain.distributed.torch_internals import writes_to
 from kubetrain.lightning.stand_in import TrainerStandIn
 from kubetrain.reporting import is_metric
 
@@ -102,7 +103,7 @@ def _mark(value: Any, levels: int = _MOST_LEVELS) -> Any:
     if isinstance(value, _SCALARS):
         return value if value == value else "nan"
     if isinstance(value, Tensor):
-        return _Same(value), None if isinstance(value, nn.Parameter) or value.is_inference() else value._version
+        return _Same(value), None if isinstance(value, nn.Parameter) or value.is_inference() else writes_to(value)
     if isinstance(value, numpy.ndarray):
         return _Same(value), value.flat[:_MOST_COMPARED].tobytes()
     if levels and isinstance(value, list | tuple | set | dict):

@@ -93,7 +93,8 @@ def test_a_spare_takes_a_deleted_pods_place_and_a_new_spare_is_made():
     with new_session("spare") as session:
         job = session.start("job", 0.1, replicas=2, spares=1, strategy="fsdp")
         job.until(state="RUNNING", spares=1)
-        lost, stays = [pod for pod in job.live_pods() if workers_in(pod)]
+        # Not the leader: while the others choose a new one, its replacement may come back and take the place itself.
+        stays, lost = [pod for pod in job.live_pods() if workers_in(pod)]
         (spare,) = [pod for pod in job.live_pods() if not workers_in(pod)]
         job.kubectl("delete", "pod", *names([lost]))
         eventually(lambda: workers_in(spare))

@@ -57,7 +57,7 @@ never give up first. This is close to the most milliseconds that fit in its 32 b
 _SAMPLE_SECONDS = 0.05
 _SAMPLES_KEPT = 600
 _GPU_SAMPLE_SECONDS = 0.5
-_STUCK_SECONDS = 0.5
+_STUCK_SECONDS, _LOOKS_AT_A_SURVIVOR = 0.5, 4
 _OOM_LENGTH = 400
 _COLLECTIVES = ("/distributed_c10d.py", "/_functional_collectives.py")
 
@@ -212,13 +212,17 @@ class AgentLink:
         self._leave_if_stuck()
 
     def _leave_if_stuck(self) -> None:
-        """gloo can overlook the end of a connection during a send. The next round need not wait for such a worker."""
-        before = None
-        while not self.may_hand_on:
-            if (frame := _frame_in_collective()) and frame is before:
+        """gloo can overlook the end of a connection during a send. The next round need not wait for such a worker.
+
+        One with a state to hand on is given longer, and under NCCL, whose collectives are aborted, as long as it takes.
+        """
+        before, looks = None, 0
+        while not (self.may_hand_on and torch.cuda.is_initialized()):
+            frame = _frame_in_collective()
+            before, looks = frame, looks + 1 if frame and frame is before else 0
+            if looks >= (_LOOKS_AT_A_SURVIVOR if self.may_hand_on else 1):
                 self.send_fault(RuntimeError("It did not leave a collective when its round was broken off."))
                 os.killpg(0, signal.SIGKILL)
-            before = frame
             time.sleep(_STUCK_SECONDS)
 
 

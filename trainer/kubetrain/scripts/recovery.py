@@ -31,7 +31,7 @@ from kubetrain.scripts.generators import OwnGPU, global_states
 from kubetrain.scripts.objects import Objects
 from kubetrain.scripts.replay import Replay
 from kubetrain.scripts.resuming import Place, SavedLoop
-from kubetrain.scripts.rows import Table
+from kubetrain.scripts.rows import Table, VoteWithRows
 from kubetrain.scripts.shadow import Shadow
 from kubetrain.scripts.showing import Display
 from kubetrain.session.progress import RunProgress
@@ -265,12 +265,13 @@ class Recovery:
                 self._world.device
             ).synchronize()  # So that the vote comes after the step's collectives.
         mark: dict[str, Any] = {"place": list(place), "index": index}
-        session.commit(Means())
         if self._shadow:
             state, row = self._live_state()
-            mark["rows"] = self._table.on_all_ranks(row)
-            session.is_whole = False
+            session.commit(Means(), among=(voters := VoteWithRows(self._world, self._table, row)))
+            mark["rows"], session.is_whole = voters.rows, False
             self._shadow.take(state)
+        else:
+            session.commit(Means())
         self._mark = mark | {"shared": self._shared.capture()}
         session.advance(Position(iteration, place.epoch, index or 0), 0, 0.0)
 

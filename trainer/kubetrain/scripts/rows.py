@@ -3,7 +3,7 @@
 import json
 import math
 import struct
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -49,13 +49,16 @@ class Table:
     def __init__(self, world: World) -> None:
         self._world, self._width = world, _HEADER.size
 
-    def on_all_ranks(self, row: Tensor) -> Tensor:
-        """One collective, unless a row has outgrown the table."""
+    def on_all_ranks(self, row: Tensor, numbers: Sequence[float]) -> tuple[Tensor, list[float]]:
+        """Also sums the numbers over the ranks. One collective, unless a row has outgrown the table."""
+        extra = torch.tensor(numbers, dtype=torch.float64, device="cpu").view(torch.uint8)
         while True:
-            table = self._world.stack(self._padded(row))
+            table, extras = self._world.stack(torch.cat([self._padded(row), extra])).split([self._width, len(extra)], 1)
             widest = max(size for _, size in _HEADER.iter_unpack(table[:, : _HEADER.size].numpy().tobytes()))
             if self._fits(widest):
-                return table
+                return table.contiguous(), extras.clone(memory_format=torch.contiguous_format).view(torch.float64).sum(
+                    0
+                ).tolist()
 
     def in_place(self, row: Tensor) -> Tensor:
         """Each rank holds only its own row."""
@@ -70,3 +73,15 @@ class Table:
 
     def _padded(self, row: Tensor) -> Tensor:
         return torch.nn.functional.pad(row, (0, self._width - len(row)))
+
+
+class VoteWithRows(World):
+    """The ranks, for a vote whose sum travels with their rows. A collective of its own would take as long again."""
+
+    def __init__(self, world: World, table: Table, row: Tensor) -> None:
+        super().__init__(world.devices, world.rank, world.size)
+        self._table, self._row = table, row
+
+    def sum(self, numbers: Sequence[float]) -> list[float]:
+        self.rows, totals = self._table.on_all_ranks(self._row, numbers)
+        return totals

@@ -227,12 +227,14 @@ class WorkerSession:
     def is_save_due(self) -> bool:
         return self._is_save_due and self._saver is not None
 
-    def vote(self, means: Means | None = None, **fields: Any) -> Verdict:
-        """`fields` are those of a ballot that the client knows."""
+    def vote(self, means: Means | None = None, among: World | None = None, **fields: Any) -> Verdict:
+        """`fields` are those of a ballot that the client knows. `among` are the same ranks, with another way to sum."""
         stop, wants_save, self.wants_save = self._stop, self.wants_save, False
         self._is_save_due |= wants_save  # If the vote fails, a survivor hands the wish on.
         is_leaving = stop.signalled or bool(self._link and self._link.regrouping)
-        verdict = vote(self._world, Ballot(stop=stop.requested, signal=is_leaving, save=wants_save, **fields), means)
+        verdict = vote(
+            among or self._world, Ballot(stop=stop.requested, signal=is_leaving, save=wants_save, **fields), means
+        )
         stop.ends, stop.interrupts = verdict.stop, verdict.signal
         self._is_save_due |= verdict.save
         return verdict

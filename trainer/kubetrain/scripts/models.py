@@ -14,7 +14,7 @@ from kubetrain.distributed import torch_internals
 from kubetrain.distributed.world import World
 from kubetrain.reporting import is_metric
 from kubetrain.scripts.attributes import ChangedNumbers
-from kubetrain.session.self_check import sample_of
+from kubetrain.session.self_check import are_close, sample_of
 from kubetrain.state import tree
 from kubetrain.state.checksums import MODULUS, checksum_of
 from kubetrain.state.manifest import Manifest
@@ -269,7 +269,7 @@ def _are_alike(one: Tensor | None, other: Tensor | None) -> bool:
     """Kernels that are not deterministic leave replicas a few bits apart."""
     if one is None or other is None or one.shape != other.shape:
         return False
-    return bool((one - other).abs().max() <= _TOLERANCE * one.abs().max())
+    return are_close(one, other, _TOLERANCE)
 
 
 def _without_wrappers(module: nn.Module) -> nn.Module:

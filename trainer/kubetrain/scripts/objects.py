@@ -1,6 +1,5 @@
 """All that a script has given to its session, as one state in the checkpoint format."""
 
-import contextlib
 import gc
 import logging
 from collections.abc import Mapping
@@ -22,7 +21,7 @@ from kubetrain.scripts.rows import row_of
 from kubetrain.state.classes import Unsavable
 from kubetrain.state.copies import digest_of
 from kubetrain.state.shards import is_distributed
-from kubetrain.state.splitting import split
+from kubetrain.state.splitting import can_be_saved, split
 
 _DDP = nn.parallel.DistributedDataParallel
 
@@ -129,7 +128,7 @@ class Objects:
         try:
             return split({"objects": states} | more)
         except Unsavable:
-            if not (self._is_lenient and (unsavable := [name for name in states if not _can_be_saved(states[name])])):
+            if not (self._is_lenient and (unsavable := [name for name in states if not can_be_saved(states[name])])):
                 raise
         for name in unsavable:
             log.warning(f"The state of {name} cannot be saved without pickle, so a fault loses it.")
@@ -139,12 +138,6 @@ class Objects:
     def _is_kept_once(self, key: str, tensor: Tensor) -> bool:
         is_large = tensor.nbytes >= LARGE_TENSOR_BYTES and key.startswith("objects/") and key not in self._differing
         return is_large or is_distributed(tensor)
-
-
-def _can_be_saved(state: Any) -> bool:
-    with contextlib.suppress(Unsavable):
-        return bool(split(state))
-    return False
 
 
 def _in_place(live: Any, saved: Any) -> Any:

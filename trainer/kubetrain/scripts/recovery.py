@@ -261,9 +261,8 @@ class Recovery:
             self._objects.compare_large_tensors(self._world)
             self._models.check_replicas(self._world)
         if self._world.device.type == "cuda" and self._world.size > 1:
-            torch.cuda.current_stream(
-                self._world.device
-            ).synchronize()  # So that the vote comes after the step's collectives.
+            # So that the vote comes after the step's collectives.
+            torch.cuda.current_stream(self._world.device).synchronize()
         mark: dict[str, Any] = {"place": list(place), "index": index}
         if self._shadow:
             state, row = self._live_state()

@@ -87,7 +87,7 @@ def _unlike_first_rank(tensors: dict[str, Tensor], world: World) -> str:
     """A checkpoint keeps one copy of a tensor that is not sharded."""
     own = {key: (each.shape, sample_of(each)) for key, each in tensors.items() if not is_distributed(each)}
     for key, (shape, sample) in world.broadcast(own, 0).items():
-        if key in own and (own[key][0] != shape or not _are_close(own[key][1], sample)):
+        if key in own and (own[key][0] != shape or not are_close(own[key][1], sample)):
             return f"The ranks hold different values at {key}, which is no DTensor."
     return ""
 
@@ -107,5 +107,5 @@ def sample_of(tensor: Tensor) -> Tensor:
         return spread.contiguous().view(torch.uint8).to(torch.complex128)
 
 
-def _are_close(one: Tensor, other: Tensor) -> bool:
-    return not one.numel() or bool((one - other).abs().max() <= _TOLERANCE * one.abs().max())
+def are_close(one: Tensor, other: Tensor, tolerance: float = _TOLERANCE) -> bool:
+    return not one.numel() or bool((one - other).abs().max() <= tolerance * one.abs().max())

@@ -43,6 +43,14 @@ def split(state: Any) -> tuple[Any, dict[str, Tensor]]:
     return second.walk(state, ""), second.tensors
 
 
+def can_be_saved(value: Any) -> bool:
+    try:
+        split(value)
+    except Unsavable:
+        return False
+    return True
+
+
 class _Splitter:
     def __init__(self, forms: dict[int, list[Form]], shared: Collection[int]) -> None:
         """Both go by id."""

@@ -13,9 +13,8 @@ from torch import Tensor, nn
 from kubetrain.data.transfer import is_plain_tensor
 from kubetrain.distributed import torch_internals
 from kubetrain.reporting import is_metric
-from kubetrain.state.classes import Unsavable
 from kubetrain.state.copies import copy_of
-from kubetrain.state.splitting import Weights, split
+from kubetrain.state.splitting import Weights, can_be_saved, split
 from kubetrain.state.tensor_forms import copy_into, is_dense
 from kubetrain.strategies.strategy import Strategy, saved_buffer_places
 from kubetrain.training.extra_state import ExtraStates
@@ -28,23 +27,15 @@ _Place = tuple[nn.Module, str]
 
 def _is_worth_watching(buffer: Tensor) -> bool:
     if not is_dense(buffer):
-        return _can_be_saved(buffer)
+        return can_be_saved(buffer)
     return is_plain_tensor(buffer) and buffer.device.type != "xla" and buffer.nbytes >= _LEAST_WATCHED_BYTES
-
-
-def _can_be_saved(value: Any) -> bool:
-    try:
-        split(value)
-    except Unsavable:
-        return False
-    return True
 
 
 def _copy(value: Any) -> Any:
     """A subclass's own `clone` need not be exact: NF4's quantizes anew."""
     if not isinstance(value, Tensor):
         return list(value)
-    if type(value) is Tensor or is_dense(value) or not _can_be_saved(value):
+    if type(value) is Tensor or is_dense(value) or not can_be_saved(value):
         return value.detach().clone()
     return copy_of(Weights(it=value))["it"]
 

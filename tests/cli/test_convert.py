@@ -4,8 +4,8 @@ import sys
 import pytest
 import yaml
 
-from kubetrain.cli.job_file import read_job
 from kubetrain.cli.main import main
+from kubetrain.job_files.job import read_job
 from tests.support.processes import kubetrain
 
 SCRIPT = 'echo "$RANK of ${WORLD_SIZE}"\ntorchrun train.py --lr 2e-5\n'

@@ -17,7 +17,7 @@ from kubetrain.api.spec import Spec
 from kubetrain.api.status import Failure, Status
 from kubetrain.cli.arguments import build_parser
 from kubetrain.cli.main import main
-from kubetrain.cli.yaml_file import read_documents
+from kubetrain.job_files.yaml_file import read_documents
 from kubetrain_operator.builders.profile_check import check_profiles
 from kubetrain_operator.schema.editor import build_editor_schema
 from tests.support.processes import ROOT, kubetrain

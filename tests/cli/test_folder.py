@@ -15,7 +15,7 @@ from kubetrain.api.names import SOURCE_ARCHIVE
 from kubetrain.cli.cluster.archive import pack
 from kubetrain.cli.cluster.folder import Folder
 from kubetrain.cli.cluster.submission import prepare
-from kubetrain.cli.job_file import read_job
+from kubetrain.job_files.job import read_job
 from tests.support.processes import job_file
 
 PRIVATE_KEY = "-----BEGIN " + "PRIVATE KEY-----\n" + "A" * 64

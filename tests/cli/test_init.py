@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from hack.generate import find_tool
-from kubetrain.cli.job_file import read_job
 from kubetrain.cli.main import main
+from kubetrain.job_files.job import read_job
 from tests.support.processes import kubetrain
 from tests.support.tasks import status_of
 

@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 import yaml
 
-from kubetrain.cli.job_file import read_job
 from kubetrain.cli.main import main
+from kubetrain.job_files.job import read_job
 from tests.support.processes import EXAMPLES
 
 CLEAN = """\

@@ -9,7 +9,7 @@ from kubetrain.api.codec import decode
 from kubetrain.api.errors import FieldError
 from kubetrain.api.spec import Spec
 from kubetrain.cli.main import main
-from kubetrain.cli.yaml_file import read_documents
+from kubetrain.job_files.yaml_file import read_documents
 from kubetrain_operator.schema.editor import build_editor_schema
 from tests.support.processes import EXAMPLES
 

@@ -309,7 +309,7 @@ FORMS = {
 
 
 def test_kubectl_reads_a_file_as_people_save_it_to_the_job_that_we_read(tmp_path):
-    from kubetrain.cli.job_file import read_job
+    from kubetrain.job_files.job import read_job
 
     clean, file = (Path(__file__).parents[2] / "manifests/examples/digits.yaml").read_text(), tmp_path / "job.yaml"
     clean = clean.replace("name: digits", "name: as-people-save-it")

@@ -44,10 +44,11 @@ def _command(commands: Any, name: str, purpose: str) -> argparse.ArgumentParser:
     return parser
 
 
-def _add_job_file(parser: argparse.ArgumentParser) -> None:
+def _add_job_file(parser: argparse.ArgumentParser, of_set: str = "such as params.lr=3e-4; repeatable") -> None:
     parser.add_argument(
         "job", type=Path, nargs="?", default=DEFAULT_FILE, metavar="JOB.yaml", help=f"default: {DEFAULT_FILE}"
     )
+    parser.add_argument("--set", action="append", default=[], metavar="PATH=VALUE", help=of_set)
 
 
 def _add_cluster_options(parser: argparse.ArgumentParser, default: str | None = argparse.SUPPRESS) -> None:

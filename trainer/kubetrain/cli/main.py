@@ -9,6 +9,8 @@ from collections.abc import Sequence
 from kubetrain.api.assignment import EXIT_FAILED, EXIT_MISCONFIGURED
 from kubetrain.api.errors import MisconfigurationException
 from kubetrain.cli.arguments import build_parser
+from kubetrain.job_files.job import read_job
+from kubetrain.job_files.overrides import parse_overrides
 
 
 def _dispatch(arguments: argparse.Namespace) -> int:
@@ -24,11 +26,11 @@ def _dispatch(arguments: argparse.Namespace) -> int:
     if arguments.command == "run":
         from kubetrain.cli.run import run
 
-        return run(arguments.job, arguments.output)
+        return run(read_job(arguments.job, parse_overrides(arguments.set)), arguments.output)
     if arguments.command == "validate":
         from kubetrain.cli.validate import validate
 
-        return validate(arguments.job, imports=not arguments.no_import)
+        return validate(read_job(arguments.job, parse_overrides(arguments.set)), imports=not arguments.no_import)
     if arguments.command == "convert":
         from kubetrain.cli.convert import convert
 

@@ -27,7 +27,7 @@ from kubetrain.api.processes import SECONDS_TO_EXPLAIN, Children, Executed, is_s
 from kubetrain.api.rendezvous import listen, local_environment
 from kubetrain.api.spec import Spec
 from kubetrain.api.spec.lifecycle import seconds_in
-from kubetrain.cli.job_file import JobFile
+from kubetrain.job_files.job import JobFile
 from kubetrain.reporting import Pace
 
 _HOST = "127.0.0.1"

@@ -16,15 +16,14 @@ from kubetrain.api.faults import KILLED_WHILE_STOPPING, in_a_line
 from kubetrain.api.heartbeat import MISCONFIGURED, Heartbeat
 from kubetrain.api.printing import drop_what_cannot_be_printed
 from kubetrain.api.spec.training import SavingFields
-from kubetrain.cli.job_file import JobFile, read_job
 from kubetrain.cli.replicas import Replicas, Supervision
+from kubetrain.job_files.job import JobFile
 from kubetrain.state.lock import has_live_holder
 from kubetrain.state.status_file import STATUS_FILE, status_after, status_bytes
 from kubetrain.state.storage import open_storage
 
 
-def run(file: Path, output: str | None) -> int:
-    job = read_job(file)
+def run(job: JobFile, output: str | None) -> int:
     if output is not None:
         job = replace(job, spec=replace(job.spec, output=decode(SavingFields, {"output": output}).output))
     if job.spec.env_from or any("valueFrom" in each for each in job.spec.env):

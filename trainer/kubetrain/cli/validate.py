@@ -2,29 +2,21 @@
 
 import contextlib
 import importlib.util
-import json
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import yaml
 
-from kubetrain.api.codec import decode
 from kubetrain.api.construct import check_arguments, load
-from kubetrain.api.devices import request_of
-from kubetrain.api.errors import FieldError, FieldPath, MisconfigurationException, did_you_mean
+from kubetrain.api.errors import FieldError
 from kubetrain.api.spec import Spec
-from kubetrain.cli.job_file import MAX_NAME, NAME, JobFile, read_job
-
-_METADATA = (
-    *("name", "generateName", "namespace", "labels", "annotations", "ownerReferences", "finalizers"),
-    *("uid", "resourceVersion", "generation", "creationTimestamp", "managedFields", "selfLink"),  # From `kubectl get`.
-)
+from kubetrain.job_files.cluster_checks import check_for_a_cluster
+from kubetrain.job_files.job import JobFile
 
 
-def validate(file: Path, *, imports: bool) -> int:
-    job = read_job(file)
+def validate(job: JobFile, *, imports: bool) -> int:
+    file = job.document.file
     check_for_a_cluster(job)
     for node in _flags_to_kubectl(job.document.node):
         print(
@@ -88,47 +80,3 @@ def _check_against(task: object, spec: Spec) -> None:
             check_arguments(load(f"kubetrain:{entry.type}", ()), entry.options, ("extensions", index, "options"))
         elif ":" not in entry.type:
             extension_from(entry, ("extensions", index))
-
-
-def check_for_a_cluster(job: JobFile) -> None:
-    try:
-        _check_metadata(job.metadata)
-        for index, variable in enumerate(job.spec.env):
-            if variable.get("value") is not None:
-                decode(str, variable["value"], ("spec", "env", index, "value"))
-        _check_json(job.written_spec(), ("spec",))
-        request_of(job.spec)
-    except FieldError as error:
-        raise job.located(error) from None
-    for other in job.others:
-        if not (other.get("apiVersion") and other.get("kind") and isinstance(other.get("metadata"), dict)):
-            raise MisconfigurationException(
-                f"{job.document.file}: beside the job is a document with no apiVersion, kind or metadata. "
-                "kubectl would refuse it: complete it, or remove it."
-            )
-
-
-def _check_metadata(metadata: dict[str, Any]) -> None:
-    for key in metadata.keys() - _METADATA:
-        raise FieldError(("metadata", key), f"no such field.{did_you_mean(key, _METADATA)}")
-    key = "generateName" if metadata.get("generateName") and not metadata.get("name") else "name"
-    if metadata.get(key) is None:
-        raise FieldError(("metadata",), "the field name is missing.")
-    name = decode(str, metadata[key], ("metadata", key))
-    if key == "generateName":
-        name = name[: MAX_NAME - 5] + "x"
-    if len(name) > MAX_NAME or not NAME.matches(name):
-        raise FieldError(("metadata", key), f"cannot use {metadata[key]!r}: {NAME.advice}.")
-    for key in ("labels", "annotations"):
-        decode(dict[str, str], metadata.get(key) or {}, ("metadata", key))
-
-
-def _check_json(value: Any, path: FieldPath) -> None:
-    if isinstance(value, dict | list):
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            _check_json(item, (*path, key))
-        return
-    try:
-        json.dumps(value, allow_nan=False)
-    except (TypeError, ValueError):
-        raise FieldError(path, f"Kubernetes cannot store {value!r}. Write it as text, in quotes.") from None

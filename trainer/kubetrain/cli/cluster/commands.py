@@ -17,7 +17,8 @@ from kubetrain.cli.cluster.status import status
 from kubetrain.cli.cluster.submission import prepare
 from kubetrain.cli.cluster.submit import submit
 from kubetrain.cli.doctor import doctor
-from kubetrain.cli.job_file import NAME, JobFile, read_job
+from kubetrain.job_files.job import NAME, JobFile, read_job
+from kubetrain.job_files.overrides import parse_overrides
 
 
 def run_on_cluster(arguments: argparse.Namespace) -> int:
@@ -35,7 +36,7 @@ def run_on_cluster(arguments: argparse.Namespace) -> int:
 
 
 def _submit(arguments: argparse.Namespace) -> int:
-    file = read_job(arguments.job)
+    file = read_job(arguments.job, parse_overrides(arguments.set))
     submission = prepare(file, new=arguments.new, ships=not arguments.no_source, lists_files=arguments.dry_run)
     written = file.metadata.get("namespace")
     if written and arguments.namespace and written != arguments.namespace:

@@ -8,7 +8,7 @@ from kubetrain.cli.cluster.explain import explain
 from kubetrain.cli.cluster.follow import exit_code, follow, next_command
 from kubetrain.cli.cluster.job import Job, fetch_job
 from kubetrain.cli.cluster.kubectl import Kubectl, Object
-from kubetrain.cli.yaml_file import write_documents
+from kubetrain.job_files.yaml_file import write_documents
 
 
 def status(kubectl: Kubectl, name: str, form: str | None, *, watch: bool) -> int:

@@ -1,7 +1,6 @@
 """What `submit` sends, worked out with no cluster: the job's name, its fields and its code."""
 
 import secrets
-import time
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
@@ -13,8 +12,9 @@ from kubetrain.cli.cluster.archive import pack, size_text
 from kubetrain.cli.cluster.explain import printable
 from kubetrain.cli.cluster.folder import IGNORE_FILE, Folder
 from kubetrain.cli.cluster.kubectl import Object
-from kubetrain.cli.job_file import MAX_NAME, JobFile
-from kubetrain.cli.validate import check_for_a_cluster
+from kubetrain.job_files.cluster_checks import check_for_a_cluster
+from kubetrain.job_files.job import MAX_NAME, JobFile
+from kubetrain.job_files.suffixes import suffixed_name, suffixed_output, time_suffix
 
 _KEPT_METADATA = ("labels", "annotations", "ownerReferences", "finalizers")
 _OF_A_RUN = ("status.json", "log.jsonl", "model.safetensors", ".claim.json", "checkpoints/iteration-*")
@@ -32,9 +32,7 @@ class Submission:
     def job(self, output: str | None) -> Object:
         spec = self.file.written_spec()
         if output:
-            is_a_whole_store = "://" in output and "/" not in output.partition("://")[2].rstrip("/")
-            joint = "/" if is_a_whole_store or _is_a_mount(self.file, output) else "-"
-            spec["output"] = f"{output.rstrip('/')}{joint}{self.suffix}" if self.suffix else output
+            spec["output"] = suffixed_output(output, self.suffix, self.file.spec) if self.suffix else output
         if self.config_map:
             spec["source"] = {"configMap": self.config_map["metadata"]["name"]}
         metadata = {key: value for key, value in self.file.metadata.items() if key in _KEPT_METADATA}
@@ -43,10 +41,10 @@ class Submission:
 
 def prepare(file: JobFile, *, new: bool, ships: bool, lists_files: bool) -> Submission:
     check_for_a_cluster(file)
-    suffix = time.strftime("%m%d-%H%M%S") if new else ""
+    suffix = time_suffix() if new else ""
     name = file.metadata.get("name") or file.metadata["generateName"][: MAX_NAME - 5] + secrets.token_hex(3)[:5]
     if suffix:
-        name = f"{name[: MAX_NAME - len(suffix) - 1].rstrip('-.')}-{suffix}"
+        name = suffixed_name(name, suffix)
     if file.spec.source or not ships:
         notes = ["This folder is not shipped, as the job names a source of its own."] * bool(file.spec.source and ships)
         if file.spec.source and (problem := _starts_elsewhere(file)):
@@ -66,10 +64,6 @@ def prepare(file: JobFile, *, new: bool, ships: bool, lists_files: bool) -> Subm
         notes += [f"  {each}" for each in archive.names if lists_files]
     config_map = archive.config_map(name) if archive.names else None
     return Submission(file, name, suffix, config_map, [printable(note) for note in notes])
-
-
-def _is_a_mount(file: JobFile, output: str) -> bool:
-    return output.rstrip("/") in (str(each.get("mountPath")).rstrip("/") for each in file.spec.volume_mounts)
 
 
 def _folder(file: JobFile) -> Folder:

@@ -14,7 +14,7 @@ from kubetrain.cli.cluster.kubectl import JOBS, ClusterError, Kubectl, Object
 from kubetrain.cli.cluster.placement import is_kept_to_a_node, keep_to_one_node, place_output
 from kubetrain.cli.cluster.status import print_job, print_objects
 from kubetrain.cli.cluster.submission import Submission
-from kubetrain.cli.job_file import JobFile
+from kubetrain.job_files.job import JobFile
 
 _SECONDS_PAST_GRACE = 90
 

@@ -12,7 +12,7 @@ from kubetrain.api.spec import Spec
 from kubetrain.cli.convert.fields import Fields, without_blanks, without_nulls
 from kubetrain.cli.convert.kubeflow import convert_pytorch_job, convert_train_job
 from kubetrain.cli.convert.ownership import disown
-from kubetrain.cli.yaml_file import Document, read_objects, write_documents
+from kubetrain.job_files.yaml_file import Document, read_objects, write_documents
 
 _CONVERTERS = {"PyTorchJob": convert_pytorch_job, "TrainJob": convert_train_job}
 _SET_BY_THE_CLUSTER = ("uid", "resourceVersion", "generation", "creationTimestamp", "managedFields")

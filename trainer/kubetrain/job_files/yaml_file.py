@@ -2,7 +2,7 @@
 
 import codecs
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -68,6 +68,8 @@ class Document:
     file: Path
     value: Any
     node: yaml.Node
+    overridden: dict[FieldPath, str] = field(default_factory=dict)
+    """The fields that were set beside the file, each with its path as the caller wrote it."""
 
     def objects(self) -> list["Document"]:
         """Itself if it is a map; or its items, if it is the List that `kubectl get -o yaml` prints."""
@@ -81,6 +83,9 @@ class Document:
 
     def where(self, path: FieldPath) -> str:
         """`file:line` of the field, or of the nearest thing around it that is there."""
+        for changed, text in reversed(self.overridden.items()):
+            if path[: len(changed)] == changed or (len(path) > 1 and changed[: len(path)] == path):
+                return f"{self.file}, with {text} set"
         node, line = self.node, self.node.start_mark.line
         for step in path:
             if isinstance(node, yaml.MappingNode):
@@ -115,6 +120,22 @@ def read_documents(file: Path) -> list[Document]:
     except (yaml.YAMLError, ValueError, LookupError, RecursionError) as error:
         raise MisconfigurationException(f"{file}: not YAML: {str(error).splitlines()[0]}") from None
     return [document for document in documents if document.value is not None]
+
+
+def read_value(text: str, where: str) -> Any:
+    """One value, typed as in a file. Only a bracket or a quote starts YAML, so `a: b` and `a #1` stay whole."""
+    try:
+        if not text.lstrip().startswith(("[", "{", '"', "'")):
+            loader: Any = _Loader("")
+            tag = loader.resolve(yaml.ScalarNode, text, (True, False))
+            is_typed = tag.endswith((":int", ":float", ":bool", ":null"))
+            return loader.construct_object(yaml.ScalarNode(tag, text)) if is_typed else text
+        loader = _Loader(text)
+        _check(node := loader.get_single_node(), [MAX_VALUES, _MAX_CHARACTERS], 0)
+        return loader.construct_document(node)
+    except (yaml.YAMLError, ValueError, LookupError, RecursionError) as error:
+        problem = getattr(error, "problem", None) or str(error).splitlines()[0]
+        raise MisconfigurationException(f"{where}: {problem}. If the value is text, put it in YAML's quotes.") from None
 
 
 def _slip_near(lines: list[str], line: int) -> tuple[int, str]:

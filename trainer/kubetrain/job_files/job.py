@@ -1,5 +1,6 @@
 """Finds the TrainingJob in a file, and checks it as the API server would."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -9,8 +10,9 @@ from kubetrain.api.errors import FieldError, MisconfigurationException, did_you_
 from kubetrain.api.fields import Pattern
 from kubetrain.api.names import API_VERSION, KIND
 from kubetrain.api.spec import Spec
-from kubetrain.cli.variables import check_variables
-from kubetrain.cli.yaml_file import Document, read_objects
+from kubetrain.job_files.overrides import with_overrides
+from kubetrain.job_files.variables import check_variables
+from kubetrain.job_files.yaml_file import Document, read_objects
 
 _TOP_FIELDS = ("apiVersion", "kind", "metadata", "spec", "status")
 # The CRD leaves the parts of a pod open, so a slip in them would show only when the pod is made.
@@ -73,12 +75,13 @@ def _only(written: Any, whole: Any) -> Any:
     return whole
 
 
-def read_job(file: Path) -> JobFile:
+def read_job(file: Path, overrides: Mapping[str, Any] | None = None) -> JobFile:
     documents = read_objects(file)
     jobs = [each for each in documents if each.value.get("kind") == KIND]
     if len(jobs) != 1:
         raise _not_one_job(file, documents, len(jobs))
-    job = jobs[0].value
+    document = with_overrides(jobs[0], overrides or {})
+    job = document.value
     try:
         for key in job:
             if key not in _TOP_FIELDS:
@@ -92,10 +95,10 @@ def read_job(file: Path) -> JobFile:
         check_variables(spec)
         files = _source_files(spec, documents)
     except FieldError as error:
-        raise MisconfigurationException(f"{jobs[0].where(error.path)}: {error}") from None
+        raise MisconfigurationException(f"{document.where(error.path)}: {error}") from None
     name, namespace = str(metadata.get("name") or file.stem), str(metadata.get("namespace") or "default")
     others = [each.value for each in documents if each is not jobs[0]]
-    return JobFile(name, namespace, spec, files, jobs[0], others)
+    return JobFile(name, namespace, spec, files, document, others)
 
 
 def _not_one_job(file: Path, documents: list[Document], count: int) -> MisconfigurationException:

@@ -40,7 +40,7 @@ from kubetrain.state.tensor_files import index_of
 log = logging.getLogger("kubetrain")
 
 
-class Client(Protocol):
+class SessionClient(Protocol):
     """Whoever runs the loop."""
 
     frozen: FrozenWeights
@@ -59,7 +59,7 @@ class Client(Protocol):
 
 
 class WorkerSession:
-    def __init__(self, client: Client, world: World, progress: RunProgress, stop: Stop, name: str) -> None:
+    def __init__(self, client: SessionClient, world: World, progress: RunProgress, stop: Stop, name: str) -> None:
         self._client, self._world, self._stop, self._link = client, world, stop, AgentLink.current
         self.progress, self.publisher = progress, Publisher(world, progress, name)
         self.output: Output | None = None

@@ -23,7 +23,8 @@ from kubetrain.session import waiting
 from kubetrain.state import multipart
 from kubetrain.state.storage import open_storage
 from tests.support.processes import job_file, kubetrain, until
-from tests.support.tasks import Noisy, assert_same, at, fit, sigterm_at, weights_of
+from tests.support.tasks import Noisy, assert_same, at, fit, points, sigterm_at, weights_of
+from tests.training.test_predict import Scores, check_files
 
 pytestmark = pytest.mark.slow
 KEY, SECRET = "tester", "not-a-secret"
@@ -267,3 +268,12 @@ def test_the_log_lines_that_only_rank_0_had_are_handed_on_by_a_survivor(link, tm
     assert (done.returncode, done.stderr.count("Rescued iteration")) == (0, 2), done.stderr
     lines = open_storage(output).read("log.jsonl").splitlines()
     assert [json.loads(line)["iteration"] for line in lines] == list(range(1, 13))
+
+
+def test_predictions_are_written_to_a_bucket_and_a_second_call_is_refused(output, tmp_path):
+    kt.Trainer(Scores).predict(points(5), to=output)
+    with pytest.raises(kt.MisconfigurationException, match="the predictions of an earlier call"):
+        kt.Trainer(Scores).predict(points(5), to=output)
+    for name in open_storage(output).names_in(""):
+        (tmp_path / name).write_bytes(read(output, name))
+    check_files(tmp_path, 5)

@@ -25,6 +25,11 @@ class Digits(kt.Task):
         self.lr = lr
         self.net = nn.Sequential(nn.Linear(64, hidden), nn.ReLU(), nn.Linear(hidden, 10))
 
+    def forward(self, images: Tensor) -> Tensor:
+        """A score for each of the ten digits, which is also what `predict` gives."""
+        logits: Tensor = self.net(images)
+        return logits
+
     def train_data(self) -> TensorDataset:
         return self._part(held_out=False)
 
@@ -33,7 +38,7 @@ class Digits(kt.Task):
 
     def compute_loss(self, batch: list[Tensor]) -> Tensor:
         images, labels = batch
-        logits = self.net(images)
+        logits = self(images)
         kt.report(accuracy=(logits.argmax(-1) == labels).float().mean())
         return nn.functional.cross_entropy(logits, labels)
 

@@ -33,6 +33,11 @@ class FashionMNIST(kt.Task):
             nn.Flatten(), nn.Dropout(0.2), nn.Linear(32 * 7 * 7, 128), nn.ReLU(), nn.Linear(128, 10)
         )
 
+    def forward(self, images: Tensor) -> Tensor:
+        """A score for each of the ten classes, which is also what `predict` gives. Pixels are from 0 to 255."""
+        logits: Tensor = self.head(self.features(images / 127.5 - 1))
+        return logits
+
     def prepare(self) -> None:
         for name in _FILES:
             if not (self.folder / name).exists():
@@ -50,8 +55,7 @@ class FashionMNIST(kt.Task):
         return self._read("t10k")
 
     def compute_loss(self, batch: list[Tensor]) -> Tensor:
-        images, labels = batch[0] / 127.5 - 1, batch[1].long()
-        logits = self.head(self.features(images))
+        logits, labels = self(batch[0]), batch[1].long()
         kt.report(accuracy=(logits.argmax(-1) == labels).float().mean())
         return nn.functional.cross_entropy(logits, labels)
 

@@ -48,6 +48,11 @@ class FineTune(kt.Task):
         kt.report(bits_per_token=loss / math.log(2))
         return loss
 
+    def predict(self, batch: list[Tensor]) -> list[str]:
+        """The likeliest token after each window, as text."""
+        tokens = self.model(batch[0], use_cache=False).logits[:, -1:].argmax(-1)
+        return list(self.tokenizer.batch_decode(tokens))
+
     def make_optimizer(self) -> torch.optim.Optimizer:
         return torch.optim.AdamW(self.parameters(), self.lr)
 

@@ -38,6 +38,10 @@ class GAN(kt.Task):
     def generator_loss(self, batch: list[Tensor]) -> Tensor:
         return softplus(-self.critic(self.draw_like(batch[0]))).mean()
 
+    def predict(self, batch: list[Tensor]) -> Tensor:
+        """A new image for each sample."""
+        return self.draw_like(batch[0])
+
     def draw_like(self, real: Tensor) -> Tensor:
         return torch.sigmoid(self.generator(torch.randn_like(real[:, : self.noise])))
 

@@ -78,6 +78,11 @@ class GPT(kt.Task):
         kt.report(bits_per_byte=loss / math.log(2))
         return loss
 
+    def predict(self, batch: list[Tensor]) -> Tensor:
+        """The likeliest byte after each window."""
+        logits: Tensor = self(batch[0][:, -self.context :].long())
+        return logits[:, -1].argmax(-1)
+
     def make_optimizer(self) -> torch.optim.Optimizer:
         return torch.optim.AdamW(self.parameters(), self.lr, betas=(0.9, 0.95))
 

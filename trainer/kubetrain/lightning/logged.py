@@ -86,6 +86,8 @@ class Logged:
         rank_zero_only: bool = False,
     ) -> None:
         """The arguments are Lightning's. Values are always combined over all ranks, and shown everywhere."""
+        if self._task.stage == "predict":
+            raise MisconfigurationException(f'self.log("{name}") is called in a prediction. Return the value instead.')
         reduction = _REDUCTIONS.get(str(getattr(reduce_fx, "__name__", reduce_fx)).lower())
         if reduction is None or sync_dist_group is not None:
             setting = "a sync_dist_group" if reduction else f"reduce_fx={reduce_fx!r}"

@@ -15,16 +15,15 @@ HONOURED = {
     *("on_fit_start", "on_fit_end", "on_train_start", "on_train_end", "on_train_epoch_start", "on_train_epoch_end"),
     *("on_train_batch_start", "on_train_batch_end", "on_before_backward", "on_after_backward"),
     *("on_before_optimizer_step", "on_save_checkpoint", "on_load_checkpoint"),
-    *("state_dict", "load_state_dict", "on_exception"),
-    *(f"on_{stage}_{moment}" for stage in ("validation", "test") for moment in _EVALUATION),
+    *("state_dict", "load_state_dict", "on_exception", "predict_step", "on_predict_model_eval"),
+    *(f"on_{stage}_{moment}" for stage in ("validation", "test", "predict") for moment in _EVALUATION),
 }
 _NOT_FOR_A_TRAINER = {
     *("forward", "freeze", "unfreeze", "print", "save_hyperparameters", "load_from_checkpoint", "from_datasets"),
     *("to", "cuda", "cpu", "type", "float", "double", "half", "to_onnx", "to_torchscript", "to_tensorrt"),
-    *("predict_step", "predict_dataloader", "on_predict_model_eval"),
-    *(f"on_predict_{moment}" for moment in _EVALUATION),
+    "predict_dataloader",
 }
-"""Only the user's own code calls these, or `predict`, which is no part of a run."""
+"""Only the user's own code calls these."""
 _REMOVED = ("training_epoch_end", "validation_epoch_end", "test_epoch_end")
 """Lightning 2 no longer defines these, and refuses them too."""
 _INSTEAD = {

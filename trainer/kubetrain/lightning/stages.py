@@ -18,7 +18,7 @@ from kubetrain.training.settings import Settings
 if TYPE_CHECKING:
     from kubetrain.lightning.task import ModuleTask
 
-STEPS = {"train": "training_step", "val": "validation_step", "test": "test_step"}
+STEPS = {"train": "training_step", "val": "validation_step", "test": "test_step", "predict": "predict_step"}
 
 
 class Stages:
@@ -34,6 +34,12 @@ class Stages:
             for hook in self._task.hooks.both("configure_model"):
                 with self._task.parts.strategy.building():
                     hook()
+
+    def set_up_later(self, stage: str) -> None:
+        """Once the weights are placed, and perhaps trained."""
+        if stage not in self.done:
+            with self._weights_kept(stage):
+                self._call_setup(stage)
 
     def settings(self) -> Settings:
         task = self._task
@@ -56,9 +62,8 @@ class Stages:
             if stage == "val" and (task.hooks.has(step) or task.hooks.either(method)):
                 task.warn(f"Nothing is validated, as that needs both {step} and {method}.")
             return {}
-        if not set(self.done) & ({"fit", "validate"} if stage == "val" else {"test"}):
-            with self._weights_kept(name := "validate" if stage == "val" else stage):
-                self._call_setup(name)
+        if not (stage == "val" and "fit" in self.done):
+            self.set_up_later("validate" if stage == "val" else stage)
         sources, warnings = loaders.for_evaluation(stage, self._loader(stage), task.parts.settings)
         task.warn(*warnings)
         return sources

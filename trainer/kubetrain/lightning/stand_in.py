@@ -14,7 +14,6 @@ if TYPE_CHECKING:
 _FIXED: dict[str, Any] = {
     "accumulate_grad_batches": 1,  # A batch is the whole of an iteration, in however many passes.
     "sanity_checking": False,
-    "predicting": False,
     "fast_dev_run": False,
     "overfit_batches": 0.0,
     "limit_train_batches": 1.0,
@@ -114,6 +113,10 @@ class TrainerStandIn:
     @property
     def testing(self) -> bool:
         return self._task.stage == "test"
+
+    @property
+    def predicting(self) -> bool:
+        return self._task.stage == "predict"
 
     @property
     def optimizers(self) -> tuple[Any, ...]:

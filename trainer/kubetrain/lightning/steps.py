@@ -1,4 +1,4 @@
-"""Runs a module's `training_step`, `validation_step` and `test_step` on a micro-batch, with the hooks around them."""
+"""Runs a module's `training_step`, `validation_step` and the like on a micro-batch, with the hooks around them."""
 
 import contextlib
 import inspect
@@ -48,6 +48,16 @@ class Steps:
         return last or (None, None)
 
     def evaluate(self, batch: Any) -> Tensor:
+        self._step(batch)
+        return torch.zeros(())  # Only what it logs counts.
+
+    def predict(self, batch: Any) -> Any:
+        """The user may call this outside a trainer, too."""
+        if self._task.stage == "predict":
+            return self._step(batch)
+        return self._task.module.predict_step(*(batch, 0)[: self._counts["predict"]])
+
+    def _step(self, batch: Any) -> Any:
         task, now = self._task, running.now
         assert now is not None
         name = STEPS[task.stage]
@@ -57,7 +67,7 @@ class Steps:
             getattr(task.module, f"on_{word}_batch_start")(*arguments)
             outputs = getattr(task.module, name)(*arguments[: self._counts[task.stage]])
             getattr(task.module, f"on_{word}_batch_end")(outputs, *arguments)
-        return torch.zeros(())  # Only what it logs counts.
+        return outputs
 
     @contextlib.contextmanager
     def _around(self, name: str) -> Iterator[None]:

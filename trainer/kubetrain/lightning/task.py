@@ -14,6 +14,7 @@ from kubetrain.data.batches import Batch
 from kubetrain.data.order import IndexOrder, Position
 from kubetrain.data.seeds import derive, seed_device
 from kubetrain.data.transfer import transfer
+from kubetrain.lightning import loaders
 from kubetrain.lightning.attaching import attach
 from kubetrain.lightning.attributes import marks_under
 from kubetrain.lightning.hooks import Hooks
@@ -203,6 +204,28 @@ class ModuleTask(Adapter):
             return self.logged.as_reported(stage, reported | results | of_hooks)
         finally:
             self.stage, self.loader_index, self.logged.latest, self.logged.suffix = "train", 0, latest, ""
+
+    def source_of(self, loader: Any, settings: Settings) -> Source:
+        sources, warnings = loaders.for_evaluation("predict", loader, settings)
+        self.warn(*warnings)
+        return sources["predict"]
+
+    @contextlib.contextmanager
+    def predicting(self) -> Iterator[None]:
+        self.stages.set_up_later("predict")
+        self.stage = "predict"
+        try:
+            for name in ("on_predict_model_eval", "on_predict_start", "on_predict_epoch_start"):
+                self.hooks.call(name)
+            yield
+            self.module._device = self.parts.strategy.device
+            for name in ("on_predict_epoch_end", "on_predict_end"):
+                self.hooks.call(name)
+        finally:
+            self.stage = "train"
+
+    def predict(self, batch: Any) -> Any:
+        return self._steps.predict(batch)
 
     def after_validation(self) -> None:
         """In every iteration, whether or not it has validated."""

@@ -101,7 +101,7 @@ class Adapter(Task, ABC):
 
     @abstractmethod
     def attached(self, stage: str) -> contextlib.AbstractContextManager[Any]:
-        """Entered around `fit`, `validate` or `test`."""
+        """Entered around `fit`, `validate`, `test` or `predict`."""
 
     @abstractmethod
     def set_up(self) -> "Settings":
@@ -148,6 +148,14 @@ class Adapter(Task, ABC):
     @abstractmethod
     def evaluate(self, stage: str, runs: Sequence[Callable[[], dict[str, float]]]) -> dict[str, float]:
         """Each of the `runs` takes one of the sources through `compute_loss`."""
+
+    @abstractmethod
+    def source_of(self, loader: Any, settings: "Settings") -> Source:
+        """Of a DataLoader that `Trainer.predict` has got."""
+
+    @abstractmethod
+    def predicting(self) -> contextlib.AbstractContextManager[Any]:
+        """Entered around the calls of `predict` for one dataset."""
 
     @abstractmethod
     def end(self) -> None:

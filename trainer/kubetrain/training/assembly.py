@@ -1,5 +1,6 @@
 """Puts together what training needs: the data, the placed model, its optimizers and schedulers, and the plugins."""
 
+import contextlib
 import functools
 import math
 from collections.abc import Mapping, Sequence
@@ -121,6 +122,14 @@ class Assembly:
             size = (settings.validation and settings.validation.batch_size) or settings.batch_size
             self._evaluation_batches[stage] = self._batches(stage, size, derive(settings.seed, "evaluation"), False)
         return self._evaluation_batches[stage]
+
+    def prediction_batches(self, source: Source) -> Batches:
+        settings = self.settings
+        size = (settings.validation and settings.validation.batch_size) or settings.batch_size
+        return self._batches("predict", size, derive(settings.seed, "evaluation"), False, source)["predict"]
+
+    def around_prediction(self) -> contextlib.AbstractContextManager[Any]:
+        return self.adapter.predicting() if self.adapter else contextlib.nullcontext()
 
     def end_evaluation_workers(self) -> None:
         for sets in self._evaluation_batches.values():
@@ -244,13 +253,16 @@ class Assembly:
         self.is_half_restored = skips_state
         return replacement
 
-    def _batches(self, stage: str, batch_size: int, seed: int, shuffle: bool) -> dict[str, Batches]:
+    def _batches(
+        self, stage: str, batch_size: int, seed: int, shuffle: bool, given: Source | None = None
+    ) -> dict[str, Batches]:
         self.prepare()
         settings, world, topology = self.settings, self.strategy.world, self.strategy.make_topology()
         # The same seed on each rank and for each stage, so that a random split is the same split.
         seed_everything(settings.seed)
         sets, lanes = {}, len(world.devices)
-        for prefix, source in (self.adapter.sources(stage) if self.adapter else _sources(self.task, stage)).items():
+        sources_of = self.adapter.sources if self.adapter else functools.partial(_sources, self.task)
+        for prefix, source in ({stage: given} if given else sources_of(stage)).items():
             is_parallel, size = isinstance(source.dataset, ParallelStream), source.batch_size or batch_size
             kind: Any = functools.partial(ParallelBatches, world) if is_parallel else Batches
             sets[prefix] = kind(
@@ -267,8 +279,9 @@ class Assembly:
             )
         sizes = world.gather({each.name: each.order.epoch_size for each in sets.values()})
         if rank := next((rank for rank, each in enumerate(sizes) if each != sizes[0]), 0):
+            name = given.name if given else f"{stage}_data()"
             raise MisconfigurationException(
-                f"{stage}_data() has another length on each rank: {sizes[0]} on rank 0, {sizes[rank]} on rank {rank}. "
+                f"{name} has another length on each rank: {sizes[0]} on rank 0, {sizes[rank]} on rank {rank}. "
                 "Return the whole dataset on all of them: the trainer shards it."
             )
         for batches in sets.values():

@@ -49,9 +49,10 @@ class Passes:
         self._parts, self._batches, self._strategy, self._task = parts, batches, parts.strategy, parts.task
         self._devices, self._is_training = parts.strategy.world.devices, stage == "train"
         self._counts_its_samples = parts.strategy.make_topology().counts_its_samples
-        self._weigh = defined(parts.task, "loss_weight")
+        self._is_predicting = stage == "predict"
+        self._weigh: Any = None if self._is_predicting else defined(parts.task, "loss_weight")
         self._count_tokens = token_counter(parts.task) if self._is_training else None
-        self._contexts = hooks_named(f"{stage}_step_context", parts.plugins)
+        self._contexts = hooks_named(f"{'test' if self._is_predicting else stage}_step_context", parts.plugins)
         self._contexts_may_draw = not all(map(is_ours, self._contexts))
         self._adapter = parts.adapter
         self._transfers = not self._adapter and (parts.strategy.device.type != "cpu" or len(parts.objectives) > 1)
@@ -72,6 +73,7 @@ class Passes:
         size, parts, layout = batch.draw.size, self._parts, self._batches.layout
         # A loss that may call `gather` needs every rank in each pass of an evaluation too.
         in_lockstep = self._strategy.in_lockstep or not (self._is_training or parts.loss_gathers is False)
+        in_lockstep |= self._is_predicting
         if self._weigh:
             plan = self._plan(size, self._weights(batch), in_lockstep)
         elif batch.lengths:
@@ -131,6 +133,20 @@ class Passes:
         self._parts.loss_gathers = bool(self._parts.loss_gathers)
         assert total is not None
         return total
+
+    def predictions(self, batch: Batch, micro_batches: list[MicroBatch]) -> dict[int, Any]:
+        """What the task's `predict` returns for each micro-batch, by its number."""
+        results, place, has_idle_ranks = {}, ("forward", batch.end.iteration), self._plan_now.has_idle_ranks
+        for number, weight in micro_batches:
+            data = batch.micro_batches[number] if weight else self._filler(batch, number)
+            running.now = RunningPass(
+                self._parts, self._batches, batch, number, False, not weight, has_idle_ranks, True
+            )
+            try:
+                results[number], _ = self._call(self._task.predict, data, number, place)
+            finally:
+                running.now = None
+        return results
 
     def first_micro_batch(self, batch: Batch) -> Any:
         """A copy of this rank's, for an adapter's hook."""

@@ -27,19 +27,28 @@ def is_needed(trainer: "Trainer") -> bool:
     return trainer.strategy.spawns and trainer.world_size > 1 and not World.is_launched()
 
 
-def call(trainer: "Trainer", method: str) -> Any:
+def call(trainer: "Trainer", method: str, **arguments: Any) -> Any:
     if method == "fit" and trainer.iteration and not trainer._parts.settings.output:
         raise MisconfigurationException(
             "The optimizer's state ended with the spawned processes. To resume, give an output."
         )
     try:
-        function = cloudpickle.dumps(partial(_call_on_this_rank, trainer, method))
+        function = cloudpickle.dumps(partial(_call_on_this_rank, trainer, method, arguments))
     except Exception as error:
+        sent = "the dataset, the task" if arguments else "the task"
         raise MisconfigurationException(
-            f"{trainer.strategy.name} sends the task, extensions and plugins to other processes, but: {error}. "
+            f"{trainer.strategy.name} sends {sent}, extensions and plugins to other processes, but: {error}. "
             "Open such things in initialize() or train_data(), or use `kubetrain run`."
         ) from error
     outcome = cloudpickle.loads(_run_ranks(trainer, function)[0])
+    if "weights" in outcome:
+        _take_over(trainer, method, outcome)
+    if trainer._stop.by_keyboard:
+        raise KeyboardInterrupt
+    return outcome["result"]
+
+
+def _take_over(trainer: "Trainer", method: str, outcome: dict[str, Any]) -> None:
     if adapter := trainer._parts.adapter:
         with attached(trainer, method), generators_kept(torch.device("cpu")):
             adapter.set_up_for_results()
@@ -49,9 +58,6 @@ def call(trainer: "Trainer", method: str) -> Any:
     trainer._progress, trainer._parts.has_weights = outcome["run"], True
     if method == "fit":
         trainer.state = outcome["state"]
-    if trainer._stop.by_keyboard:
-        raise KeyboardInterrupt
-    return outcome["result"]
 
 
 def _run_ranks(trainer: "Trainer", function: bytes) -> list[Any]:
@@ -87,9 +93,12 @@ def _pickled_for_parent(outcome: object) -> bytes:
     return file.getvalue()
 
 
-def _call_on_this_rank(trainer: "Trainer", method: str) -> bytes | None:
+def _call_on_this_rank(trainer: "Trainer", method: str, arguments: dict[str, Any]) -> bytes | None:
     trainer.strategy.world = World.of_this_process(trainer.device.type, lanes=1)
-    result, pickled = getattr(trainer, method)(), None
+    result, pickled = getattr(trainer, method)(**arguments), None
+    if method == "predict":  # It changes no weights, so they are not gathered.
+        trainer.strategy.world.barrier()
+        return None if trainer.rank else _pickled_for_parent({"result": result})
     with trainer.strategy.unsharded(only_first=True):
         if trainer.rank == 0:
             weights = trainer.task.state_dict()

@@ -1,9 +1,10 @@
 """What users write, and what can be wrong with it before that surfaces as an error from deep inside torch."""
 
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +17,7 @@ from kubetrain.state.shards import is_distributed
 Loss = Callable[[Any], Tensor]
 TOKENS = "batch_tokens"
 """The name under which an iteration reports the sum of `tokens_in_batch`."""
+_Method = TypeVar("_Method", bound=Callable[..., Any])
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,28 @@ class Objective:
     loss: Loss
     optimizer: Optimizer
     every: int = 1
+
+
+class _UnlessTaken:
+    """A method that gives way to a layer, a tensor or a later base's method of its name.
+
+    `predict` is a usual name for those, and tasks that have one were written before a Task had the method.
+    """
+
+    def __init__(self, method: Any) -> None:
+        self._method, self._name = method, method.__name__
+
+    def __get__(self, task: Any, owner: type) -> Any:
+        if task is None:
+            return self._method
+        for table in ("_parameters", "_buffers", "_modules"):
+            if self._name in vars(task).get(table, ()):
+                return vars(task)[table][self._name]
+        return getattr(super(Task, task), self._name, self._method.__get__(task))
+
+
+def _unless_taken(method: _Method) -> _Method:
+    return cast(_Method, _UnlessTaken(method))
 
 
 class Task(nn.Module):
@@ -85,6 +109,32 @@ class Task(nn.Module):
     def export(self, folder: Path) -> None:
         """Save the finished model in a format of its own. Runs on rank 0, with whole weights."""
 
+    @_unless_taken
+    def predict(self, batch: Any) -> Any:
+        """A tensor with a row for each sample, a list with an item for each, or a dict or a tuple of those.
+
+        By default `forward` gets the batch. Of a list or a tuple, such as inputs and labels, it gets the first item.
+        """
+        forward = forward_of(self)
+        if not isinstance(batch, list | tuple) or isinstance(batch[0], str | bytes):
+            return self(batch)
+        if len(batch) > 1 and len(inspect.signature(forward).parameters) > 1:
+            raise self._must_define(f"predict(self, batch), to say which of a batch's {len(batch)} items forward gets")
+        return self(batch[0])
+
+    # torch refuses to register a name that the class has, unless its table has that name already.
+    def add_module(self, name: str, module: nn.Module | None) -> None:
+        self._modules.update({name: None} if name == "predict" else {})
+        super().add_module(name, module)
+
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        self._parameters.update({name: None} if name == "predict" else {})
+        super().register_parameter(name, param)
+
+    def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
+        self._buffers.update({name: None} if name == "predict" else {})
+        super().register_buffer(name, tensor, persistent)
+
     @property
     def _as_written(self) -> nn.Module:
         """What the user wrote, which an adapter wraps."""
@@ -108,10 +158,17 @@ def defined(task: Task, method: str) -> Any:
     return None if getattr(bound, "__func__", None) is getattr(Task, method) else bound
 
 
+def forward_of(task: Task) -> Callable[..., Any]:
+    """For the default `predict`."""
+    if getattr(task.forward, "__func__", None) is nn.Module.forward:
+        raise task._must_define("predict(self, batch), or forward")
+    return task.forward
+
+
 def check_task(task: Task) -> None:
     owner = type(task._as_written).__name__
     attributes = dict(task.named_modules(remove_duplicate=False)) | dict(task.named_parameters(remove_duplicate=False))
-    for name in (name for name in vars(Task) if not name.startswith("_")):
+    for name in (name for name in vars(Task) if not name.startswith("_") and name != "predict"):
         if (name in attributes and task._as_written is task) or not callable(getattr(task, name)):
             raise MisconfigurationException(
                 f"{owner}.{name} is an attribute, and hides the Task method {name}(). Rename it."

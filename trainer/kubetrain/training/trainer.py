@@ -35,6 +35,7 @@ from kubetrain.training.extension_list import ExtensionList
 from kubetrain.training.fit import Fit
 from kubetrain.training.identity import params_with_defaults
 from kubetrain.training.modes import evaluating
+from kubetrain.training.predict import location_of, predict, source_to_predict
 from kubetrain.training.pretrained import pinned_by, pretrained_in
 from kubetrain.training.settings import (
     Settings,
@@ -160,6 +161,18 @@ class Trainer:
     def test(self) -> dict[str, float]:
         """`test_loss` and the other means over `test_data`, with the weights that the task has now."""
         return spawn.call(self, "test") if spawn.is_needed(self) else self._evaluate("test")
+
+    @trainer_state(entering=TrainerState.RUNNING)
+    def predict(self, dataset: Any, *, to: str | os.PathLike[str] | None = None) -> Any:
+        """The task's `predict` for each sample, joined in the dataset's order. Every rank must call this, and gets it.
+
+        With `to`, a folder or a bucket, the ranks write the results there as they go, and None is returned.
+        """
+        source, to = source_to_predict(self._parts, dataset), location_of(to)
+        if spawn.is_needed(self):
+            return spawn.call(self, "predict", dataset=dataset, to=to)
+        with self._connected("predict"):
+            return predict(self._parts, source, to, self._stop, self._progress.micro_batch_size)
 
     def stop(self) -> None:
         """End the run after this iteration, as finished. One rank's call stops them all."""
@@ -331,7 +344,9 @@ class Trainer:
         has_own_code = self._parts.adapter or defined(self.task, "collate") or defined(self.task, "order_samples")
         return not has_own_code and all(map(is_ours, hooks))
 
-    def _evaluate(self, stage: str, *, keeps_workers: bool = False) -> dict[str, float]:
+    @contextlib.contextmanager
+    def _connected(self, stage: str) -> Iterator[None]:
+        """Around an evaluation or a prediction, which may come before, within or after `fit`."""
         with (
             generators_kept(self.device),
             fixed_kernels(self.strategy.is_deterministic),
@@ -340,6 +355,10 @@ class Trainer:
         ):
             self._parts.connect(self._progress.position)
             self._parts.check_whole()
+            yield
+
+    def _evaluate(self, stage: str, *, keeps_workers: bool = False) -> dict[str, float]:
+        with self._connected(stage):
             sets = self._parts.evaluation_batches(stage).values()
             try:
                 return evaluate(self._parts, stage, self._stop)

@@ -65,6 +65,12 @@ def test_an_adapter_is_exported_by_itself_or_merged(tiny, tmp_path, kind):
     assert_same(logits_of(merged), expected, 1e-5)
 
 
+@pytest.mark.parametrize("lora", [0, 2])
+def test_load_gives_the_tuned_task_also_where_the_output_only_names_its_base(tiny, tmp_path, lora):
+    trainer = tune(tiny(), lora, output=tmp_path)
+    assert torch.equal(logits_of(kt.load(tmp_path).model), logits_of(trainer.task.model))
+
+
 def lora_task(change=lambda model: None, **options):
     class Adapted(Tuned):
         def __init__(self, folder, lora):

@@ -21,6 +21,20 @@ from tests.lightning_modules.modules import Plain, by_lightning, network
 from tests.support.tasks import Line, assert_same, weights_of, with_methods
 
 
+class BuiltLate(Plain):
+    def setup(self, stage):
+        self.net = network()
+
+
+@pytest.mark.parametrize("kind", [Plain, BuiltLate])
+def test_load_gives_the_module_itself_with_its_trained_weights(tmp_path, kind):
+    trainer = kt.Trainer(kind, params={"lr": 0.1}, epochs=1, output=tmp_path)
+    trainer.fit()
+    module = kt.load(tmp_path, task=kind)
+    assert (type(module), module.hparams.lr, module.training) == (kind, 0.1, False)
+    assert_same(module.state_dict(), weights_of(trainer))
+
+
 class Colour(enum.Enum):
     RED = 1
 

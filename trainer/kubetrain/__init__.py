@@ -19,6 +19,14 @@ if TYPE_CHECKING:
     from kubetrain.api.enums import GradClipAlgorithmType as GradClipAlgorithmType
     from kubetrain.api.enums import TrainerState as TrainerState
     from kubetrain.api.errors import MisconfigurationException as MisconfigurationException
+    from kubetrain.client.client import Client as Client
+    from kubetrain.client.errors import ClusterError as ClusterError
+    from kubetrain.client.errors import ConflictError as ConflictError
+    from kubetrain.client.errors import ForbiddenError as ForbiddenError
+    from kubetrain.client.errors import JobFailedError as JobFailedError
+    from kubetrain.client.errors import NotFoundError as NotFoundError
+    from kubetrain.client.errors import UnreachableError as UnreachableError
+    from kubetrain.client.job import Job as Job
     from kubetrain.data.parts import ParallelStream as ParallelStream
     from kubetrain.data.streams import ShardedStream as ShardedStream
     from kubetrain.extensions.best import EarlyStopping as EarlyStopping
@@ -56,6 +64,7 @@ if TYPE_CHECKING:
     from kubetrain.training.gathering import gather as gather
     from kubetrain.training.task import Objective as Objective
     from kubetrain.training.task import Task as Task
+    from kubetrain.training.trained import load as load
     from kubetrain.training.trainer import Trainer as Trainer
     from kubetrain.training.trainer import trainer_state as trainer_state
     from kubetrain.training.triggers import At as At

@@ -36,6 +36,7 @@ from kubetrain.api.metrics import registry_of
 from kubetrain.api.processes import as_in_a_shell
 from kubetrain.api.rendezvous import listen
 from kubetrain.api.spec.lifecycle import seconds_in
+from kubetrain.state.run_file import record_program
 
 _POLL_SECONDS = 0.05
 _SECONDS_TO_EXIT = 600.0
@@ -72,6 +73,9 @@ class Agent:
         except Exception as error:
             if not (self._is_stopping or self._has_finished):  # A signal to the group may have taken the warm parent.
                 self._fault = self._fault or fault_from(error, None)
+        leads = self._peers.leads if self._peers else self._assignment.replica == 0
+        if self._has_finished and leads and not self._assignment.spec.task:
+            record_program(self._assignment)
         return self._last_word()
 
     def heartbeat(self) -> Heartbeat:

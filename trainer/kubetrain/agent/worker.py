@@ -58,7 +58,7 @@ def main(
     Storage.copies_folder = round.folder / COPIES_FOLDER
     World.timeout = COLLECTIVE_TIMEOUT
     os.environ.update(info.variables())
-    link = AgentLink.current = AgentLink(pipe=pipe, **terms_of(round, info, slots))
+    link = AgentLink.current = AgentLink(pipe=pipe, assignment=round.assignment, **terms_of(round, info, slots))
     try:
         link.send_heartbeat(Heartbeat(state=_train(round.assignment.spec, info, store)))
     except BaseException as error:
@@ -95,18 +95,25 @@ def save(round: Round, slots: list[list[Path]]) -> None:
         print(f"The last whole iteration could not be saved: {error}", file=sys.stderr)
 
 
-def _train(spec: Spec, info: RankInfo, store: socket.socket | None) -> TrainerState:
+def load_task(spec: Spec) -> Any:
     sys.path.insert(0, str(Path.cwd()))
-    task = load(str(spec.task), ("task",))
+    return load(str(spec.task), ("task",))
+
+
+def trainer_for(task: Any, spec: Spec) -> Trainer:
+    settings = {field.name: getattr(spec, field.name) for field in fields(Settings)}
+    return Trainer(task, params=spec.params, accelerator=spec.accelerator, devices=spec.devices, **settings)
+
+
+def _train(spec: Spec, info: RankInfo, store: socket.socket | None) -> TrainerState:
+    task = load_task(spec)
     # Only now is the strategy known, for the task's module may have registered it.
     if getattr(StrategyRegistry[registered_name(spec.strategy)]["strategy"], "drives_all_devices", False):
         if info.local_rank:
             return TrainerState.FINISHED
         os.environ.update(info._replace(local_size=1).variables())
-    settings = {field.name: getattr(spec, field.name) for field in fields(Settings)}
     with hosting_rendezvous(store.detach() if store else None):
-        trainer = Trainer(task, params=spec.params, accelerator=spec.accelerator, devices=spec.devices, **settings)
-        trainer.fit()
+        (trainer := trainer_for(task, spec)).fit()
     return trainer.state
 
 

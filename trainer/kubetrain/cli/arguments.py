@@ -79,6 +79,10 @@ def _add_local_commands(commands: Any) -> None:
     run = _command(commands, "run", "run a job file on this machine, with no cluster")
     _add_job_file(run)
     run.add_argument("--output", metavar="DIR", help="write here instead of to spec.output")
+    where = run.add_mutually_exclusive_group()
+    where.add_argument("--new", action="store_true", help="start afresh: add the time to the output")
+    where.add_argument("--smoke", action="store_true", help="try the whole path briefly, and keep nothing")
+    run.add_argument("--debug", action="store_true", help="one process, for breakpoint() and a post-mortem")
 
     validate = _command(commands, "validate", "check a job file, with no cluster")
     _add_job_file(validate)

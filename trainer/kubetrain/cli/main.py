@@ -26,7 +26,8 @@ def _dispatch(arguments: argparse.Namespace) -> int:
     if arguments.command == "run":
         from kubetrain.cli.run import run
 
-        return run(read_job(arguments.job, parse_overrides(arguments.set)), arguments.output)
+        job = read_job(arguments.job, parse_overrides(arguments.set))
+        return run(job, arguments.output, new=arguments.new, smoke=arguments.smoke, debug=arguments.debug)
     if arguments.command == "validate":
         from kubetrain.cli.validate import validate
 

@@ -24,7 +24,7 @@ from kubetrain.api.faults import fault_of_exit, in_a_line, latest_ledger, lost_i
 from kubetrain.api.heartbeat import MAX_BYTES, PEER_LOST, STALLED, Fault, Heartbeat, Ledger
 from kubetrain.api.location import is_in_object_store, resolve
 from kubetrain.api.processes import SECONDS_TO_EXPLAIN, Children, Executed, is_stopped
-from kubetrain.api.rendezvous import listen, local_environment
+from kubetrain.api.rendezvous import RankInfo, listen, local_environment
 from kubetrain.api.spec import Spec
 from kubetrain.api.spec.lifecycle import seconds_in
 from kubetrain.job_files.job import JobFile
@@ -52,13 +52,7 @@ class Replicas:
 
     def start(self) -> None:
         spec = self._job.spec
-        environment = local_environment(spec.replicas * spec.device_count)
-        if self._job.source_files:
-            (source := self._folder / "source").mkdir()
-            for name, text in self._job.source_files.items():
-                (source / name).write_text(text, encoding="utf-8")
-            environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(source), environment.get("PYTHONPATH")]))
-        self._environment = environment
+        self._prepare()
         if spec.has_agent:
             # A spare would need GPUs of its own, and one machine has no other node to fall back on.
             for replica in range(spec.replicas + spec.spares * (spec.device_type == "cpu")):
@@ -66,6 +60,29 @@ class Replicas:
             self._announce()
         else:
             self._start_commands()
+
+    def start_for_debugging(self) -> None:
+        """The job's one worker, with no agent."""
+        self._prepare()
+        spec, variables = self._job.spec, self._variables({})
+        if spec.script:
+            with listen(_HOST) as free:
+                variables |= RankInfo(0, 1, 0, 1, _HOST, free.getsockname()[1]).variables()
+            variables["TORCHELASTIC_USE_AGENT_STORE"] = "False"
+            arguments = [_expanded(word, self._environment | variables) for word in spec.args]
+            self._job = replace(self._job, spec=replace(spec, args=arguments))
+        words = [sys.executable, "-m", "kubetrain.agent.debugging", str(self._assign(0, None))]
+        self.processes.append(self._execute(0, words, variables))
+
+    def _prepare(self) -> None:
+        spec = self._job.spec
+        environment = local_environment(spec.replicas * spec.device_count)
+        if self._job.source_files:
+            (source := self._folder / "source").mkdir()
+            for name, text in self._job.source_files.items():
+                (source / name).write_text(text, encoding="utf-8")
+            environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(source), environment.get("PYTHONPATH")]))
+        self._environment = environment
 
     def replace(self, replica: int, ledger: Ledger, checkpoint: str | None) -> None:
         self.processes[replica], self.ledger = self._start_agent(replica, checkpoint), ledger
@@ -111,6 +128,11 @@ class Replicas:
         return Executed(words, variables, cwd=self._working_folder, preexec_fn=ignore_hangup)
 
     def _start_agent(self, replica: int, checkpoint: str | None = None) -> Executed:
+        words = [sys.executable, "-m", "kubetrain.agent", str(self._assign(replica, checkpoint))]
+        return self._execute(replica, words, self._variables({}))
+
+    def _assign(self, replica: int, checkpoint: str | None) -> Path:
+        """Returns the replica's folder."""
         job, folder = self._job, self._folder / str(replica)
         assignment = api.Assignment(
             job=self._uid,
@@ -131,7 +153,7 @@ class Replicas:
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir(exist_ok=True)
         (folder / api.ASSIGNMENT_FILE).write_text(json.dumps(encode(assignment)))
-        return self._execute(replica, [sys.executable, "-m", "kubetrain.agent", str(folder)], self._variables({}))
+        return folder
 
     def _announce(self) -> None:
         """Tell all agents of a new generation."""

@@ -17,15 +17,43 @@ from kubetrain.api.heartbeat import MISCONFIGURED, Heartbeat
 from kubetrain.api.printing import drop_what_cannot_be_printed
 from kubetrain.api.spec.training import SavingFields
 from kubetrain.cli.replicas import Replicas, Supervision
+from kubetrain.cli.trying import for_a_smoke_test, in_one_process
 from kubetrain.job_files.job import JobFile
+from kubetrain.job_files.suffixes import suffixed_name, suffixed_output, time_suffix
 from kubetrain.state.lock import has_live_holder
 from kubetrain.state.status_file import STATUS_FILE, status_after, status_bytes
 from kubetrain.state.storage import open_storage
 
+_POLL_SECONDS = 0.1
 
-def run(job: JobFile, output: str | None) -> int:
+
+def run(job: JobFile, output: str | None, *, new: bool = False, smoke: bool = False, debug: bool = False) -> int:
     if output is not None:
         job = replace(job, spec=replace(job.spec, output=decode(SavingFields, {"output": output}).output))
+    if new and job.spec.output:
+        suffix = time_suffix()
+        spec = replace(job.spec, output=suffixed_output(job.spec.output, suffix, job.spec))
+        job = replace(job, name=suffixed_name(job.name, suffix), spec=spec)
+        print(f"kubetrain: this run's output is {spec.output}. To resume it, give that to --output.", file=sys.stderr)
+    _say_what_needs_a_cluster(job)
+    signals: list[int] = []
+    drop_what_cannot_be_printed()
+    hangups = [] if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN else [signal.SIGHUP]  # As under nohup.
+    for number in (signal.SIGTERM, signal.SIGINT, *hangups):
+        signal.signal(number, lambda received, _: signals.append(received))
+    try:
+        job = replace(job, spec=in_one_process(job.spec)) if debug else job
+        if smoke:
+            return _smoke_test(job, signals, debug=debug)
+    except FieldError as error:
+        raise job.located(error) from None
+    beat = _outcome(job, signals, debug=debug)
+    if job.spec.output:
+        _record(job.spec.output, beat, is_command=not job.spec.task)
+    return _announce(job, beat, signals)
+
+
+def _say_what_needs_a_cluster(job: JobFile) -> None:
     if job.spec.env_from or any("valueFrom" in each for each in job.spec.env):
         print(
             "kubetrain: envFrom and valueFrom need a cluster. This shell's variables are used instead.", file=sys.stderr
@@ -33,23 +61,45 @@ def run(job: JobFile, output: str | None) -> int:
     elsewhere = {"image": job.spec.image, "pip": job.spec.pip, "source.git": job.spec.source and job.spec.source.git}
     if unused := [name for name, value in elsewhere.items() if value]:
         print(f"kubetrain: {', '.join(unused)}: only for pods. This Python and folder are used.", file=sys.stderr)
-    signals: list[int] = []
-    drop_what_cannot_be_printed()
-    hangups = [] if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN else [signal.SIGHUP]  # As under nohup.
-    for number in (signal.SIGTERM, signal.SIGINT, *hangups):
-        signal.signal(number, lambda received, _: signals.append(received))
+
+
+def _outcome(job: JobFile, signals: list[int], *, debug: bool) -> Heartbeat:
     with tempfile.TemporaryDirectory(prefix="kubetrain-") as folder:
         replicas = Replicas(job, Path(folder))
         try:
+            if debug:
+                return _debugged(replicas, signals)
             replicas.start()
-            beat = Supervision(replicas, job.spec, signals).outcome()
+            return Supervision(replicas, job.spec, signals).outcome()
         except FieldError as error:
             raise MisconfigurationException(_located(job, str(error))) from None
         finally:
             replicas.processes.kill()
-    if job.spec.output:
-        _record(job.spec.output, beat, is_command=not job.spec.task)
-    return _announce(job, beat, signals)
+
+
+def _debugged(replicas: Replicas, signals: list[int]) -> Heartbeat:
+    """No timeout applies, and nothing is restarted. Ctrl-C reaches the worker from the terminal."""
+    replicas.start_for_debugging()
+    worker, passed_on = replicas.processes[0], 0
+    while worker.exit_code is None:
+        if (count := len(signals) - signals.count(signal.SIGINT)) > passed_on:
+            passed_on = count
+            worker.stop()
+        worker.join(_POLL_SECONDS)
+    return replicas.last_word(0)
+
+
+def _smoke_test(job: JobFile, signals: list[int], *, debug: bool) -> int:
+    with tempfile.TemporaryDirectory(prefix="kubetrain-smoke-") as output:
+        job = replace(job, spec=for_a_smoke_test(job.spec, output))
+        beat = _outcome(job, signals, debug=debug)
+        if not (beat.fault or signals) and open_storage(output).names_in("checkpoints"):
+            beat = _outcome(job, signals, debug=debug)
+        if beat.state is not TrainerState.FINISHED:
+            return _announce(job, beat, signals)
+        written = ", ".join(name for name in open_storage(output).names_in("") if not name.startswith("."))
+    print(f"{job.name} passed its smoke test. It was saved and resumed, and wrote: {written}. All that is deleted.")
+    return api.EXIT_FINISHED
 
 
 def _record(output: str, beat: Heartbeat, *, is_command: bool) -> None:

@@ -6,6 +6,7 @@ process calls it only once. If it fails, the next process does it again from the
 
 import contextlib
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,12 +16,15 @@ from kubetrain.session.output import Output
 from kubetrain.state.export import EXPORT_FOLDER, begin_export, keep_export, raise_if_full, remove_unfinished_export
 from kubetrain.state.lock import LockLost
 from kubetrain.state.model_file import MODEL_FILE
+from kubetrain.state.run_file import RunRecord, write_record
 
 
 class Results:
     """All ranks call each method. The model file is written after `begin`."""
 
-    def __init__(self, output: Output, world: World, iteration: int) -> None:
+    def __init__(self, output: Output, world: World, iteration: int, record: RunRecord | None) -> None:
+        """Only rank 0 needs the `record`."""
+        self._record = record
         self._output, self._storage, self._iteration, self._is_first = output, output.storage, iteration, not world.rank
         # Only this group waits for as long as an export may take.
         self._write_surely = partial(output.write_surely, world=world.in_background)
@@ -53,6 +57,7 @@ class Results:
 
     def mark_finished(self, observation: Mapping[str, float]) -> None:
         def mark() -> None:
+            self._write_record(finished=True)
             self._output.checkpoints.mark_finished(self._iteration, observation)
             keep_export(self._storage)
 
@@ -61,3 +66,8 @@ class Results:
     def _clear_earlier_try(self) -> None:
         remove_unfinished_export(self._storage)
         self._output.checkpoints.mark_unfinished(self._iteration)
+        self._write_record(finished=False)  # That of an earlier end must not vouch for the new model file.
+
+    def _write_record(self, *, finished: bool) -> None:
+        if self._record:
+            write_record(self._storage, replace(self._record, finished=finished))

@@ -53,6 +53,8 @@ class Assembly:
         """What the loss is called on: the task, unless a plugin has wrapped it."""
         self.plugins = [strategy, strategy.precision, *plugins]
         self.length = Length(settings.epochs, settings.iterations)
+        self.most_batches = {"val": settings.validation.batches if settings.validation else None}
+        """By stage: how many batches of each set are evaluated, unless all are."""
         self.objectives: list[Objective] = []
         self.strays: dict[int, Strays] = {}
         self.schedules = Schedules()
@@ -190,6 +192,13 @@ class Assembly:
         self.strategy.bind(self.model, optimizers)
         self.first_groups = [names_in(self.task, self.strategy.parameter_groups(each)) for each in optimizers]
         self.is_connected = True
+
+    def take_weights(self, location: str) -> None:
+        """In place of `connect`, for a task that is only to be used. It needs neither its data nor an optimizer."""
+        if self.adapter:
+            self.adapter.set_up_for_results()
+        self._place(may_stay_unread=False)
+        load_model_file(self.task, self.strategy, self.frozen, location)
 
     def has_hooks(self, *phases: str) -> bool:
         return self.adapter is not None and any(map(self.adapter.has_hooks, phases))

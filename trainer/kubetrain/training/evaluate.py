@@ -1,5 +1,6 @@
 """Evaluates a dataset, counting each sample exactly once: in means, and in metrics that need the whole set."""
 
+import math
 import time
 import warnings
 from collections.abc import Iterator, Mapping
@@ -51,9 +52,12 @@ def evaluate(parts: Assembly, stage: str, stop: Stop) -> dict[str, float]:
 def _means_over(parts: Assembly, batches: Batches, stage: str, stop: Stop, started: float) -> dict[str, float]:
     task, strategy = parts.task, parts.strategy
     passes, losses = Passes(parts, batches, stage), parts.evaluated_losses
+    most = parts.most_batches.get(stage) or math.inf
     try:
         with evaluating(parts.model):
-            for batch in batches.starting_at(Position(), lambda position: position.epoch > 0):
+            for batch in batches.starting_at(
+                Position(), lambda position: position.epoch > 0 or position.iteration >= most
+            ):
                 place = ("forward", batch.end.iteration)
                 for micro_batches in passes.plan(batch).passes:
                     with passes.context(micro_batches):

@@ -16,6 +16,7 @@ from kubetrain.session.session import WorkerSession
 from kubetrain.session.waiting import CutShort
 from kubetrain.state import layouts
 from kubetrain.state.model_file import MODEL_FILE
+from kubetrain.state.run_file import RunRecord, write_record
 from kubetrain.strategies.whole_weights import check_can_be_gathered
 from kubetrain.training.capture import state_of
 from kubetrain.training.determinism import check_determinism
@@ -24,6 +25,7 @@ from kubetrain.training.loop import Loop
 from kubetrain.training.micro_batches import resize_micro_batches, settle_micro_batch
 from kubetrain.training.modes import start_training
 from kubetrain.training.pretrained import describe, pretrained_in
+from kubetrain.training.recording import record_for
 from kubetrain.training.resuming import Resume
 from kubetrain.training.task import defined
 from kubetrain.training.weight_files import weights_at_hand
@@ -39,6 +41,7 @@ class Fit:
         name = type(trainer.task._as_written).__name__
         self._session = WorkerSession(self, self._world, self._progress, self._stop, name)
         self._identity: dict[str, str] = {}
+        self._record: RunRecord | None = None
         self.frozen = self._parts.frozen
 
     def __call__(self) -> None:
@@ -100,6 +103,11 @@ class Fit:
         settle_micro_batch(parts, self._progress)
         parts.strategy.is_restored &= not self._extensions.may_change_the_model_at_the_start
         session.begin()
+        if session.output and self._world.rank == 0 and not self._progress.finished:
+            self._record = record_for(self._trainer._spec, parts.task._as_written, self._progress.position.iteration)
+            with contextlib.suppress(OSError):  # Training does not wait for it. The results do.
+                session.output.confirm()
+                write_record(session.output.storage, self._record)
 
     def _train(self) -> None:
         session, progress = self._session, self._progress
@@ -153,7 +161,7 @@ class Fit:
         return self._world.broadcast(output.write_surely(layouts.FOLDER, write, self._world), 0)  # type: ignore[no-any-return]
 
     def _write_results(self, output: Output) -> None:
-        task, results = self._parts.task, Results(output, self._world, self._progress.position.iteration)
+        task, results = self._parts.task, Results(output, self._world, self._progress.position.iteration, self._record)
         self._session.is_whole = False  # The last checkpoint has it all, and the export may change the weights.
         results.begin()
         models = self._describe_models(output)  # One may have been thawed since the start.

@@ -37,6 +37,7 @@ from kubetrain.training.identity import params_with_defaults
 from kubetrain.training.modes import evaluating
 from kubetrain.training.predict import location_of, predict, source_to_predict
 from kubetrain.training.pretrained import pinned_by, pretrained_in
+from kubetrain.training.recording import spec_of
 from kubetrain.training.settings import (
     Settings,
     default_extensions,
@@ -127,6 +128,8 @@ class Trainer:
         chosen = select(settings, pod.device_type, pod.devices, strategy if isinstance(strategy, Strategy) else None)
         own_plugins = [plugin_from(each, ("plugins", index)) for index, each in enumerate(plugins)]
         self._params: dict[str, str] = {}
+        extensions = list(extensions)
+        self._spec = spec_of(task, params or {}, settings, triggers, chosen, extensions, own_plugins)
         self._parts = Assembly(self._build(task, params, settings, chosen), settings, chosen, own_plugins)
         self._progress, self._stop, self._extensions = RunProgress(), Stop(), ExtensionList()
         self._session: WorkerSession | None = None

@@ -25,6 +25,12 @@ class Validation:
     batch_size: int | None = described(
         "Samples evaluated at once, over all ranks. Default: `batchSize`.", None, minimum=1
     )
+    batches: int | None = described(
+        "Evaluate only the first so many batches of each validation set. Default: all.",
+        None,
+        minimum=1,
+        maximum=MAX_INT32,
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,7 +6,7 @@ ARG TRAINER_BASE=python:3.11-slim
 # A stage of its own, so that an edit to pyproject.toml that leaves the dependencies alone reinstalls none.
 FROM ${OPERATOR_BASE} AS requirements
 COPY pyproject.toml hack/requirements.py /src/
-RUN for image in operator runtime trainer; do python /src/requirements.py $image > /$image.txt || exit; done
+RUN for image in operator runtime s3 trainer; do python /src/requirements.py $image > /$image.txt || exit; done
 
 
 FROM ${OPERATOR_BASE} AS wheel
@@ -38,6 +38,9 @@ RUN for python in 3.10 3.11 3.12 3.13 3.14; do pip download --no-cache-dir --no-
 COPY --from=requirements /runtime.txt /opt/build/requirements.txt
 RUN pip install --no-cache-dir --no-compile --no-deps --only-binary :all: --python-version 3.10 \
       --target /opt/kubetrain/spares -r /opt/build/requirements.txt
+# For code that comes from a bucket. It stays in this image.
+COPY --from=requirements /s3.txt /opt/build/s3.txt
+RUN pip install --no-cache-dir -r /opt/build/s3.txt
 COPY --from=wheel /wheel /opt/build/wheel
 RUN pip install --no-cache-dir --no-deps --target /opt/kubetrain/python /opt/build/wheel/*.whl \
     && cd /opt/kubetrain/python && rm -r bin kubetrain_operator

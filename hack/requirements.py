@@ -17,6 +17,7 @@ for requirement in project["dependencies"] + extras["examples"] + extras["finetu
     wanted = {
         "operator": name in IN_BOTH | OPERATOR_ONLY,
         "runtime": name in SPARES,
+        "s3": requirement in extras["s3"],
         "trainer": name not in OPERATOR_ONLY,
     }
     if wanted[sys.argv[1]]:

@@ -59,7 +59,7 @@ def test_a_value_of_another_type_is_refused(kind, given):
         ({}, "exactly one of task"),
         ({"script": "train.py", "command": ["true"]}, "exactly one of task"),
         ({"command": ["true"], "args": ["-x"]}, "args are the arguments of a script"),
-        ({"script": "train.py", "source": {}}, "exactly one of configMap and git"),
+        ({"script": "train.py", "source": {}}, "exactly one of configMap, git and archive"),
         ({"script": "train.py", "source": {"git": {"url": "https://me:pw@example.com/a"}}}, "in a Secret"),
         ({"script": "train.py", "source": {"git": {"url": "git@example.com:a", "ref": "--all"}}}, "write a branch"),
         ({"task": "my:Task"}, "write epochs, iterations or both"),

@@ -165,9 +165,35 @@ spec:
                           message: write the name of a Secret in the job's namespace
                     required:
                     - url
+                  archive:
+                    description: An archive to unpack there. `submit` writes this for a folder that is too large for a ConfigMap.
+                    type: object
+                    properties:
+                      location:
+                        description: 'A tar file, compressed with gzip: `pvc://CLAIM/PATH` or `s3://BUCKET/KEY`.'
+                        type: string
+                        maxLength: 2048
+                        x-kubernetes-validations:
+                        - rule: self.matches("^(?:pvc://[a-z0-9]([-.a-z0-9]*[a-z0-9])?(/([^/.][^/]*|\\.[^/.][^/]*|\\.\\.[^/]+|\\.)?)*|(s3|gs|az|abfs)://[^/]+(/.*)?|/.*|[^:/]+(:[0-9][^:/]*)*(/.*)?)$")
+                          message: write pvc://CLAIM/FOLDER (the claim's name in lower case, and no .. in the folder), s3://BUCKET/PREFIX
+                            or a path
+                      sha256:
+                        description: The checksum of the tar file without its compression. A pod unpacks nothing that has
+                          another.
+                        type: string
+                        maxLength: 64
+                        x-kubernetes-validations:
+                        - rule: self.matches("^(?:[0-9a-f]{64})$")
+                          message: write the 64 digits that `gzip -dc FILE | sha256sum` prints
+                    required:
+                    - location
+                    - sha256
+                    x-kubernetes-validations:
+                    - rule: self.location.startsWith('pvc://') || self.location.startsWith('s3://')
+                      message: write pvc://CLAIM/PATH or s3://BUCKET/KEY as the location
                 x-kubernetes-validations:
-                - rule: has(self.configMap) != has(self.git)
-                  message: write exactly one of configMap and git
+                - rule: '[has(self.configMap), has(self.git), has(self.archive)].exists_one(written, written)'
+                  message: write exactly one of configMap, git and archive
               pip:
                 description: 'What each pod installs before it starts: lines of a requirements file, such as `-r requirements.txt`.'
                 type: array
@@ -360,6 +386,11 @@ spec:
                     description: 'Samples evaluated at once, over all ranks. Default: `batchSize`.'
                     type: integer
                     minimum: 1
+                  batches:
+                    description: 'Evaluate only the first so many batches of each validation set. Default: all.'
+                    type: integer
+                    minimum: 1
+                    maximum: 2147483647
               extensions:
                 description: Extensions to add.
                 type: array

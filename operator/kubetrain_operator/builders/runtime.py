@@ -5,7 +5,8 @@ Each init container delays every start by about a second, so a pod has only thos
 
 from typing import Any
 
-from kubetrain.api.folders import AGENT_FOLDER, RUNTIME_FOLDER, SOURCE_FOLDER, WORK_FOLDER
+from kubetrain.api.folders import AGENT_FOLDER, CLAIMS_FOLDER, RUNTIME_FOLDER, SOURCE_FOLDER, WORK_FOLDER
+from kubetrain.api.location import claim_of
 from kubetrain.api.merge import merge
 from kubetrain.api.names import PIP_CONTAINER, RUNTIME_CONTAINER
 from kubetrain.api.spec.workload import Source
@@ -17,6 +18,8 @@ _BROUGHT = [f"{RUNTIME_FOLDER}/busybox", "sh", f"{RUNTIME_FOLDER}/start.sh"]
 _RUNTIME_MOUNT = {"name": "kubetrain-runtime", "mountPath": RUNTIME_FOLDER}
 _SOURCE_MOUNT = {"name": "kubetrain-source", "mountPath": SOURCE_FOLDER}
 _PROXIES = ("http_proxy", "https_proxy", "all_proxy", "no_proxy")
+_OF_AN_IMAGE = ("PYTHON", "PATH", "LD_", "TMPDIR")
+_OUR_PYTHON_PATH = {"name": "PYTHONPATH", "value": "/opt/kubetrain/python"}
 
 
 def add_code(job: TrainingJob, pod: dict[str, Any], trainer: dict[str, Any], settings: OperatorSettings) -> list[str]:
@@ -28,7 +31,7 @@ def add_code(job: TrainingJob, pod: dict[str, Any], trainer: dict[str, Any], set
             pod["volumes"].append({"name": _SOURCE_MOUNT["name"], **volume})
             source_mounts = [_SOURCE_MOUNT]
     starts_in_our_image = not (spec.image or job.template_image) and "command" not in trainer
-    if starts_in_our_image and not spec.pip and not (spec.source and spec.source.git):
+    if starts_in_our_image and not spec.pip and not (spec.source and spec.source.is_fetched):
         trainer["volumeMounts"] += source_mounts
         return _INSTALLED
 
@@ -44,27 +47,41 @@ def add_code(job: TrainingJob, pod: dict[str, Any], trainer: dict[str, Any], set
 
 
 def _source_volume(source: Source) -> dict[str, Any] | None:
-    if source.git is None:
+    if source.config_map:
         return {"configMap": {"name": source.config_map, "defaultMode": 0o755}}
-    return {"secret": {"secretName": source.git.secret_name}} if source.git.secret_name else None
+    return {"secret": {"secretName": source.git.secret_name}} if source.git and source.git.secret_name else None
 
 
 def _runtime_container(
     job: TrainingJob, trainer: dict[str, Any], source_mounts: list[dict[str, str]], settings: OperatorSettings
 ) -> dict[str, Any]:
-    wanted = (AGENT_FOLDER, WORK_FOLDER)
-    mounts = [mount for mount in trainer["volumeMounts"] if str(mount["mountPath"]).rstrip("/") in wanted]
-    # The user's other variables, such as PYTHONPATH, are meant for another image.
-    proxies = [variable for variable in trainer.get("env", []) if str(variable["name"]).lower() in _PROXIES]
+    access = _access_to_the_source(job.spec.source, trainer)
     return {
         "name": RUNTIME_CONTAINER,
         "image": job.status.runtime_image or settings.runtime_image,
         **({"imagePullPolicy": settings.trainer_pull_policy} if settings.trainer_pull_policy else {}),
         "command": [*_INSTALLED, "runtime"],
-        "env": [{"name": "TMPDIR", "value": "/dev/shm"}, *proxies],  # Credentials then touch no disk.
-        "volumeMounts": [*mounts, _RUNTIME_MOUNT, *source_mounts],
+        **access,
+        "env": [{"name": "TMPDIR", "value": "/dev/shm"}, *access["env"]],  # Credentials then touch no disk.
+        "volumeMounts": [*access["volumeMounts"], _RUNTIME_MOUNT, *source_mounts],
         # The same resources cost nothing, as the two never run together, and satisfy a quota that asks for some.
         **_copied(trainer, "resources", "securityContext"),
+    }
+
+
+def _access_to_the_source(source: Source | None, trainer: dict[str, Any]) -> dict[str, Any]:
+    """Those of the trainer's variables and mounts that the runtime's container needs."""
+    variables, mounts = trainer.get("env", []), trainer["volumeMounts"]
+    location = source.archive.location if source and source.archive else None
+    if location and not claim_of(location):
+        # A bucket's credentials may be in any variable or file. Our own PYTHONPATH wins over one from `envFrom`.
+        kept = [variable for variable in variables if not str(variable["name"]).startswith(_OF_AN_IMAGE)]
+        return {"env": [*kept, _OUR_PYTHON_PATH], "volumeMounts": list(mounts), **_copied(trainer, "envFrom")}
+    wanted = [AGENT_FOLDER, WORK_FOLDER, *([f"{CLAIMS_FOLDER}/{claim_of(location)}"] if location else [])]
+    return {
+        # The user's other variables, such as PYTHONPATH, are meant for another image.
+        "env": [variable for variable in variables if str(variable["name"]).lower() in _PROXIES],
+        "volumeMounts": [mount for mount in mounts if str(mount["mountPath"]).rstrip("/") in wanted],
     }
 
 

@@ -51,7 +51,7 @@ def open_gang(scene: Scene) -> Scene:
     if not status.start_time or gang.template_image != last.template_image:
         scene = scene.with_status(image=gang.template_image or spec.image or scene.settings.trainer_image)
     if not (status.start_time and status.runtime_image):
-        may_need_runtime = spec.image or spec.pip or spec.pod_template or (spec.source and spec.source.git)
+        may_need_runtime = spec.image or spec.pip or spec.pod_template or (spec.source and spec.source.is_fetched)
         scene = scene.with_status(runtime_image=scene.settings.runtime_image if may_need_runtime else None)
     if status.phase is Phase.SUSPENDED or not status.reason:
         scene = scene.with_status(phase=Phase.PENDING, reason=reasons.STARTING, message="creating the pods")

@@ -40,6 +40,10 @@ def take_step(assignment: Assignment, step: str, words: list[str]) -> int:
             os.environ.update(knowing_our_user(RUNTIME))
             commit = check_out(spec.source.git, assignment.commit, SOURCE, Path(folders.WORK_FOLDER))
             Path(assignment.last_word).write_text(commit)
+        if spec.source and spec.source.archive:
+            from kubetrain.boot.source import fetch_archive
+
+            fetch_archive(spec.source.archive, Path(folders.WORK_FOLDER))
         return 0
     if step == "pip":
         from kubetrain.boot.requirements import install

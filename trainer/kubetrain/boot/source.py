@@ -1,9 +1,11 @@
-"""Brings a job's `source` into the working folder, where it is writable: a copy of its ConfigMap, or a checkout.
+"""Brings a job's `source` into the working folder, where it is writable: its ConfigMap, archive or checkout.
 
 Git's credentials are in no argument and no URL, and are gone when this ends.
 """
 
 import base64
+import gzip
+import hashlib
 import os
 import re
 import shlex
@@ -13,16 +15,20 @@ import tarfile
 import tempfile
 import zlib
 from pathlib import Path, PurePosixPath
+from typing import IO
 from urllib.parse import quote, urlsplit
 
 from kubetrain.api.errors import MisconfigurationException
+from kubetrain.api.folders import CLAIMS_FOLDER
+from kubetrain.api.location import is_in_object_store, resolve
 from kubetrain.api.names import SOURCE_ARCHIVE
-from kubetrain.api.spec.workload import Git
+from kubetrain.api.spec.workload import MAX_SOURCE_BYTES, Git, StoredArchive
 from kubetrain.boot.refusal import Setback, without_credentials
 
 _KEYS = ("username", "password", "token", "ssh-privatekey", "known_hosts", "ca.crt")
 _NO_ACCESS = re.compile(r"could not read Username|Authentication failed|Permission denied|returned error: 40[13]")
 _BAD_ARCHIVE = (tarfile.TarError, EOFError, zlib.error, NotADirectoryError, IsADirectoryError, FileExistsError)
+_MAX_TAR_BYTES = 2 * MAX_SOURCE_BYTES  # With room for the headers.
 
 
 def check_out(source: Git, pinned: str | None, secret_folder: Path, work: Path) -> str:
@@ -103,7 +109,8 @@ def _require(source: Git, secret: dict[str, str], *keys: str) -> None:
 def copy_config_map(mounted: Path, work: Path) -> None:
     if (mounted / SOURCE_ARCHIVE).is_file():
         try:
-            _unpack(mounted / SOURCE_ARCHIVE, work)
+            with tarfile.open(mounted / SOURCE_ARCHIVE, "r:gz") as members:
+                _unpack(members, work)
         except _BAD_ARCHIVE as error:
             raise MisconfigurationException(f"spec.source: cannot unpack {SOURCE_ARCHIVE}: {error}.") from None
     for file in mounted.iterdir():
@@ -111,19 +118,62 @@ def copy_config_map(mounted: Path, work: Path) -> None:
             shutil.copy(file, work)
 
 
-def _unpack(archive: Path, work: Path) -> None:
+def fetch_archive(source: StoredArchive, work: Path, claims: str = CLAIMS_FOLDER) -> None:
+    """The checksum is that of a copy in this pod, so what is unpacked is what was checked."""
+    with tempfile.TemporaryFile(dir=work) as copy:
+        try:
+            with _open(source.location, claims) as stored:
+                checksum = _decompress(stored, copy)
+        except (gzip.BadGzipFile, EOFError, zlib.error):
+            checksum = None
+        except Exception as error:  # Each store's client has errors of its own.
+            advice = " Submit the job again to restore it." if isinstance(error, FileNotFoundError) else ""
+            said = without_credentials(f"{type(error).__name__}: {error}", ())
+            raise Setback(f"cannot fetch the code from {source.location}: {said}.{advice}") from None
+        if checksum != source.sha256:
+            raise MisconfigurationException(
+                f"spec.source.archive: {source.location} does not have the checksum {source.sha256}, so it was "
+                "damaged or replaced. Submit the job again to restore it."
+            )
+        copy.seek(0)
+        try:
+            with tarfile.open(fileobj=copy, mode="r:") as members:
+                _unpack(members, work)
+        except _BAD_ARCHIVE as error:
+            raise MisconfigurationException(f"spec.source.archive: cannot unpack {source.location}: {error}.") from None
+
+
+def _open(location: str, claims: str) -> IO[bytes]:
+    if not is_in_object_store(location):
+        return Path(resolve(location, claims)).open("rb")
+    import fsspec
+
+    file: IO[bytes] = fsspec.filesystem(location.partition("://")[0]).open(location, "rb")
+    return file
+
+
+def _decompress(stored: IO[bytes], copy: IO[bytes]) -> str:
+    """Returns the checksum. It stops at a size that `submit` never sends, before the node's disk is full."""
+    checksum = hashlib.sha256()
+    with gzip.GzipFile(fileobj=stored, mode="rb") as plain:
+        while copy.tell() <= _MAX_TAR_BYTES and (chunk := plain.read(2**20)):
+            checksum.update(chunk)
+            copy.write(chunk)
+    return checksum.hexdigest()
+
+
+def _unpack(members: tarfile.TarFile, work: Path) -> None:
     """Only files and folders, and only below `work`. Python 3.10's `extractall` would take anything."""
-    with tarfile.open(archive, "r:gz") as members:
-        for member in members:
-            name = PurePosixPath(member.name)
-            if name.is_absolute() or ".." in name.parts:
-                raise tarfile.TarError(f"{member.name!r} is outside the working folder")
-            if member.isdir():
-                (work / name).mkdir(parents=True, exist_ok=True)
-            elif member.isfile() and (content := members.extractfile(member)):
-                (work / name).parent.mkdir(parents=True, exist_ok=True)
-                with (work / name).open("wb") as file:
-                    shutil.copyfileobj(content, file)
-                (work / name).chmod(0o755 if member.mode & 0o100 else 0o644)
-            else:
-                raise tarfile.TarError(f"{member.name!r} is a link or a device. Pack the file itself")
+    for member in members:
+        name = PurePosixPath(member.name)
+        if name.is_absolute() or ".." in name.parts:
+            raise tarfile.TarError(f"{member.name!r} is outside the working folder")
+        if member.isdir():
+            (work / name).mkdir(parents=True, exist_ok=True)
+        elif member.isfile() and (content := members.extractfile(member)):
+            (work / name).parent.mkdir(parents=True, exist_ok=True)
+            with (work / name).open("wb") as file:
+                shutil.copyfileobj(content, file)
+            (work / name).chmod(0o755 if member.mode & 0o100 else 0o644)
+        else:
+            raise tarfile.TarError(f"{member.name!r} is a link or a device. Pack the file itself")

@@ -67,4 +67,5 @@ class Spec(LifecycleFields, SavingFields, TrainingFields, PodFields, WorkloadFie
         """Every location that the job opens, so that their claims can be mounted."""
         given = [self.params.get(name) for name in _ITS_LOCATIONS if self.task == _FINE_TUNE]
         named = [each for value in given for each in (value if isinstance(value, list) else [value])]
-        return [each for each in (self.output, self.init_from, *named) if each and isinstance(each, str)]
+        code = self.source and self.source.archive and self.source.archive.location
+        return [each for each in (self.output, self.init_from, *named, code) if each and isinstance(each, str)]

@@ -4,9 +4,12 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from kubetrain.api.fields import Pattern, Rule, described
+from kubetrain.api.location import LOCATION
 from kubetrain.api.names import OBJECT_NAME
 
 IMPORT_PATH = r"[A-Za-z_][A-Za-z0-9_.]*:[A-Za-z_][A-Za-z0-9_.]*"
+MAX_SOURCE_BYTES = 256 * 2**20
+"""Of the files in an archive. Each pod fetches and unpacks them at its start."""
 _SSH_USER = r"[A-Za-z0-9_][-.A-Za-z0-9_]*@"
 _HOST = r"[A-Za-z0-9\[][-.:A-Za-z0-9_\]]*"
 
@@ -36,6 +39,26 @@ class Git:
 
 
 @dataclass(frozen=True, kw_only=True)
+class StoredArchive:
+    location: str = described(
+        "A tar file, compressed with gzip: `pvc://CLAIM/PATH` or `s3://BUCKET/KEY`.", max_length=2048, pattern=LOCATION
+    )
+    sha256: str = described(
+        "The checksum of the tar file without its compression. A pod unpacks nothing that has another.",
+        max_length=64,
+        pattern=Pattern("[0-9a-f]{64}", "write the 64 digits that `gzip -dc FILE | sha256sum` prints"),
+    )
+
+    RULES: ClassVar[tuple[Rule, ...]] = (
+        Rule(
+            "self.location.startsWith('pvc://') || self.location.startsWith('s3://')",
+            lambda archive: archive.location.startswith(("pvc://", "s3://")),
+            "write pvc://CLAIM/PATH or s3://BUCKET/KEY as the location",
+        ),
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
 class Source:
     config_map: str | None = described(
         "A ConfigMap whose keys are file names. The files can be imported, and are in the working folder.",
@@ -44,14 +67,22 @@ class Source:
         pattern=Pattern(OBJECT_NAME, "write the name of a ConfigMap in the job's namespace"),
     )
     git: Git | None = described("A repository to check out there. Its commit is pinned at the first start.", None)
+    archive: StoredArchive | None = described(
+        "An archive to unpack there. `submit` writes this for a folder that is too large for a ConfigMap.", None
+    )
 
     RULES: ClassVar[tuple[Rule, ...]] = (
         Rule(
-            "has(self.configMap) != has(self.git)",
-            lambda source: bool(source.config_map) != bool(source.git),
-            "write exactly one of configMap and git",
+            "[has(self.configMap), has(self.git), has(self.archive)].exists_one(written, written)",
+            lambda source: [bool(source.config_map), bool(source.git), bool(source.archive)].count(True) == 1,
+            "write exactly one of configMap, git and archive",
         ),
     )
+
+    @property
+    def is_fetched(self) -> bool:
+        """Whether an init container has to get it. The kubelet mounts a ConfigMap."""
+        return self.config_map is None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from kubetrain.cli.cluster.job import Job
 from kubetrain.cli.doctor.checks import check_gpus, pod_of
 from kubetrain.cli.doctor.trial import trial_spec
+from kubetrain.client.jobs import JobState
 from tests.operator.world import job_body
 
 NVIDIA, AMD = "nvidia.com/gpu", "amd.com/gpu"
@@ -19,7 +19,7 @@ def node(resource=None, driver=""):
 
 def trial_pod(profile, gpus, nodes):
     def job(spec):
-        return Job.of(job_body(spec) | {"status": {"profile": {"name": "default", "fields": json.dumps(profile)}}})
+        return JobState.of(job_body(spec) | {"status": {"profile": {"name": "default", "fields": json.dumps(profile)}}})
 
     return pod_of(job(trial_spec(job({"command": ["true"]}), None, gpus, nodes)))["spec"]
 

@@ -4,18 +4,19 @@ import io
 import os
 import subprocess
 import tarfile
+import tempfile
 from contextlib import closing
 from types import SimpleNamespace
 
 import pytest
 import s3fs
 
-from kubetrain.cli.cluster.destination import Destination
-from kubetrain.cli.cluster.download import _from_pod
-from kubetrain.cli.cluster.job import Job
-from kubetrain.cli.cluster.kubectl import ClusterError, Stream
-from kubetrain.cli.cluster.reader_job import reader_for
 from kubetrain.cli.main import main
+from kubetrain.client.destination import Destination
+from kubetrain.client.download import _from_pod
+from kubetrain.client.errors import ClusterError
+from kubetrain.client.jobs import JobState
+from kubetrain.client.reader_job import reader_for
 from tests.checkpoints.test_s3 import KEY, SECRET, server_port  # noqa: F401 (a fixture)
 from tests.support.processes import until
 
@@ -34,7 +35,7 @@ def files_in(folder):
     return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
-def test_nothing_but_plain_files_inside_the_folder_is_written(tmp_path, capsys):
+def test_nothing_but_plain_files_inside_the_folder_is_written(tmp_path):
     outside, to = tmp_path / "outside", tmp_path / "to"
     outside.mkdir()
     to.mkdir()
@@ -52,13 +53,14 @@ def test_nothing_but_plain_files_inside_the_folder_is_written(tmp_path, capsys):
         ("./good", tarfile.REGTYPE, ""),
         ("./again", tarfile.LNKTYPE, "./good"),
     ]
-    destination = Destination(to)
+    notes = []
+    destination = Destination(to, notes.append)
     destination.unpack(archive_of(*entries))
     destination.keep()
     assert files_in(outside) == {"mine": b"mine"}
     assert files_in(to) == {"good": b"data", "again": b"data", "link/f": b"data"}
     assert (to / "good").stat().st_mode & 0o7111 == 0
-    said = capsys.readouterr().err
+    said = "\n".join(notes)
     assert (said.count("Left out"), "\x1b" in said) == (9, False)
 
 
@@ -66,7 +68,7 @@ def test_a_file_that_is_cut_short_does_not_replace_the_earlier_one(tmp_path):
     (tmp_path / "from").mkdir()
     (tmp_path / "from/model").write_bytes(bytes(3 * 2**20))
     whole = subprocess.check_output(["tar", "-cf", "-", "."], cwd=tmp_path / "from")
-    destination = Destination(tmp_path / "to")
+    destination = Destination(tmp_path / "to", print)
     destination.write("model", [b"earlier"])
     with pytest.raises(tarfile.ReadError):
         destination.unpack(io.BytesIO(whole[: 2 * 2**20]))
@@ -76,15 +78,32 @@ def test_a_file_that_is_cut_short_does_not_replace_the_earlier_one(tmp_path):
 LARGE = 8 * 2**20  # More than the pipe and the reader's buffers hold, so tar is still at it.
 
 
+class LocalExecution(io.FileIO):
+    """Runs a pod's script on this machine."""
+
+    def __init__(self, pod, script, *arguments):
+        reading, writing = os.pipe()
+        super().__init__(reading)
+        self.errors = tempfile.TemporaryFile()  # noqa: SIM115
+        self.process = subprocess.Popen(["sh", "-c", script, "sh", *arguments], stdout=writing, stderr=self.errors)
+        os.close(writing)
+
+    def finish(self):
+        self.readall()
+        return self.process.wait(), os.pread(self.errors.fileno(), 2**20, 0)
+
+    def close(self):
+        super().close()
+        self.process.wait()
+        self.errors.close()
+
+
 def download_during(change, source, to, name):
     """With this machine for the pod. `change` happens while tar reads the file `name`, before it comes to `z`."""
     source.mkdir()
     (source / name).write_bytes(b"1" * LARGE)
     (source / "z").write_bytes(b"z")
-    here = SimpleNamespace(
-        open=lambda *words: Stream(list(words[words.index("--") + 1 :])),
-        run=lambda *words: subprocess.check_output(words[words.index("--") + 1 :]),
-    )
+    here = SimpleNamespace(execute=LocalExecution)
 
     class Interrupted(Destination):
         def _counted(self, chunks):
@@ -94,7 +113,7 @@ def download_during(change, source, to, name):
                 change(source / name)
             return super()._counted(chunks)
 
-    with closing(Interrupted(to)) as destination:
+    with closing(Interrupted(to, print)) as destination:
         _from_pod(here, "pod", str(source), [], destination)
 
 
@@ -162,7 +181,7 @@ def test_an_output_in_s3_needs_no_cluster(server_port, tmp_path, monkeypatch, ca
 
 @pytest.mark.parametrize("resource", ["nvidia.com/gpu", "amd.com/gpu", "google.com/tpu"])
 def test_the_reader_may_go_to_the_tainted_node_that_the_job_ran_on(resource):
-    job = Job.of(
+    job = JobState.of(
         {"metadata": {"name": "job"}, "spec": {"task": "a:B", "epochs": 1, "resources": {"limits": {resource: 1}}}}
     )
     assert [each["key"] for each in reader_for({}, {}, job)["spec"]["tolerations"]] == [resource]

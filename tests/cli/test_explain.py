@@ -10,9 +10,9 @@ from datetime import datetime, timedelta, timezone
 
 import pytest
 
-from kubetrain.cli.cluster.explain import explain
-from kubetrain.cli.cluster.follow import Display, exit_code
-from kubetrain.cli.cluster.job import Job
+from kubetrain.cli.cluster.follow import JobDisplay, exit_code
+from kubetrain.client.explain import explain
+from kubetrain.client.jobs import JobState
 
 FAILURE = {"reason": "WorkerError", "rank": 1, "pod": "p", "node": "n", "exitCode": 1, "message": "Boom\ntraceback"}
 TRAINING = {"phase": "Running", "state": "RUNNING", "progress": {"iteration": 30, "iterations": 120, "etaSeconds": 95}}
@@ -20,7 +20,7 @@ TRAINING = {"phase": "Running", "state": "RUNNING", "progress": {"iteration": 30
 
 def job(**status):
     spec = {"task": "a:B", "epochs": 1, "replicas": 2, "output": "pvc://runs/a"}
-    return Job.of({"metadata": {"name": "a"}, "spec": spec, **({"status": status} if status else {})})
+    return JobState.of({"metadata": {"name": "a"}, "spec": spec, **({"status": status} if status else {})})
 
 
 def test_the_time_of_a_job_that_waits_runs_on_with_no_write():
@@ -74,7 +74,7 @@ def test_the_cause_comes_with_the_way_out(status, words, code):
 
 
 def test_following_says_each_thing_once(capsys):
-    display = Display()
+    display = JobDisplay()
     starting, failed_once = job(reason="Starting"), job(**TRAINING, failures=[FAILURE])
     finished = job(phase="Succeeded", progress={"iteration": 120, "iterations": 120}, metrics={"loss": "0.5"})
     for seen in (job(), starting, starting, job(**TRAINING), failed_once, failed_once, finished):
@@ -93,7 +93,7 @@ def test_a_terminal_gets_a_bar_if_it_has_a_size(rows, start):
     screen, terminal = pty.openpty()
     fcntl.ioctl(terminal, termios.TIOCSWINSZ, struct.pack("4H", rows, 80, 0, 0))
     with os.fdopen(screen, "rb", 0) as shown, os.fdopen(terminal, "w") as stream, contextlib.redirect_stderr(stream):
-        with contextlib.closing(Display()) as display:
+        with contextlib.closing(JobDisplay()) as display:
             display.show(job(**TRAINING))
         print("END", file=stream, flush=True)
         drawn = b""

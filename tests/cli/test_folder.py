@@ -12,10 +12,12 @@ import pytest
 
 from kubetrain.api.errors import MisconfigurationException
 from kubetrain.api.names import SOURCE_ARCHIVE
-from kubetrain.cli.cluster.archive import pack
-from kubetrain.cli.cluster.folder import Folder
-from kubetrain.cli.cluster.submission import prepare
+from kubetrain.client.archive import pack
+from kubetrain.client.folder import Folder
+from kubetrain.client.stored_code import location_for
+from kubetrain.client.submission import pack_code, prepare, shipping_notes
 from kubetrain.job_files.job import read_job
+from kubetrain.job_files.suffixes import time_suffix
 from tests.support.processes import job_file
 
 PRIVATE_KEY = "-----BEGIN " + "PRIVATE KEY-----\n" + "A" * 64
@@ -44,8 +46,9 @@ def shipped(root="."):
     return {name for name, _ in Folder(Path(root)).files()}
 
 
-def submission(*, new=False, **spec):
-    return prepare(read_job(job_file(".", **spec)), new=new, ships=True, lists_files=False)
+def submission(*, suffix="", **spec):
+    file = read_job(job_file(".", **spec))
+    return prepare(file, pack_code(file), suffix=suffix)
 
 
 @pytest.mark.parametrize(
@@ -95,7 +98,7 @@ def test_a_folder_that_the_repository_above_ignores_is_still_shipped(here):
 def test_environments_caches_and_results_stay_here(here):
     write("any-name/pyvenv.cfg", "any-name/lib/torch.py", "conda/conda-meta/x", "__pycache__/a.pyc", "runs/x/log.jsonl")
     write("a.py", "code/runs/b.py", "wandb/__init__.py", "results/mine/model.safetensors")
-    (entry,) = submission(script="a.py", output="results/mine").config_map["binaryData"].items()
+    (entry,) = submission(script="a.py", output="results/mine").code.config_map("a")["binaryData"].items()
     with tarfile.open(fileobj=io.BytesIO(base64.b64decode(entry[1]))) as archive:
         assert (entry[0], archive.getnames()) == (SOURCE_ARCHIVE, ["a.py", "code/runs/b.py", "wandb/__init__.py"])
 
@@ -141,7 +144,7 @@ def test_a_secret_is_found_in_any_of_its_forms(here, name, text, is_shipped):
 )
 def test_of_the_folder_that_the_output_names_only_a_runs_files_stay_here(here, files, left_out):
     write("a.py", *(f"models/resnet/{name}" for name in files))
-    notes = submission(script="a.py", output="pvc://models/resnet").notes
+    notes = shipping_notes(submission(script="a.py", output="pvc://models/resnet").code)
     assert notes[: len(left_out)] == [
         f"Left out {each}: it is the output of a run on this machine." for each in left_out
     ]
@@ -153,7 +156,7 @@ def test_a_working_folder_that_leads_away_from_the_code_is_refused(here):
     template = {"spec": {"containers": [{"name": "trainer", "workingDir": "/app"}]}}
     with pytest.raises(MisconfigurationException, match=r"spec\.podTemplate: .*workingDir /app.*--no-source"):
         submission(script="a.py", podTemplate=template)
-    assert submission(script="/kubetrain/work/a.py", podTemplate=template).config_map
+    assert submission(script="/kubetrain/work/a.py", podTemplate=template).code
     assert "workingDir /app" in submission(script="a.py", source={"configMap": "a"}, podTemplate=template).notes[-1]
 
 
@@ -169,20 +172,38 @@ def test_links_are_followed_only_inside_the_folder(here):
 
 def test_the_config_maps_name_changes_with_the_code_and_with_nothing_else(here):
     write("a.py", text="one")
-    names = [submission(script="a.py").config_map["metadata"]["name"]]
+    names = [submission(script="a.py").code.config_map_name]
     os.utime("a.py", (1, 1))
-    names.append(submission(script="a.py", replicas=2).config_map["metadata"]["name"])
+    names.append(submission(script="a.py", replicas=2).code.config_map_name)
     write("a.py", text="two")
-    assert names[0] == names[1] != submission(script="a.py").config_map["metadata"]["name"]
+    assert names[0] == names[1] != submission(script="a.py").code.config_map_name
 
 
-@pytest.mark.parametrize(("size", "finding"), [(2**20, "packs to 1.0 MiB"), (2**30, "holds 1.0 GiB")])
+@pytest.mark.parametrize(
+    ("size", "finding"), [(2**20, "packs to 1.0 MiB"), (2**30, "holds 1.0 GiB.*at most 256.0 MiB")]
+)
 def test_too_large_a_folder_is_refused_with_its_largest_parts(here, size, finding):
     write("a.py", "data/images")
     Path("data/images").write_bytes(random.randbytes(2**20))
     os.truncate("data/images", size)
     with pytest.raises(MisconfigurationException, match=rf"(?s){finding}.*iB  data/\n.*\.kubetrainignore"):
-        pack(Folder(here))
+        location_for(pack(Folder(here)), "an/output/in/the/pod")
+
+
+@pytest.mark.parametrize(
+    ("output", "beside"),
+    [
+        ("pvc://runs/a", "pvc://runs"),
+        ("pvc://runs/./team/a/", "pvc://runs/team"),
+        ("pvc://runs", "pvc://runs"),
+        ("s3://bucket/team/a", "s3://bucket/team"),
+    ],
+)
+def test_large_code_goes_beside_the_output_under_the_checksum_of_its_tar_file(here, output, beside):
+    write("a.py")
+    code = pack(Folder(here))
+    checksum = subprocess.check_output("gzip -dc | sha256sum", shell=True, input=code.data).decode().split()[0]
+    assert location_for(code, output) == f"{beside}/.kubetrain-code/{checksum}.tar.gz"
 
 
 @pytest.mark.parametrize(
@@ -211,7 +232,7 @@ def test_the_home_folder_is_never_shipped(here, monkeypatch):
     ("output", "stem"), [("pvc://runs/a/", "pvc://runs/a-"), ("pvc://runs", "pvc://runs/"), ("s3://b/a", "s3://b/a-")]
 )
 def test_a_new_run_has_a_name_and_an_output_of_its_own(here, output, stem):
-    new = submission(new=True, name="a" * 63, command=["true"], output=output)
+    new = submission(suffix=time_suffix(), name="a" * 63, command=["true"], output=output)
     job = new.job(output)
     assert (len(job["metadata"]["name"]), job["spec"]["output"]) == (63, stem + new.suffix)
     assert new.suffix

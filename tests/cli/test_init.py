@@ -49,12 +49,7 @@ def test_init_overwrites_nothing(tmp_path, capsys):
 
 
 @pytest.mark.parametrize("command", ["submit", "status", "logs", "download"])
-def test_with_no_kubectl_or_no_kubeconfig_a_command_says_so(command, request, monkeypatch, capsys):
-    kubectl = find_tool("kubectl") or pytest.skip("needs kubectl")
-    request.getfixturevalue("no_cluster")
-    assert main([command]) == 1
-    assert "needs kubectl on the PATH" in capsys.readouterr().err
-    monkeypatch.setenv("PATH", str(Path(kubectl).parent))
+def test_with_no_kubeconfig_a_command_says_so(command, no_cluster, capsys):
     assert main([command]) == 1
     assert "no cluster is configured" in capsys.readouterr().err
     assert main(["--context", "nowhere", command]) == 1

@@ -4,19 +4,20 @@ from types import SimpleNamespace
 
 import pytest
 
-from kubetrain.cli.cluster.job import Job
-from kubetrain.cli.cluster.kubectl import ClusterError
-from kubetrain.cli.cluster.submit import _delete
+from kubetrain.client import submit
+from kubetrain.client.errors import ConflictError
+from kubetrain.client.jobs import JobState
 
 
 @pytest.mark.parametrize(
     ("fields", "seconds"), [({}, 210), ({"podTemplate": {"spec": {"terminationGracePeriodSeconds": 600}}}, 690)]
 )
-def test_a_job_that_does_not_go_is_given_up_on_after_its_grace_period(fields, seconds):
-    def delete(*arguments):
-        assert f"--timeout={seconds}s" in arguments
-        raise ClusterError("error: timed out waiting for the condition on trainingjobs/old")
+def test_a_job_that_does_not_go_is_given_up_on_after_its_grace_period(monkeypatch, fields, seconds):
+    def watch_in_vain(connection, jobs, timeout):
+        assert timeout == seconds
+        yield from (*jobs, None)
 
-    job = Job.of({"metadata": {"name": "old"}, "spec": {"command": ["true"], **fields}})
-    with pytest.raises(ClusterError, match=f"old is still being deleted after {seconds} s"):
-        _delete(SimpleNamespace(delete=delete, flags=[]), job)
+    monkeypatch.setattr(submit, "watch_jobs", watch_in_vain)
+    job = JobState.of({"metadata": {"name": "old", "uid": "1"}, "spec": {"command": ["true"], **fields}})
+    with pytest.raises(ConflictError, match=f"old is still being deleted after {seconds} s"):
+        submit._delete(SimpleNamespace(delete=lambda *_, **__: None, flags=[]), job)

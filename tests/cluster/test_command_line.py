@@ -15,7 +15,7 @@ import pytest
 import yaml
 
 from kubetrain.api.rendezvous import listen
-from tests.cluster.kube import WAITS, Job, apply, eventually, get, kubectl, needs_own_cluster, shell
+from tests.cluster.kube import WAITS, Job, apply, eventually, get, kubectl, names, needs_own_cluster, shell
 from tests.support.processes import job_file, kubetrain, running
 
 
@@ -49,7 +49,9 @@ def files_in(folder):
 
 
 def sources_of(name):
-    return Job(name).children("configmaps")
+    """The ConfigMaps that the job owns."""
+    config_maps = get("configmaps")["items"]
+    return [each for each in config_maps if name in (by["name"] for by in each["metadata"].get("ownerReferences", ()))]
 
 
 def test_init_submit_and_download_give_the_model_that_run_gives(here, name):
@@ -69,9 +71,9 @@ def test_init_submit_and_download_give_the_model_that_run_gives(here, name):
     assert local.keys() == fetched.keys()
     assert all(abs(local[key] - fetched[key]).max() < 1e-5 for key in local)
 
-    assert len(sources_of(name)) == 1
+    (source,) = names(sources_of(name))
     kubectl("delete", "tj", name)
-    eventually(lambda: not sources_of(name))
+    eventually(lambda: source not in names(get("configmaps")["items"]))
 
 
 def test_submitting_again_after_an_edit(here, name):
@@ -166,7 +168,7 @@ def test_download_while_it_runs_after_it_ends_and_after_it_is_gone(here, name):
 
 def test_submitting_again_restores_the_shipped_config_map(here, name):
     write_job(here, shell("true", suspend=True))
-    (here / "code.py").write_text("")
+    (here / "code.py").write_text(f"# No other job shares this: {name}")
     shipped = json.loads(succeeds("submit", "-ojson", cwd=here).stdout)["spec"]["source"]["configMap"]
     before = get("configmap", shipped)
     kubectl("delete", "configmap", shipped)
@@ -229,7 +231,7 @@ def test_a_user_who_may_only_view_is_told_so_and_nothing_is_left_behind(here, na
     (here / "code.py").write_text("")
 
     assert "ask for the role `edit`" in fails("submit", *as_viewer, cwd=here).stderr
-    assert not Job(name, namespace).children("configmaps")
+    assert set(names(get("configmaps", "-n", namespace)["items"])) <= {"kube-root-ca.crt"}
     succeeds("submit", "-n", namespace, cwd=here)
     assert eventually(lambda: "is suspended" in succeeds("status", *as_viewer, cwd=here).stdout)
 

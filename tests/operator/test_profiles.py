@@ -10,7 +10,7 @@ import pytest
 from hack.generate import CHART
 from kubetrain.api.codec import decode
 from kubetrain.api.errors import FieldError
-from kubetrain.cli.cluster.reader_job import reader_for
+from kubetrain.client.reader_job import reader_for
 from kubetrain_operator.builders.profile_check import check_profiles
 from kubetrain_operator.model.job import TrainingJob
 from kubetrain_operator.model.settings import OperatorSettings

@@ -1,1 +1,1 @@
-"""The commands that talk to a cluster. None of them imports torch."""
+"""The commands that talk to a cluster: their arguments and their printing. None of them imports torch."""

@@ -8,26 +8,26 @@ import sys
 from pathlib import Path
 
 from kubetrain.api.assignment import EXIT_FAILED, EXIT_INTERRUPTED
-from kubetrain.api.errors import FieldError, MisconfigurationException
+from kubetrain.api.errors import MisconfigurationException
 from kubetrain.cli.arguments import DEFAULT_FILE
 from kubetrain.cli.cluster.download import download
-from kubetrain.cli.cluster.kubectl import ClusterError, Kubectl
+from kubetrain.cli.cluster.follow import say
 from kubetrain.cli.cluster.logs import logs
 from kubetrain.cli.cluster.status import status
-from kubetrain.cli.cluster.submission import prepare
 from kubetrain.cli.cluster.submit import submit
 from kubetrain.cli.doctor import doctor
+from kubetrain.client.connection import Connection
+from kubetrain.client.errors import ClusterError
 from kubetrain.job_files.job import NAME, JobFile, read_job
-from kubetrain.job_files.overrides import parse_overrides
 
 
 def run_on_cluster(arguments: argparse.Namespace) -> int:
-    # So that kubectl's processes and a download's job are cleaned up after SIGTERM too.
+    # So that a download's job is cleaned up after SIGTERM too.
     before = signal.signal(signal.SIGTERM, lambda *_: sys.exit(EXIT_INTERRUPTED))
     try:
         if arguments.command == "doctor":
-            return doctor(_connect(arguments, None), arguments.profile, arguments.gpus, runs=arguments.run)
-        return _submit(arguments) if arguments.command == "submit" else _inspect(arguments)
+            return doctor(connect(arguments, None), arguments.profile, arguments.gpus, runs=arguments.run)
+        return submit(arguments) if arguments.command == "submit" else _inspect(arguments)
     except ClusterError as error:
         print(f"kubetrain: {error}", file=sys.stderr)
         return EXIT_FAILED
@@ -35,33 +35,16 @@ def run_on_cluster(arguments: argparse.Namespace) -> int:
         signal.signal(signal.SIGTERM, before)
 
 
-def _submit(arguments: argparse.Namespace) -> int:
-    file = read_job(arguments.job, parse_overrides(arguments.set))
-    submission = prepare(file, new=arguments.new, ships=not arguments.no_source, lists_files=arguments.dry_run)
-    written = file.metadata.get("namespace")
-    if written and arguments.namespace and written != arguments.namespace:
-        problem = f"the file says {written}, but -n says {arguments.namespace}. Remove one of them."
-        raise file.located(FieldError(("metadata", "namespace"), problem))
-    return submit(
-        _connect(arguments, file),
-        submission,
-        arguments.form,
-        replace=arguments.replace,
-        detach=arguments.detach,
-        dry_run=arguments.dry_run,
-    )
-
-
 def _inspect(arguments: argparse.Namespace) -> int:
     is_location = arguments.command == "download" and "://" in (arguments.name or "")
     name, file = (arguments.name, None) if is_location else _named_job(arguments.name)
-    connect = functools.cache(lambda: _connect(arguments, file))
+    connection = functools.cache(lambda: connect(arguments, file))
     if arguments.command == "download":
-        return download(connect, name, arguments.paths, arguments.to)
+        return download(connection, name, arguments.paths, arguments.to)
     if arguments.command == "status":
-        return status(connect(), name, arguments.form, watch=arguments.watch)
+        return status(connection(), name, arguments.form, watch=arguments.watch)
     return logs(
-        connect(), name, arguments.replica, arguments.tail, follow=arguments.follow, timestamps=arguments.timestamps
+        connection(), name, arguments.replica, arguments.tail, follow=arguments.follow, timestamps=arguments.timestamps
     )
 
 
@@ -78,6 +61,6 @@ def _named_job(given: str | None) -> tuple[str, JobFile | None]:
     return name, None
 
 
-def _connect(arguments: argparse.Namespace, file: JobFile | None) -> Kubectl:
+def connect(arguments: argparse.Namespace, file: JobFile | None) -> Connection:
     namespace = arguments.namespace or (file.metadata.get("namespace") if file else None)
-    return Kubectl(arguments.kubeconfig, arguments.context, namespace and str(namespace))
+    return Connection(namespace and str(namespace), context=arguments.context, kubeconfig=arguments.kubeconfig, say=say)

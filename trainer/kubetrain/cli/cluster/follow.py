@@ -12,36 +12,42 @@ from tqdm import tqdm
 from kubetrain.api.assignment import EXIT_FAILED, EXIT_FINISHED, EXIT_MISCONFIGURED
 from kubetrain.api.heartbeat import MISCONFIGURED
 from kubetrain.api.status import Phase
-from kubetrain.cli.cluster import explain
-from kubetrain.cli.cluster.job import Job, watch
-from kubetrain.cli.cluster.kubectl import Kubectl
+from kubetrain.client import explain
+from kubetrain.client.connection import Connection
+from kubetrain.client.jobs import JobState
+from kubetrain.client.watching import watch_job
 
 _LINE_SECONDS = 10
 _OPERATOR_SECONDS = 8
 _MOST_VALUES = 4
 
 
-def next_command(kubectl: Kubectl, *words: str) -> str:
-    return f"`{shlex.join(['kubetrain', *words, *kubectl.flags])}`"
+def say(line: str) -> None:
+    """To standard error, above any progress bar."""
+    tqdm.write(line, file=sys.stderr)
 
 
-def exit_code(job: Job) -> int:
+def next_command(connection: Connection, *words: str) -> str:
+    return f"`{shlex.join(['kubetrain', *words, *connection.flags])}`"
+
+
+def exit_code(job: JobState) -> int:
     if job.status.phase is not Phase.FAILED:
         return EXIT_FINISHED
     return EXIT_MISCONFIGURED if job.status.reason == MISCONFIGURED else EXIT_FAILED
 
 
-def follow(kubectl: Kubectl, job: Job) -> Job:
+def follow(connection: Connection, job: JobState) -> JobState:
     """Returns the job once it has ended. All that it shows goes to standard error."""
     try:
-        with contextlib.closing(Display()) as display, contextlib.closing(watch(kubectl, job)) as changes:
+        with contextlib.closing(JobDisplay()) as display, contextlib.closing(watch_job(connection, job)) as changes:
             for seen in changes:
                 display.show(seen)
                 if seen.ended:
                     break
     except KeyboardInterrupt:
-        again = next_command(kubectl, "status", job.name, "--watch")
-        stop = shlex.join(["kubectl", "delete", "tj", job.name, *kubectl.flags])
+        again = next_command(connection, "status", job.name, "--watch")
+        stop = shlex.join(["kubectl", "delete", "tj", job.name, *connection.flags])
         print(f"{job.name} goes on. {again} follows it again, and `{stop}` stops it.", file=sys.stderr)
         raise
     return seen
@@ -52,7 +58,7 @@ def _can_draw() -> bool:
     return sys.stderr.isatty() and all(os.get_terminal_size(sys.stderr.fileno()))
 
 
-class Display:
+class JobDisplay:
     """A line for each thing that happens. Progress is a bar in a terminal, and elsewhere a line now and then."""
 
     def __init__(self) -> None:
@@ -62,7 +68,7 @@ class Display:
         self._began = time.monotonic()
         self._line_at = -float("inf")
 
-    def show(self, job: Job) -> None:
+    def show(self, job: JobState) -> None:
         status = job.status
         news = [explain.describe_failure(failure) for failure in status.failures if not job.ended]
         news = [line for each in news for line in each.split("\n")] + [f"Warning: {each}" for each in status.warnings]
@@ -78,7 +84,7 @@ class Display:
         self._situation = situation
         self._show_progress(job)
 
-    def _show_progress(self, job: Job) -> None:
+    def _show_progress(self, job: JobState) -> None:
         if (progress := job.status.progress) is None:
             return
         left = f", {explain.duration(progress.eta_seconds)} left" if progress.eta_seconds and not job.ended else ""
@@ -97,7 +103,7 @@ class Display:
             self._say(line)
 
     def _say(self, line: str) -> None:
-        tqdm.write(explain.printable(line), file=sys.stderr)
+        say(explain.printable(line))
 
     def close(self) -> None:
         if self._bar is not None:

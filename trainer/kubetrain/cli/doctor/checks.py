@@ -10,10 +10,11 @@ from kubetrain.api.errors import did_you_mean
 from kubetrain.api.location import claim_of, is_in_object_store
 from kubetrain.api.names import JOB_LABEL, KUEUE_QUEUE_LABEL
 from kubetrain.api.status import Phase
-from kubetrain.cli.cluster.job import Job
-from kubetrain.cli.cluster.kubectl import ClusterError, Kubectl, Object
-from kubetrain.cli.cluster.placement import USUAL_CLAIM, WAYS_TO_SHARE, is_shared, why_unbound
 from kubetrain.cli.doctor.finding import Finding, Level
+from kubetrain.client.connection import CLAIMS, PODS, Connection, Object, Resource
+from kubetrain.client.errors import AccessDenied, ClusterError
+from kubetrain.client.jobs import JobState
+from kubetrain.client.placement import USUAL_CLAIM, WAYS_TO_SHARE, is_shared, why_unbound
 from kubetrain_operator.builders.pod import sample_pod
 from kubetrain_operator.builders.storage import outlives_the_pod
 
@@ -32,7 +33,7 @@ _WAYS_TO_ADMIT = {
 }
 
 
-def check_operator(job: Job) -> Finding:
+def check_operator(job: JobState) -> Finding:
     status = job.status
     if "status" not in job.body:
         way_out = (
@@ -49,27 +50,28 @@ def check_operator(job: Job) -> Finding:
     return Finding(Level.OK, "Operator", text)
 
 
-def pod_of(job: Job) -> Object:
+def pod_of(job: JobState) -> Object:
     pod = sample_pod(job.body)
     del pod["metadata"]["ownerReferences"]  # Only the operator may hold up a job's deletion.
     return pod
 
 
-def check_admission(kubectl: Kubectl, pod: Object) -> Finding:
+def check_admission(connection: Connection, pod: Object) -> Finding:
     try:
-        kubectl.send("create", pod, "--dry-run=server")
+        connection.create(PODS, pod, dry_run=True)
+    except AccessDenied:
+        return Finding(Level.UNKNOWN, "Pods", "You may not try one out.", "`kubetrain doctor --run` will tell.")
     except ClusterError as error:
-        if "cannot create resource" in str(error):
-            return Finding(Level.UNKNOWN, "Pods", "You may not try one out.", "`kubetrain doctor --run` will tell.")
+        # Admission plugins all refuse with one status, so only their words say which advice fits.
         way_out = next(text for sign, text in _WAYS_TO_ADMIT.items() if re.search(sign, str(error)))
         is_for_some = re.search("must specify|exceeded quota|image|registr", str(error))
         return Finding(Level.WARNING if is_for_some else Level.FAILED, "Pods", str(error), way_out)
     return Finding(Level.OK, "Pods", "Pod Security and the namespace's policies admit a job's pod.")
 
 
-def check_storage(kubectl: Kubectl, job: Job) -> tuple[Finding, str | None]:
+def check_storage(connection: Connection, job: JobState) -> tuple[Finding, str | None]:
     """Also gives an output that several pods can share, if there is one."""
-    output, claims = job.spec.output, {each["metadata"]["name"]: each for each in kubectl.find("pvc")}
+    output, claims = job.spec.output, {each["metadata"]["name"]: each for each in connection.find(CLAIMS)}
     root = output and output.rsplit("/", 2)[0]
     if output and (name := claim_of(output)) is None:
         pod = pod_of(job)["spec"]
@@ -84,7 +86,7 @@ def check_storage(kubectl: Kubectl, job: Job) -> tuple[Finding, str | None]:
     if name not in claims:
         text = f'The profile puts outputs on the claim "{name}", which this namespace lacks.'
         return Finding(Level.FAILED, "Storage", text, "Create it, as ReadWriteMany."), None
-    if why := why_unbound(kubectl, claims[name]):
+    if why := why_unbound(connection, claims[name]):
         text = f'The claim "{name}" has no volume: {why}'
         return Finding(Level.FAILED if output else Level.WARNING, "Storage", text, f"Delete it. {WAYS_TO_SHARE}"), None
     if not is_shared(claims[name]):
@@ -121,14 +123,14 @@ def check_gpus(nodes: list[Object] | None) -> Finding:
     return Finding(Level.OK, "GPUs", f"{text}, with driver {driver} or newer.")
 
 
-def check_queue(kubectl: Kubectl, pod: Object) -> Finding:
+def check_queue(connection: Connection, pod: Object) -> Finding:
     name, scheduler = pod["metadata"]["labels"].get(KUEUE_QUEUE_LABEL), pod["spec"].get("schedulerName")
-    if not _serves(kubectl, "kueue.x-k8s.io"):
+    if not (version := connection.served_version("kueue.x-k8s.io")):
         if name:
             text = f'Jobs ask for the queue "{name}", but Kueue is not installed, so they start at once.'
             return Finding(Level.WARNING, "Queue", text, "An admin installs Kueue, with its `pod` integration.")
         return Finding(Level.OK, "Queue", f"Pods go to {scheduler}." if scheduler else "None: jobs start if they fit.")
-    if (found := kubectl.find_if_allowed("localqueues.kueue.x-k8s.io")) is None:
+    if (found := connection.find_if_allowed(Resource(version, "localqueues"))) is None:
         return Finding(Level.UNKNOWN, "Queue", "You may not list Kueue's queues.", "Ask for kueue-batch-user-role.")
     queues = {each["metadata"]["name"]: each for each in found}
     if not name and "default" not in queues:
@@ -144,15 +146,11 @@ def check_queue(kubectl: Kubectl, pod: Object) -> Finding:
     return Finding(Level.OK, "Queue", f'Jobs wait in Kueue\'s queue "{name}".')
 
 
-def check_monitors(kubectl: Kubectl) -> Finding:
+def check_monitors(connection: Connection) -> Finding:
     """Only a pod can tell whether it is scraped."""
     monitors: list[Any] = []
-    if _serves(kubectl, "monitoring.coreos.com"):
-        monitors = kubectl.find_if_allowed("podmonitors.monitoring.coreos.com", "--all-namespaces") or []
+    if version := connection.served_version("monitoring.coreos.com"):
+        monitors = connection.find_if_allowed(Resource(version, "podmonitors", is_namespaced=False)) or []
     is_selected = any(JOB_LABEL in str(each["spec"].get("selector")) for each in monitors)
     text = "A PodMonitor selects jobs' pods." if is_selected else "No PodMonitor for jobs is to be seen from here."
     return Finding(Level.UNKNOWN, "Prometheus", text, "`kubetrain doctor --run` tells whether a job is scraped.")
-
-
-def _serves(kubectl: Kubectl, group: str) -> bool:
-    return any(line.startswith(f"{group}/") for line in kubectl.run("api-versions").decode().split())

@@ -2,7 +2,6 @@
 
 import contextlib
 import secrets
-import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 
@@ -10,13 +9,15 @@ from kubetrain.api.devices import DEFAULT_RESOURCES
 from kubetrain.api.enums import DeviceType
 from kubetrain.api.names import API_VERSION, JOB_LABEL, KIND
 from kubetrain.api.status import Phase
-from kubetrain.cli.cluster.explain import explain
-from kubetrain.cli.cluster.follow import Display
-from kubetrain.cli.cluster.job import Job, pods_of, watch
-from kubetrain.cli.cluster.kubectl import JOBS, ClusterError, Kubectl, Object
-from kubetrain.cli.cluster.placement import NODE_LABEL
+from kubetrain.cli.cluster.follow import JobDisplay
 from kubetrain.cli.doctor.checks import WAYS_TO_SCRAPE, gpus_of
 from kubetrain.cli.doctor.finding import Finding, Level
+from kubetrain.client.connection import JOBS, Connection, Object
+from kubetrain.client.errors import ClusterError
+from kubetrain.client.explain import explain
+from kubetrain.client.jobs import JobState, pods_of
+from kubetrain.client.placement import NODE_LABEL
+from kubetrain.client.watching import watch_job
 
 _OPERATOR_SECONDS = 25  # A standby takes over from a crashed leader in about 20.
 _TRIAL_SECONDS = 900  # Nodes may have to be made, and the image pulled.
@@ -30,14 +31,16 @@ _TASK = {
 }
 
 
-def suspended_job(kubectl: Kubectl, profile: str | None) -> Job:
+def suspended_job(connection: Connection, profile: str | None) -> JobState:
     """Its status shows the operator and the profile, which a user has no right to read anywhere else."""
     spec = {**_TASK, "suspend": True, **({"profile": profile} if profile else {})}
-    with _applied(kubectl, f"doctor-{secrets.token_hex(3)}", spec) as job:
-        return _until(kubectl, job, lambda seen: seen.ended or seen.status.phase is Phase.SUSPENDED, _OPERATOR_SECONDS)
+    with _applied(connection, f"doctor-{secrets.token_hex(3)}", spec) as job:
+        return _until(
+            connection, job, lambda seen: seen.ended or seen.status.phase is Phase.SUSPENDED, _OPERATOR_SECONDS
+        )
 
 
-def trial_spec(first: Job, output: str | None, gpus: int | None, nodes: list[Object] | None) -> Object:
+def trial_spec(first: JobState, output: str | None, gpus: int | None, nodes: list[Object] | None) -> Object:
     """Unless `gpus` is given, it takes the profile's devices, or else one GPU if the nodes have enough."""
     spec: Object = {**_TASK, "replicas": 2, "strategy": "ddp", "profile": first.spec.profile, "output": output}
     if not first.spec.resources:
@@ -57,11 +60,11 @@ def trial_spec(first: Job, output: str | None, gpus: int | None, nodes: list[Obj
     return {key: value for key, value in spec.items() if value}
 
 
-def run_trial(kubectl: Kubectl, first: Job, spec: Object) -> Iterator[Finding]:
-    with _applied(kubectl, _name_of_trial(first), spec) as job:
-        with contextlib.closing(Display()) as display:
-            job = _until(kubectl, job, lambda seen: _shown(display, seen).ended, _TRIAL_SECONDS)
-        nodes = sorted({pod["spec"].get("nodeName", "") for pod in pods_of(kubectl, job)})
+def run_trial(connection: Connection, first: JobState, spec: Object) -> Iterator[Finding]:
+    with _applied(connection, _name_of_trial(first), spec) as job:
+        with contextlib.closing(JobDisplay()) as display:
+            job = _until(connection, job, lambda seen: _shown(display, seen).ended, _TRIAL_SECONDS)
+        nodes = sorted({pod["spec"].get("nodeName", "") for pod in pods_of(connection, job)})
     if job.status.reason == "Queued":
         yield Finding(Level.UNKNOWN, "Training", "The queue has not admitted the job.", "Try again when it has room.")
         return
@@ -85,27 +88,29 @@ def run_trial(kubectl: Kubectl, first: Job, spec: Object) -> Iterator[Finding]:
         yield Finding(Level.WARNING, "Prometheus", "Nothing has scraped the job.", WAYS_TO_SCRAPE)
 
 
-def _name_of_trial(first: Job) -> str:
+def _name_of_trial(first: JobState) -> str:
     return f"{first.name}-run"
 
 
-def _shown(display: Display, job: Job) -> Job:
+def _shown(display: JobDisplay, job: JobState) -> JobState:
     display.show(job)
     return job
 
 
 @contextlib.contextmanager
-def _applied(kubectl: Kubectl, name: str, spec: Object) -> Iterator[Job]:
+def _applied(connection: Connection, name: str, spec: Object) -> Iterator[JobState]:
     body = {"apiVersion": API_VERSION, "kind": KIND, "metadata": {"name": name}, "spec": spec}
     try:
-        yield Job.of(kubectl.send("create", body))
+        yield JobState.of(connection.create(JOBS, body))
     finally:
         with contextlib.suppress(ClusterError):
-            kubectl.delete(JOBS, name, "--wait=false")
+            connection.delete(JOBS, name)
 
 
-def _until(kubectl: Kubectl, job: Job, holds: Callable[[Job], bool], seconds: float) -> Job:
+def _until(connection: Connection, job: JobState, holds: Callable[[JobState], bool], seconds: float) -> JobState:
     """The job once that holds, or as it is when the time is up."""
-    deadline = time.monotonic() + seconds
-    with contextlib.closing(watch(kubectl, job)) as changes:
-        return next(seen for seen in changes if holds(seen) or time.monotonic() > deadline)
+    with contextlib.closing(watch_job(connection, job, seconds)) as changes:
+        for job in changes:
+            if holds(job):
+                break
+    return job

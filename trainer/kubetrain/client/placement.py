@@ -8,7 +8,7 @@ from kubetrain.api.location import claim_of
 from kubetrain.api.merge import merge
 from kubetrain.api.names import GROUP
 from kubetrain.api.spec import Spec
-from kubetrain.cli.cluster.kubectl import Kubectl, Object
+from kubetrain.client.connection import CLAIMS, EVENTS, STORAGE_CLASSES, Connection, Object
 
 USUAL_CLAIM = "runs"
 WAYS_TO_SHARE = (
@@ -30,13 +30,13 @@ class Placement:
     unshared_claim: str | None = None
 
 
-def place_output(kubectl: Kubectl, spec: Spec, in_the_file: list[Object]) -> Placement:
+def place_output(connection: Connection, spec: Spec, in_the_file: list[Object]) -> Placement:
     """`runs/x` becomes `pvc://runs/x` where it can, which mirrors `kubetrain run`. A `pvc://` is never given up."""
     is_movable = (spec.output or "").removeprefix("./").startswith(f"{USUAL_CLAIM}/") and ".." not in str(spec.output)
     output = f"pvc://{str(spec.output).removeprefix('./')}" if is_movable else spec.output
     if not any(claim_of(each or "") for each in (output, spec.init_from)):
         return Placement(output)
-    if (listed := kubectl.find_if_allowed("persistentvolumeclaims")) is None:
+    if (listed := connection.find_if_allowed(CLAIMS)) is None:
         return Placement(output)  # One may use a claim without the right to list it. If it is missing, status says so.
     found = [each for each in listed if "deletionTimestamp" not in each["metadata"]]
     found += [each for each in in_the_file if each.get("kind") == "PersistentVolumeClaim"]
@@ -46,9 +46,9 @@ def place_output(kubectl: Kubectl, spec: Spec, in_the_file: list[Object]) -> Pla
     if (name := claim_of(output or "")) is None:
         return Placement(output)
     if name in claims:
-        return _on_claim(kubectl, output, claims[name], spec)
-    if name == USUAL_CLAIM and (storage_class := _default_class(kubectl)):
-        return _on_new_claim(kubectl, output, storage_class, spec)
+        return _on_claim(connection, output, claims[name], spec)
+    if name == USUAL_CLAIM and (storage_class := _default_class(connection)):
+        return _on_new_claim(connection, output, storage_class, spec)
     if not is_movable:
         raise _missing("output", name, claims)
     note = (
@@ -63,9 +63,9 @@ def _missing(key: str, name: str, claims: dict[str, Object]) -> FieldError:
     return FieldError(("spec", key), f'this namespace has no claim "{name}". Create it, or name another.{hint}')
 
 
-def _on_claim(kubectl: Kubectl, output: str | None, claim: Object, spec: Spec) -> Placement:
+def _on_claim(connection: Connection, output: str | None, claim: Object, spec: Spec) -> Placement:
     name = claim["metadata"]["name"]
-    if why := why_unbound(kubectl, claim):
+    if why := why_unbound(connection, claim):
         problem = f'the claim "{name}" has no volume: {why.rstrip(".")}. If that lasts, delete it. {WAYS_TO_SHARE}'
         raise FieldError(("spec", "output"), problem)
     if is_shared(claim):
@@ -74,12 +74,12 @@ def _on_claim(kubectl: Kubectl, output: str | None, claim: Object, spec: Spec) -
         note = f'Warning: the claim "{name}" is not ReadWriteMany, so the pods must share a node.'
         return Placement(output, notes=[note])
     storage_class = claim.get("spec", {}).get("storageClassName")
-    is_a_disk = name == USUAL_CLAIM and storage_class and not _shares_files(kubectl, storage_class)
+    is_a_disk = name == USUAL_CLAIM and storage_class and not _shares_files(connection, storage_class)
     return Placement(output, unshared_claim=name if is_a_disk else None)
 
 
-def _on_new_claim(kubectl: Kubectl, output: str | None, storage_class: str, spec: Spec) -> Placement:
-    shares = _shares_files(kubectl, storage_class)
+def _on_new_claim(connection: Connection, output: str | None, storage_class: str, spec: Spec) -> Placement:
+    shares = _shares_files(connection, storage_class)
     if spec.pod_count > 1 and not shares:
         problem = f'there is no claim "{USUAL_CLAIM}", and the default class, {storage_class}, is not known to serve'
         raise FieldError(("spec", "output"), f"{problem} several nodes at once. {WAYS_TO_SHARE}")
@@ -89,9 +89,9 @@ def _on_new_claim(kubectl: Kubectl, output: str | None, storage_class: str, spec
     return Placement(output, [_claim(USUAL_CLAIM, mode)], [note], None if shares else USUAL_CLAIM)
 
 
-def _default_class(kubectl: Kubectl) -> str | None:
+def _default_class(connection: Connection) -> str | None:
     """The role `edit` cannot list classes, but a dry run shows which one the server would fill in."""
-    tried = kubectl.send("create", _claim(USUAL_CLAIM, "ReadWriteOnce"), "--dry-run=server")
+    tried = connection.create(CLAIMS, _claim(USUAL_CLAIM, "ReadWriteOnce"), dry_run=True)
     return str(tried["spec"].get("storageClassName") or "") or None
 
 
@@ -100,22 +100,22 @@ def _claim(name: str, mode: str) -> Object:
     return {"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": {"name": name}, "spec": spec}
 
 
-def _shares_files(kubectl: Kubectl, storage_class: str) -> bool:
+def _shares_files(connection: Connection, storage_class: str) -> bool:
     """Only if it is known to. Nothing in a class says so, and a claim that it cannot serve waits for ever."""
-    found = kubectl.get_if_allowed("storageclasses", storage_class)
-    return found is not None and _FILE_SYSTEMS.search(found["provisioner"]) is not None
+    found = connection.find_if_allowed(STORAGE_CLASSES, fieldSelector=f"metadata.name={storage_class}")
+    return any(_FILE_SYSTEMS.search(each["provisioner"]) for each in found or ())
 
 
 def is_shared(claim: Object) -> bool:
     return "ReadWriteMany" in claim.get("spec", {}).get("accessModes", ())
 
 
-def why_unbound(kubectl: Kubectl, claim: Object) -> str | None:
+def why_unbound(connection: Connection, claim: Object) -> str | None:
     """The provisioner's words, if it has refused the claim. Many bind only once a pod needs them."""
     if claim.get("status", {}).get("phase") != "Pending":
         return None
-    selector = f"--field-selector=involvedObject.uid={claim['metadata']['uid']},reason=ProvisioningFailed"
-    events = kubectl.find_if_allowed("events", selector)
+    selector = f"involvedObject.uid={claim['metadata']['uid']},reason=ProvisioningFailed"
+    events = connection.find_if_allowed(EVENTS, fieldSelector=selector)
     return str(events[-1].get("message", "")) if events else None
 
 

@@ -1,4 +1,4 @@
-"""A short-lived job that mounts another's output, read-only.
+"""A short-lived job that mounts another's volume: read-only for its output, and writable to store its code.
 
 It is a TrainingJob and not a bare pod, so the operator gives it an image and a security context that the namespace
 accepts, says why it waits, and removes it if this process is killed.
@@ -6,7 +6,6 @@ accepts, says why it waits, and removes it if this process is killed.
 
 import contextlib
 import secrets
-import sys
 import time
 from collections.abc import Iterator
 from pathlib import PurePosixPath
@@ -17,9 +16,12 @@ from kubetrain.api.location import claim_of, resolve
 from kubetrain.api.names import API_VERSION, KIND, READER_LABEL, TRAINER_CONTAINER
 from kubetrain.api.profiles import template_trainer
 from kubetrain.api.status import Phase
-from kubetrain.cli.cluster.explain import explain, headline, printable
-from kubetrain.cli.cluster.job import Job, pods_of, watch
-from kubetrain.cli.cluster.kubectl import JOBS, ClusterError, Kubectl, Object
+from kubetrain.client.connection import CLAIMS, JOBS, Connection, Object
+from kubetrain.client.errors import ClusterError, NotFoundError
+from kubetrain.client.explain import explain, headline, printable
+from kubetrain.client.jobs import JobState, pods_of, replica_of
+from kubetrain.client.placement import is_shared, keep_to_one_node
+from kubetrain.client.watching import watch_job
 
 _MOUNTS = "/download"
 _LIFETIME_SECONDS = 6 * 3600
@@ -28,7 +30,7 @@ _STUCK_SECONDS = 60
 _RESOURCES = {"requests": {"cpu": "100m", "memory": "128Mi"}, "limits": {"cpu": "1", "memory": "1Gi"}}
 
 
-def mount_for(output: str, job: Job | None) -> tuple[Object, Object, str] | None:
+def mount_for(output: str, job: JobState | None) -> tuple[Object, Object, str] | None:
     """The volume that holds an output, its mount, and the output's path under it. None if it died with its pod."""
     if claim := claim_of(output):
         volume = {"name": "output", "persistentVolumeClaim": {"claimName": claim, "readOnly": True}}
@@ -45,15 +47,17 @@ def mount_for(output: str, job: Job | None) -> tuple[Object, Object, str] | None
     return None
 
 
-def _template(job: Job) -> tuple[Object, Object]:
+def _template(job: JobState) -> tuple[Object, Object]:
     return job.spec.pod_template.get("spec", {}), template_trainer(job.spec.pod_template)
 
 
-def reader_for(volume: Object, mount: Object, job: Job | None) -> Object:
+def reader_for(volume: Object, mount: Object, job: JobState | None, *, writes: bool = False) -> Object:
+    if writes:
+        volume = volume | {"persistentVolumeClaim": volume["persistentVolumeClaim"] | {"readOnly": False}}
     spec: Object = {
         "command": ["sleep", str(_LIFETIME_SECONDS)],
         "volumes": [volume],
-        "volumeMounts": [mount | {"readOnly": True}],
+        "volumeMounts": [mount | {"readOnly": not writes}],
         "resources": _RESOURCES,
         "terminationGracePeriodSeconds": 1,
         "failurePolicy": {"maxRestarts": 0},
@@ -75,32 +79,59 @@ def reader_for(volume: Object, mount: Object, job: Job | None) -> Object:
                 "containers": [{"name": TRAINER_CONTAINER, "securityContext": user}],
             }
         }
-    metadata = {"name": f"download-{secrets.token_hex(3)}", "labels": {READER_LABEL: "true"}}
+    metadata = {
+        "name": f"{'upload' if writes else 'download'}-{secrets.token_hex(3)}",
+        "labels": {READER_LABEL: "true"},
+    }
     return {"apiVersion": API_VERSION, "kind": KIND, "metadata": metadata, "spec": spec}
 
 
+def running_pod(connection: Connection, job: JobState) -> str | None:
+    """One of the job's own that has its output. A second pod may not be able to mount that volume."""
+    if job.status.phase is Phase.RUNNING and not job.deleted:
+        for pod in pods_of(connection, job):
+            if (replica_of(pod) == 0 or job.spec.is_flexible) and pod["status"]["phase"] == "Running":
+                return str(pod["metadata"]["name"])
+    return None
+
+
+def lost_output(output: str) -> NotFoundError:
+    return NotFoundError(f"{output} was inside a pod, and ended with it. Write pvc://CLAIM/FOLDER to keep an output.")
+
+
 @contextlib.contextmanager
-def running_reader(kubectl: Kubectl, body: Object) -> Iterator[str]:
-    """Gives the name of its pod."""
+def pod_with_volume(
+    connection: Connection, location: str, job: JobState | None, *, writes: bool = False
+) -> Iterator[tuple[str, str]]:
+    """Gives the name of a new pod, and the location's path in it."""
+    if (found := mount_for(location, job)) is None:
+        raise lost_output(location)
+    volume, mount, path = found
+    body = reader_for(volume, mount, job, writes=writes)
+    if name := claim_of(location):
+        if not (claim := connection.get(CLAIMS, name)):
+            raise NotFoundError(f'this namespace has no claim "{name}".', 404, "NotFound")
+        body = body if is_shared(claim) else keep_to_one_node(body, name)
+    purpose = "write to the volume" if writes else "read the volume"
     try:
-        job = Job.of(kubectl.send("create", body))
-        print(f"Starting the job {job.name} to read the volume.", file=sys.stderr)
-        _wait_until_it_runs(kubectl, job)
-        yield pods_of(kubectl, job)[-1]["metadata"]["name"]
+        reader = JobState.of(connection.create(JOBS, body))
+        connection.say(f"Starting the job {reader.name} to {purpose}.")
+        _wait_until_it_runs(connection, reader, purpose)
+        yield pods_of(connection, reader)[-1]["metadata"]["name"], path
     finally:
         with contextlib.suppress(ClusterError):
-            kubectl.delete(JOBS, body["metadata"]["name"], "--wait=false")
+            connection.delete(JOBS, body["metadata"]["name"])
 
 
-def _wait_until_it_runs(kubectl: Kubectl, job: Job) -> None:
+def _wait_until_it_runs(connection: Connection, job: JobState, purpose: str) -> None:
     began, said = time.monotonic(), {None, "Starting"}
-    with contextlib.closing(watch(kubectl, job)) as changes:
+    with contextlib.closing(watch_job(connection, job)) as changes:
         for seen in changes:
             if seen.status.phase is Phase.RUNNING:
                 return
             is_on_its_way = seen.status.reason in ("Starting", "Queued")
             if seen.ended or time.monotonic() - began > (_START_SECONDS if is_on_its_way else _STUCK_SECONDS):
-                raise ClusterError(f"the job that was to read the volume did not start.\n{explain(seen)}")
+                raise ClusterError(f"the job that was to {purpose} did not start.\n{explain(seen)}")
             if seen.status.reason not in said:
                 said.add(seen.status.reason)
-                print(printable(f"{headline(seen)} {seen.status.message or ''}"), file=sys.stderr)
+                connection.say(printable(f"{headline(seen)} {seen.status.message or ''}"))

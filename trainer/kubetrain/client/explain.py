@@ -9,7 +9,7 @@ from kubetrain.api.enums import TrainerState
 from kubetrain.api.goodput import seconds_by_activity
 from kubetrain.api.heartbeat import CHECKPOINT, RESCUE
 from kubetrain.api.status import Failure, Phase, Status
-from kubetrain.cli.cluster.job import Job
+from kubetrain.client.jobs import JobState
 
 NO_OPERATOR = "No operator has seen it yet. If that lasts, check that the operator runs and watches this namespace."
 
@@ -48,7 +48,7 @@ def metrics_text(status: Status, most: int | None = None) -> str:
     return printable(", ".join(f"{name}={float(status.metrics[name]):.4g}" for name in names[:most]))
 
 
-def headline(job: Job) -> str:
+def headline(job: JobState) -> str:
     """One sentence, which changes only when something has happened."""
     status, because = job.status, f" ({job.status.reason})" if job.status.reason else ""
     pods = f"{job.spec.replicas} pod{'s' * (job.spec.replicas != 1)}"
@@ -81,7 +81,7 @@ def describe_failure(failure: Failure) -> str:
     return printable(text)
 
 
-def explain(job: Job) -> str:
+def explain(job: JobState) -> str:
     status = job.status
     advice = [text for reasons, text in _ADVICE.items() if status.reason in reasons.split("|")]
     if "status" not in job.body:
@@ -93,7 +93,7 @@ def explain(job: Job) -> str:
     return printable("\n".join([*head, *([""] if rows else []), *rows]))
 
 
-def _facts(job: Job) -> Iterator[tuple[str, str | None]]:
+def _facts(job: JobState) -> Iterator[tuple[str, str | None]]:
     status = job.status
     if progress := status.progress:
         total = f" of {progress.iterations}" if progress.iterations else ""
@@ -122,7 +122,7 @@ def _facts(job: Job) -> Iterator[tuple[str, str | None]]:
         yield "Warning", warning
 
 
-def _time_spent(job: Job) -> str | None:
+def _time_spent(job: JobState) -> str | None:
     spent = seconds_by_activity(job.spec, job.status, time.time())
     if (total := sum(spent.values())) < 1:
         return None

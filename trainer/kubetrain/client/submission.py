@@ -1,6 +1,7 @@
 """What `submit` sends, worked out with no cluster: the job's name, its fields and its code."""
 
 import secrets
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
@@ -8,13 +9,13 @@ from kubetrain.api.errors import FieldError, MisconfigurationException
 from kubetrain.api.folders import WORK_FOLDER
 from kubetrain.api.location import claim_of, is_in_object_store, resolve
 from kubetrain.api.names import API_VERSION, KIND, TRAINER_CONTAINER
-from kubetrain.cli.cluster.archive import pack, size_text
-from kubetrain.cli.cluster.explain import printable
-from kubetrain.cli.cluster.folder import IGNORE_FILE, Folder
-from kubetrain.cli.cluster.kubectl import Object
+from kubetrain.client.archive import Archive, pack, size_text
+from kubetrain.client.connection import Object
+from kubetrain.client.explain import printable
+from kubetrain.client.folder import IGNORE_FILE, Folder
 from kubetrain.job_files.cluster_checks import check_for_a_cluster
 from kubetrain.job_files.job import MAX_NAME, JobFile
-from kubetrain.job_files.suffixes import suffixed_name, suffixed_output, time_suffix
+from kubetrain.job_files.suffixes import suffixed_name, suffixed_output
 
 _KEPT_METADATA = ("labels", "annotations", "ownerReferences", "finalizers")
 _OF_A_RUN = ("status.json", "log.jsonl", "model.safetensors", ".claim.json", "checkpoints/iteration-*")
@@ -26,44 +27,77 @@ class Submission:
     name: str
     suffix: str
     """Of the name and the output, for a run beside earlier ones."""
-    config_map: Object | None
+    code: Archive | None
     notes: list[str]
+    labels: Mapping[str, str]
+    annotations: Mapping[str, str]
+    """Both are added to the file's own."""
 
     def job(self, output: str | None) -> Object:
+        """With no `source` for its code yet, as that depends on the cluster."""
         spec = self.file.written_spec()
         if output:
             spec["output"] = suffixed_output(output, self.suffix, self.file.spec) if self.suffix else output
-        if self.config_map:
-            spec["source"] = {"configMap": self.config_map["metadata"]["name"]}
-        metadata = {key: value for key, value in self.file.metadata.items() if key in _KEPT_METADATA}
+        metadata = {key: value for key, value in self.file.metadata.items() if key in _KEPT_METADATA and value}
+        for key, more in (("labels", self.labels), ("annotations", self.annotations)):
+            metadata |= {key: {**metadata.get(key, {}), **more}} if more else {}
         return {"apiVersion": API_VERSION, "kind": KIND, "metadata": {"name": self.name, **metadata}, "spec": spec}
 
 
-def prepare(file: JobFile, *, new: bool, ships: bool, lists_files: bool) -> Submission:
+def pack_code(file: JobFile) -> Archive | None:
+    """The current folder, unless the job names a source of its own. Any number of jobs can be prepared from it."""
+    check_for_a_cluster(file)  # A slip in the file is found before a large folder is read.
+    return None if file.spec.source else pack(_folder(file))
+
+
+def prepare(
+    file: JobFile,
+    code: Archive | None,
+    *,
+    suffix: str = "",
+    name: str | None = None,
+    labels: Mapping[str, str] | None = None,
+    annotations: Mapping[str, str] | None = None,
+) -> Submission:
+    """`suffix` goes to the output, and to the file's name unless a `name` is given.
+
+    A profile's output needs no suffix, since it ends with the job's name.
+    """
     check_for_a_cluster(file)
-    suffix = time_suffix() if new else ""
-    name = file.metadata.get("name") or file.metadata["generateName"][: MAX_NAME - 5] + secrets.token_hex(3)[:5]
-    if suffix:
-        name = suffixed_name(name, suffix)
-    if file.spec.source or not ships:
-        notes = ["This folder is not shipped, as the job names a source of its own."] * bool(file.spec.source and ships)
-        if file.spec.source and (problem := _starts_elsewhere(file)):
-            notes.append(printable(f"Warning: {problem}"))
-        return Submission(file, name, suffix, None, notes)
-    folder = _folder(file)
-    archive = pack(folder)
-    if archive.names and (problem := _starts_elsewhere(file)):
-        advice = "Remove workingDir, or pass --no-source if the code is there already."
-        raise file.located(FieldError(("spec", "podTemplate"), f"{problem} {advice}"))
-    _check_entry(file, archive.names)
-    notes = [f"Left out {path}: {why}." for path, why in folder.withheld.items()]
+    if name is None:
+        own = file.metadata.get("name") or file.metadata["generateName"][: MAX_NAME - 5] + secrets.token_hex(3)[:5]
+        name = suffixed_name(own, suffix) if suffix else own
+    notes, problem = [], _starts_elsewhere(file)
+    if file.spec.source:
+        code, notes = None, [printable(f"Warning: {problem}")] * bool(problem)
+    elif code:
+        if code.names and problem:
+            advice = "Remove workingDir, or pass --no-source if the code is there already."
+            raise file.located(FieldError(("spec", "podTemplate"), f"{problem} {advice}"))
+        _check_entry(file, code.names)
+    return Submission(file, name, suffix, code if code and code.names else None, notes, labels or {}, annotations or {})
+
+
+def shipping_notes(code: Archive | None, *, lists_files: bool = False) -> list[str]:
+    """What `pack_code` has made of the folder."""
+    if code is None:
+        return ["This folder is not shipped, as the job names a source of its own."]
+    notes = [f"Left out {path}: {why}." for path, why in code.withheld.items()]
     notes += [f"To ship such a file all the same, write !NAME in {IGNORE_FILE}."] * bool(notes)
-    if archive.names:
-        count = f"{len(archive.names)} file{'s' * (len(archive.names) != 1)}"
-        notes.append(f"Shipping {count} from this folder ({size_text(len(archive.data))}).")
-        notes += [f"  {each}" for each in archive.names if lists_files]
-    config_map = archive.config_map(name) if archive.names else None
-    return Submission(file, name, suffix, config_map, [printable(note) for note in notes])
+    if code.names:
+        count = f"{len(code.names)} file{'s' * (len(code.names) != 1)}"
+        notes.append(f"Shipping {count} from this folder ({size_text(len(code.data))}).")
+        notes += [f"  {each}" for each in code.names if lists_files]
+    return [printable(note) for note in notes]
+
+
+def namespace_for(file: JobFile, chosen: str | None) -> str | None:
+    """None stands for that of the context."""
+    written = file.metadata.get("namespace")
+    if written and chosen and written != chosen:
+        problem = f"the file says {written}, but -n says {chosen}. Remove one of them."
+        raise file.located(FieldError(("metadata", "namespace"), problem))
+    return chosen or (str(written) if written else None)
 
 
 def _folder(file: JobFile) -> Folder:

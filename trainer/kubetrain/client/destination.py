@@ -1,15 +1,12 @@
 """Writes downloaded files. Their names come from a pod or a bucket, so none is trusted."""
 
 import re
-import sys
 import tarfile
 import uuid
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import IO
-
-from tqdm import tqdm
 
 from kubetrain.state.disk import DiskStorage
 from kubetrain.state.storage import chunks_of
@@ -19,14 +16,15 @@ _WRITERS_OWN = re.compile(r"\.claim\.json|\..*\.draft")  # A running job's lock,
 
 
 class Destination:
-    def __init__(self, root: Path) -> None:
+    def __init__(self, root: Path, say: Callable[[str], None], advance: Callable[[int], object] | None = None) -> None:
+        """`advance` hears the size of each piece that has come."""
+        self.folder, self._say, self._advance = root, say, advance
         self._root = root.resolve()
-        self._folder = DiskStorage(str(root), self._root)
+        self._disk = DiskStorage(str(root), self._root)
         self._written: set[str] = set()
         self._drafts: dict[str, Path] = {}
         self._originals: dict[str, str] = {}  # Of hard links.
         self.size = 0
-        self._bar = tqdm(unit="B", unit_scale=True, unit_divisor=1024, disable=None, leave=False)
 
     @property
     def count(self) -> int:
@@ -35,7 +33,7 @@ class Destination:
     def write(self, name: str, chunks: Iterable[bytes]) -> None:
         """The file appears whole or not at all, with no mode or owner from the other side."""
         if self._admits(name):
-            self._folder.write(str(PurePosixPath(name)), self._counted(chunks))
+            self._disk.write(str(PurePosixPath(name)), self._counted(chunks))
             self._written.add(str(PurePosixPath(name)))
 
     def _admits(self, name: str) -> bool:
@@ -68,7 +66,7 @@ class Destination:
     def _draft(self, name: str, chunks: Iterable[bytes]) -> None:
         if self._admits(name) and (path := str(PurePosixPath(name))) not in self._drafts:
             draft = PurePosixPath(name).with_name(f".{uuid.uuid4().hex}.draft")
-            self._folder.write(str(draft), self._counted(chunks))
+            self._disk.write(str(draft), self._counted(chunks))
             self._drafts[path] = self._root / draft
 
     def keep(self, *, but: Collection[str] = ()) -> list[str]:
@@ -80,15 +78,15 @@ class Destination:
         return held
 
     def pass_over(self, name: str, why: str) -> None:
-        tqdm.write(f"Left out {name!r}: {why}.", file=sys.stderr)
+        self._say(f"Left out {name!r}: {why}.")
 
     def _counted(self, chunks: Iterable[bytes]) -> Iterator[bytes]:
         for chunk in chunks:
             self.size += len(chunk)
-            self._bar.update(len(chunk))
+            if self._advance:
+                self._advance(len(chunk))
             yield chunk
 
     def close(self) -> None:
         for draft in self._drafts.values():
             draft.unlink(missing_ok=True)
-        self._bar.close()

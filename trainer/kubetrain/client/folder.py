@@ -6,7 +6,7 @@ import subprocess
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from kubetrain.cli.cluster.ignore_rules import IgnoreRules, verdict_of
+from kubetrain.client.ignore_rules import IgnoreRules, verdict_of
 
 IGNORE_FILE = ".kubetrainignore"
 

@@ -1,0 +1,36 @@
+"""Applies a job as `kubectl apply` does, and with its annotation, so that each can update what the other has made."""
+
+import json
+
+from kubetrain.api.profiles import as_map
+from kubetrain.client.connection import JOBS, Connection, Object
+from kubetrain.client.jobs import JobState
+
+_LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
+
+
+def apply_job(connection: Connection, body: Object, old: JobState | None, *, dry_run: bool = False) -> JobState:
+    body = body | {"metadata": body["metadata"] | {"namespace": connection.namespace}}
+    annotations = {**(body["metadata"].get("annotations") or {})}
+    annotations.pop(_LAST_APPLIED, None)  # The file may come from `kubectl get`.
+
+    def with_annotations(more: dict[str, str]) -> Object:
+        return body | {"metadata": body["metadata"] | {"annotations": annotations | more}}
+
+    wanted = with_annotations({_LAST_APPLIED: json.dumps(with_annotations({}), separators=(",", ":"), sort_keys=True)})
+    if old is None:
+        return JobState.of(connection.create(JOBS, wanted, dry_run=dry_run))
+    patch = three_way_patch(as_map(json.loads(old.annotations.get(_LAST_APPLIED) or "{}")), wanted, old.body)
+    return JobState.of(connection.patch(JOBS, old.name, patch, dry_run=dry_run))
+
+
+def three_way_patch(applied: Object, wanted: Object, current: Object) -> Object:
+    """A merge patch that sets what is `wanted`, removes what was only `applied` before, and keeps what others set."""
+    patch: Object = dict.fromkeys(applied.keys() & current.keys() - wanted.keys())
+    for key, value in wanted.items():
+        if isinstance(value, dict) and isinstance(current.get(key), dict):
+            if inner := three_way_patch(as_map(applied.get(key)), value, current[key]):
+                patch[key] = inner
+        elif value != current.get(key) or isinstance(value, bool) != isinstance(current.get(key), bool):
+            patch[key] = value
+    return patch

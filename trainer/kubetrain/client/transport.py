@@ -1,0 +1,179 @@
+"""Requests and streams, on the `kubernetes` library.
+
+It speaks plain dicts: the library's typed models refuse valid pods, and its dynamic client writes a cache.
+"""
+
+import contextlib
+import io
+import json
+import re
+import time
+from collections.abc import Iterator, Mapping
+from typing import Any
+from urllib.parse import urlencode
+
+import urllib3
+import websocket
+from kubernetes.client import ApiException
+from kubernetes.client.rest import RESTClientObject
+from kubernetes.stream import ws_client
+
+from kubetrain.client.errors import ClusterError, UnreachableError, error_from
+from kubetrain.client.kubeconfig import load_configuration
+
+_CONNECT_SECONDS = 10
+_ANSWER_SECONDS = 70  # The API server itself gives up after 60.
+_SILENCE_SECONDS = 600  # Of a program in a pod.
+_TRIES_WHEN_THROTTLED = 10
+_CHUNK_BYTES = 2**16
+_STDIN, _STDOUT, _STDERR, _RESULT = b"\0", b"\1", b"\2", b"\3"  # The first byte of each message of an exec.
+_WARNING = re.compile(r'299 \S+ "((?:[^"\\]|\\.)*)"')
+
+
+class Transport:
+    def __init__(self, kubeconfig: str | None, context: str | None) -> None:
+        self._configuration, self.namespace = load_configuration(kubeconfig, context)
+        self._configuration.keep_alive = True  # Or a log's stream would wait for ever on a connection that is dead.
+        self._configuration.retries = urllib3.Retry(2, redirect=False, respect_retry_after_header=False)
+        with _answered(self._configuration.host):
+            self._rest = RESTClientObject(self._configuration)
+
+    def open(
+        self,
+        method: str,
+        path: str,
+        query: Mapping[str, Any],
+        body: object = None,
+        headers: Mapping[str, str] | None = None,
+        silence: float | None = _ANSWER_SECONDS,
+    ) -> "Answer":
+        """`silence` is how long the answer may pause."""
+        host, tries = self._configuration.host, 0
+        while True:
+            sent = {"Content-Type": "application/json", "User-Agent": "kubetrain", **self._login(), **(headers or {})}
+            with _answered(host):
+                url, timeout = f"{host}{path}?{urlencode(query)}", (_CONNECT_SECONDS, silence)
+                response = self._rest.request(method, url, sent, body, _request_timeout=timeout).response
+                if response.status < 300:
+                    return Answer(response, host)
+                error = error_from(response.status, response.data)
+            if response.status != 429 or (tries := tries + 1) == _TRIES_WHEN_THROTTLED:
+                raise error
+            wait = response.headers.get("Retry-After", "")
+            time.sleep(min(int(wait), 10) if wait.isdecimal() else 1)
+
+    def execute(self, path: str, query: Mapping[str, Any], given: bytes) -> "Execution":
+        host = self._configuration.host
+        url = f"{re.sub('^http', 'ws', host)}{path}?{urlencode(query, doseq=True)}"
+        with _answered(host):
+            try:
+                socket = ws_client.create_websocket(self._configuration, url, self._login())
+            except websocket.WebSocketBadStatusException as refusal:
+                raise error_from(refusal.status_code, refusal.resp_body or b"") from None
+        socket.settimeout(_SILENCE_SECONDS)
+        return Execution(socket, host, given)
+
+    def _login(self) -> dict[str, str]:
+        """The library renews a token that has expired."""
+        token = self._configuration.get_api_key_with_prefix("BearerToken", alias="authorization")
+        return {"authorization": token} if token else {}
+
+
+@contextlib.contextmanager
+def _answered(host: str) -> Iterator[None]:
+    try:
+        yield
+    except (urllib3.exceptions.HTTPError, websocket.WebSocketException, ApiException, OSError) as error:
+        cause = re.sub(r"^\w+\(host=.*?\): ", "", str(getattr(error, "reason", None) or error))
+        raise UnreachableError(f"no answer from the cluster at {host}: {cause}") from None
+
+
+class Answer:
+    def __init__(self, response: urllib3.BaseHTTPResponse, host: str) -> None:
+        self._response, self._host = response, host
+
+    @property
+    def warnings(self) -> list[str]:
+        return [re.sub(r"\\(.)", r"\1", each) for each in _WARNING.findall(self._response.headers.get("Warning", ""))]
+
+    def json(self) -> Any:
+        with _answered(self._host):
+            data = self._response.data
+        try:
+            return json.loads(data)
+        except ValueError:
+            raise UnreachableError(f"{self._host} does not answer as Kubernetes does: {data[:200]!r}") from None
+
+    def lines(self) -> Iterator[bytes]:
+        """As they come. A line that a broken connection has cut short is not given."""
+        rest = bytearray()
+        with _answered(self._host):
+            while chunk := self._response.read1(_CHUNK_BYTES):
+                rest += chunk
+                if b"\n" in chunk:
+                    *whole, rest = rest.split(b"\n")
+                    yield from map(bytes, whole)
+        if rest:
+            yield bytes(rest)
+
+    def interrupt(self) -> None:
+        """Ends `lines`, from another thread."""
+        with contextlib.suppress(OSError, RuntimeError, ValueError):  # It has ended by itself.
+            self._response.shutdown()
+
+    def close(self) -> None:
+        self._response.close()
+
+
+class Execution(io.RawIOBase):
+    """A program in a pod. Reading gives its standard output.
+
+    The library's own client for this collects all output in memory, and a model may not fit there.
+    """
+
+    def __init__(self, socket: websocket.WebSocket, host: str, given: bytes) -> None:
+        self._socket, self._host, self._given = socket, host, given
+        self._unread, self._said = memoryview(b""), bytearray()
+        self._result: dict[str, Any] | None = None
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        while not self._unread and self._result is None:
+            self._receive()
+        count = min(len(buffer), len(self._unread))
+        buffer[:count], self._unread = self._unread[:count], self._unread[count:]
+        return count
+
+    def finish(self) -> tuple[int, bytes]:
+        """Its exit code and its standard error. Output that has not been read is dropped."""
+        while self._result is None:
+            self._receive()
+        if self._result.get("status") == "Success":
+            return 0, bytes(self._said)
+        for cause in (self._result.get("details") or {}).get("causes", ()):
+            if cause.get("reason") == "ExitCode":
+                return int(cause["message"]), bytes(self._said)
+        raise ClusterError(str(self._result.get("message")), self._result.get("code"), self._result.get("reason", ""))
+
+    def _receive(self) -> None:
+        given, self._given = self._given, b""
+        with contextlib.suppress(OSError, websocket.WebSocketException):  # If it has ended early, its result says why.
+            for start in range(0, len(given), _CHUNK_BYTES):
+                self._socket.send_binary(_STDIN + given[start : start + _CHUNK_BYTES])
+        with _answered(self._host):
+            kind, message = self._socket.recv_data()
+            if kind == websocket.ABNF.OPCODE_CLOSE:
+                raise ConnectionError("the connection to the pod was closed.")
+        channel, data = message[:1], memoryview(message)[1:]
+        if channel == _STDOUT:
+            self._unread = data
+        elif channel == _STDERR:
+            self._said += data
+        elif channel == _RESULT and data:
+            self._result = json.loads(bytes(data))
+
+    def close(self) -> None:
+        self._socket.shutdown()
+        super().close()

@@ -51,10 +51,15 @@ def install_text(helm: str) -> str:
 def generated_files() -> dict[Path, str]:
     """All but install.yaml, which needs helm."""
     # Grafana's SDK needs Python 3.11, and the tests on 3.10 use the rest of this module.
-    from hack.dashboards import fleet, job, operator
+    from hack.dashboards import fleet, job, operator, sweep
     from hack.dashboards.panels import to_json
 
-    dashboards = {"fleet": fleet.build_fleet, "job": job.build_job, "operator": operator.build_operator}
+    dashboards = {
+        "fleet": fleet.build_fleet,
+        "job": job.build_job,
+        "operator": operator.build_operator,
+        "sweep": sweep.build_sweep,
+    }
     return {
         CHART / "files/crd.yaml": crd_text(),
         REPO / "manifests/trainingjob.schema.json": build_editor_schema(),

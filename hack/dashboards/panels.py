@@ -129,6 +129,7 @@ def job_table(title, description, jobs, columns, *, width=24, height=8):
     for index, expression in enumerate([jobs, *on_these]):
         panel.with_target(_query(expression, index).instant().format(PromQueryFormat.TABLE))
     headings = {"namespace": "Namespace", "trainingjob": "Job", "phase": "Phase", "reason": "Reason"}
+    headings |= {"settings": "Settings"} if "settings" in jobs else {}
     headings |= {f"Value #{chr(ord('B') + index)}": heading for index, heading in enumerate(columns)}
     layout = {
         "excludeByName": {"Time": True, "Value #A": True},

@@ -29,7 +29,7 @@ def panel_queries(variables):
         for panel in json.loads(path.read_text())["panels"]:
             for target in panel["targets"]:
                 query = target["expr"]
-                for name, value in variables.items():
+                for name, value in (variables | {"metric": "loss"} if path.stem == "sweep" else variables).items():
                     query = query.replace(f"${name}", value)
                 yield panel["title"], query
 
@@ -37,10 +37,12 @@ def panel_queries(variables):
 @needs_own_cluster
 def test_every_panel_has_data_for_a_healthy_job_that_has_saved_and_promtool_passes_its_metrics(start, name, tasks):
     spec = {**line(tasks), "params": {"pause": 0.1}, "replicas": 2, "iterations": 10_000}
-    job = start({**spec, "checkpoint": {"trigger": "20 iterations"}, "output": f"pvc://runs/{name}"})
+    spec |= {"checkpoint": {"trigger": "20 iterations"}, "output": f"pvc://runs/{name}"}
+    settings = 'params.note="a\\b" {{x}}\n$y'
+    job = start(spec, labels={"kubetrain.dev/sweep": name}, annotations={"kubetrain.dev/settings": settings})
     job.until(lambda status: "checkpoint" in status)
 
-    queries = list(panel_queries(VARIABLES | {"job": name}))
+    queries = list(panel_queries(VARIABLES | {"job": name, "sweep": name}))
     assert len(queries) > 40
 
     def empty_panels():
@@ -49,6 +51,7 @@ def test_every_panel_has_data_for_a_healthy_job_that_has_saved_and_promtool_pass
         return [title for title in empty if title not in NEED_A_GPU + OF_COST]
 
     eventually(empty_panels, lambda titles: not titles)
+    assert prometheus(f"max(kubetrain_job_trial{{settings={json.dumps(settings)}}})") == [1]
     assert prometheus(f'ALERTS{{trainingjob="{name}", alertstate="firing"}}') == []
 
     operators = get("pods", "--namespace", OPERATOR_NAMESPACE, "-l", "app.kubernetes.io/name=kubetrain")["items"]

@@ -9,7 +9,7 @@ from typing import Any
 from kubetrain.api.codec import decode
 from kubetrain.api.errors import FieldError
 from kubetrain.api.fields import camel_case
-from kubetrain.api.names import OBJECT_NAME
+from kubetrain.api.names import OBJECT_NAME, SETTINGS_ANNOTATION
 from kubetrain.api.profiles import as_map, as_maps, template_trainer, with_profile
 from kubetrain.api.spec import Spec
 from kubetrain.api.spec.lifecycle import LifecycleFields
@@ -18,6 +18,7 @@ from kubetrain.api.status import GangState, Phase, Status
 
 MAX_SPEC_BYTES = 128 * 1024  # It travels in a pod's annotations, which hold 256 KiB in all.
 MAX_SPEC_DEPTH = 32
+_MOST_OF_SETTINGS = 200  # They become a metric's label.
 _POD_KEYS = [camel_case(field.name) for field in fields(PodFields)]
 _LIFECYCLE_KEYS = [camel_case(field.name) for field in fields(LifecycleFields)]
 
@@ -36,6 +37,7 @@ class TrainingJob:
     problem: str | None  # Why the spec cannot be used. If set, `spec` holds only the life-cycle fields.
     names_its_output: bool
     status: Status
+    trial_settings: str = ""
 
     @property
     def ended(self) -> bool:
@@ -95,6 +97,7 @@ class TrainingJob:
             problem=problem,
             names_its_output="output" in written,
             status=status,
+            trial_settings=metadata.get("annotations", {}).get(SETTINGS_ANNOTATION, "")[:_MOST_OF_SETTINGS],
         )
 
 

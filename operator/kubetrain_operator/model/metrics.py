@@ -19,7 +19,13 @@ AVOIDED = MetricInfo(
     "1 for each node that has failed the job in the last day.",
     ("node", "reason"),
 )
-JOB_METRICS = (STATE, PHASE, INFO, GPUS, RESTARTS, TIME, AVOIDED)
+TRIAL = MetricInfo(
+    "kubetrain_job_trial",
+    "gauge",
+    "1 for a trial of a sweep, with the settings that are its own.",
+    ("sweep", "settings"),
+)
+JOB_METRICS = (STATE, PHASE, INFO, GPUS, RESTARTS, TIME, AVOIDED, TRIAL)
 
 GPU_SECONDS = MetricInfo("kubetrain_gpu_seconds_total", "counter", "GPUs that pods have held on nodes, times seconds.")
 GOODPUT_GPU_SECONDS = MetricInfo(

@@ -9,9 +9,10 @@ from prometheus_client.registry import Collector
 from kubetrain.api.enums import DeviceType, TrainerState
 from kubetrain.api.goodput import seconds_by_activity
 from kubetrain.api.metrics import ITERATIONS, JOB_LABELS, PLANNED, VALUE, MetricInfo
+from kubetrain.api.names import SWEEP_LABEL
 from kubetrain.api.status import Phase
 from kubetrain_operator.model.job import TrainingJob
-from kubetrain_operator.model.metrics import AVOIDED, GPUS, INFO, JOB_METRICS, PHASE, RESTARTS, STATE, TIME
+from kubetrain_operator.model.metrics import AVOIDED, GPUS, INFO, JOB_METRICS, PHASE, RESTARTS, STATE, TIME, TRIAL
 from kubetrain_operator.model.reasons import NODE_LOST
 from kubetrain_operator.plan.blame import RESTART_REASONS
 
@@ -45,6 +46,8 @@ def _samples(job: TrainingJob, now: float) -> Iterator[tuple[MetricInfo, float, 
     yield from ((STATE, status.state == state, (state.value,)) for state in TrainerState)
     yield from ((PHASE, status.phase is phase, (phase.value,)) for phase in Phase)
     yield INFO, 1, (status.phase.value, status.reason or "")
+    if sweep := job.labels.get(SWEEP_LABEL):
+        yield TRIAL, 1, (sweep, job.trial_settings or job.name)
     gpus = spec.pod_count * spec.device_count
     yield GPUS, gpus if spec.device_type == DeviceType.GPU and not at_rest else 0, ()
     yield from ((AVOIDED, 1, (each.name, each.reason)) for each in status.avoided_nodes if each.reason != NODE_LOST)

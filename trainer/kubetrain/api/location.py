@@ -27,6 +27,10 @@ def claim_of(location: str) -> str | None:
 
 
 LOG_FILE = "log.jsonl"
+SCRIPT_LOG_FILE = "kubetrain-log.jsonl"
+"""What a script or a command has reported, in the same format. Where an output has both, this is the one to read."""
+PLACE_KEYS = ("iteration", "epoch", "elapsed", "notes")
+"""The keys of its lines that are not reported values."""
 
 
 def iteration_of(checkpoint: str | None) -> int:

@@ -31,7 +31,7 @@ def build_parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action=_PrintVersion, nargs=0, help="show the version and exit")
     _add_cluster_options(parser, default=None)
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for add in (_add_local_commands, _add_cluster_commands, _add_tools):
+    for add in (_add_local_commands, _add_cluster_commands, _add_experiments, _add_tools):
         add(commands)
     return parser
 
@@ -68,6 +68,12 @@ def _add_form(parser: argparse.ArgumentParser) -> None:
 def _count(text: str) -> int:
     if not text.isdecimal():
         raise argparse.ArgumentTypeError(f"expected 0 or more, got {text!r}")
+    return int(text)
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) == 0:
+        raise argparse.ArgumentTypeError(f"expected 1 or more, got {text!r}")
     return int(text)
 
 
@@ -123,6 +129,33 @@ def _add_cluster_commands(commands: Any) -> None:
     doctor.add_argument("--gpus", type=_count, metavar="N", help="for each pod; default: the profile's, or 1")
 
     for parser in (submit, status, logs, download, doctor):
+        _add_cluster_options(parser)
+
+
+def _add_experiments(commands: Any) -> None:
+    sweep = _command(commands, "sweep", "run a job with many settings, and name the best")
+    _add_job_file(sweep, "values, as params.lr=1e-4,1e-3, or a range, as 0.1..0.5 or log:1e-5..1e-2; repeatable")
+    sweep.add_argument(
+        "--metric", default="val_loss", metavar="NAME", help="judged at a trial's end; default: val_loss"
+    )
+    sweep.add_argument("--maximize", action="store_true", help="more is better")
+    sweep.add_argument("--trials", type=_positive, metavar="N", help="of a search over ranges; default: 20")
+    sweep.add_argument("--parallel", type=_positive, metavar="N", help="trials at once; default: 4, or 1 with --local")
+    sweep.add_argument("--stop-early", action="store_true", help="stop a trial that is worse than the others' median")
+    sweep.add_argument("--name", help="default: the job's, with a digest of what is swept")
+    where = sweep.add_mutually_exclusive_group()
+    where.add_argument("--local", action="store_true", help="run the trials on this machine, in runs/NAME")
+    where.add_argument("--no-source", action="store_true", help="ship nothing: the code is in the image")
+
+    compare = _command(commands, "compare", "show how runs differ in their settings and results")
+    compare.add_argument(
+        "runs", nargs="+", metavar="RUN", help="an output, a job, sweep/NAME or a local sweep's folder"
+    )
+    compare.add_argument("--metric", action="append", default=[], metavar="NAME", help="only this result; repeatable")
+    compare.add_argument("-o", "--output", dest="form", choices=("json", "csv"), help="default: a table")
+    compare.add_argument("--plot", type=Path, metavar="FILE", help="draw the curves, as .png, .svg or .pdf")
+
+    for parser in (sweep, compare):
         _add_cluster_options(parser)
 
 

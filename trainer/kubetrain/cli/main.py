@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from kubetrain.api.assignment import EXIT_FAILED, EXIT_MISCONFIGURED
 from kubetrain.api.errors import MisconfigurationException
 from kubetrain.cli.arguments import build_parser
+from kubetrain.client.errors import ClusterError
 from kubetrain.job_files.job import read_job
 from kubetrain.job_files.overrides import parse_overrides
 
@@ -19,6 +20,14 @@ def _dispatch(arguments: argparse.Namespace) -> int:
         from kubetrain.cli.cluster.commands import run_on_cluster
 
         return run_on_cluster(arguments)
+    if arguments.command == "sweep":
+        from kubetrain.cli.sweep.command import sweep
+
+        return sweep(arguments)
+    if arguments.command == "compare":
+        from kubetrain.cli.compare.command import compare
+
+        return compare(arguments)
     if arguments.command == "init":
         from kubetrain.cli.init import init
 
@@ -74,6 +83,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # As under `| head`. Python would complain once more, when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
-    except OSError as error:
+    except (OSError, ClusterError) as error:
         print(f"kubetrain: {error}", file=sys.stderr)
         return EXIT_FAILED

@@ -24,16 +24,19 @@ def validate(job: JobFile, *, imports: bool) -> int:
             f"{str(node.value in 'yY').lower()}. Put it in quotes.",
             file=sys.stderr,
         )
-    if job.spec.task and imports:
-        try:
-            with contextlib.redirect_stdout(sys.stderr):
-                obstacle = _check_task(job.spec)
-        except FieldError as error:
-            raise job.located(FieldError(("spec", *error.path), error.problem)) from None
-        if obstacle:
-            print(f"{file}: params and strategy were not checked: {obstacle}", file=sys.stderr)
+    if imports and (obstacle := check_task(job)):
+        print(f"{file}: params and strategy were not checked: {obstacle}", file=sys.stderr)
     print(f"{file}: {job.name} is a valid TrainingJob.")
     return 0
+
+
+def check_task(job: JobFile) -> str | None:
+    """Returns what stood in the way, if the task may be in the job's image, or need a package that only it has."""
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            return _check_task(job.spec) if job.spec.task else None
+    except FieldError as error:
+        raise job.located(FieldError(("spec", *error.path), error.problem)) from None
 
 
 def _flags_to_kubectl(node: yaml.Node) -> Iterator[yaml.Node]:
@@ -47,8 +50,8 @@ def _flags_to_kubectl(node: yaml.Node) -> Iterator[yaml.Node]:
 
 
 def _check_task(spec: Spec) -> str | None:
-    """Returns what stood in the way, if the task may be in the job's image, or need a package that only it has."""
-    sys.path.insert(0, str(Path.cwd()))
+    if sys.path[:1] != [str(Path.cwd())]:
+        sys.path.insert(0, str(Path.cwd()))
     module = str(spec.task).partition(":")[0]
     if importlib.util.find_spec(module.partition(".")[0]) is None:
         return f'there is no module "{module}" on this machine.'

@@ -21,8 +21,6 @@ from kubetrain.reporting import Observation, Pace
 from kubetrain.training.extension import PRIORITY_READER, Extension
 from kubetrain.training.trainer import Trainer
 
-PLACE_KEYS = ("iteration", "epoch", "elapsed", "notes")
-"""The keys of a line that are not reported values."""
 _FLUSH_SECONDS = 1.0
 _MOST_RECENT = 10_000
 _MOST_RECENT_IN_A_BUCKET = 50_000

@@ -5,8 +5,7 @@ import math
 from collections import defaultdict
 from pathlib import Path
 
-from kubetrain.api.location import LOG_FILE
-from kubetrain.extensions.log import PLACE_KEYS
+from kubetrain.api.location import LOG_FILE, PLACE_KEYS
 from kubetrain.extensions.needs import output_for, require_package, warning_of
 from kubetrain.training.extension import PRIORITY_READER, Extension
 from kubetrain.training.trainer import Trainer

@@ -80,8 +80,17 @@ def read_job(file: Path, overrides: Mapping[str, Any] | None = None) -> JobFile:
     jobs = [each for each in documents if each.value.get("kind") == KIND]
     if len(jobs) != 1:
         raise _not_one_job(file, documents, len(jobs))
-    document = with_overrides(jobs[0], overrides or {})
-    job = document.value
+    others = [each.value for each in documents if each is not jobs[0]]
+    return _checked(with_overrides(jobs[0], overrides or {}), others)
+
+
+def overridden(job: JobFile, overrides: Mapping[str, Any]) -> JobFile:
+    """The file is not read again, as it may have been edited."""
+    return _checked(with_overrides(job.document, overrides), job.others)
+
+
+def _checked(document: Document, others: list[dict[str, Any]]) -> JobFile:
+    job, file = document.value, document.file
     try:
         for key in job:
             if key not in _TOP_FIELDS:
@@ -93,11 +102,10 @@ def read_job(file: Path, overrides: Mapping[str, Any] | None = None) -> JobFile:
         spec = decode(Spec, job.get("spec"), ("spec",))
         _check_pod_parts(job["spec"])
         check_variables(spec)
-        files = _source_files(spec, documents)
+        files = _source_files(spec, others)
     except FieldError as error:
         raise MisconfigurationException(f"{document.where(error.path)}: {error}") from None
     name, namespace = str(metadata.get("name") or file.stem), str(metadata.get("namespace") or "default")
-    others = [each.value for each in documents if each is not jobs[0]]
     return JobFile(name, namespace, spec, files, document, others)
 
 
@@ -124,8 +132,8 @@ def _check_pod_parts(spec: dict[str, Any]) -> None:
                 raise FieldError(("spec", name, *steps, key), f"no such field.{hint}")
 
 
-def _source_files(spec: Spec, documents: list[Document]) -> dict[str, str]:
-    for each in (document.value for document in documents if document.value.get("kind") == "ConfigMap"):
+def _source_files(spec: Spec, others: list[dict[str, Any]]) -> dict[str, str]:
+    for each in (other for other in others if other.get("kind") == "ConfigMap"):
         metadata = each.get("metadata")
         if spec.source and isinstance(metadata, dict) and metadata.get("name") == spec.source.config_map:
             files = decode(dict[str, str], each.get("data") or {}, ("data",))

@@ -1,6 +1,8 @@
 """Reads YAML as kubectl would, remembering the line of each field, and writes it so that kubectl reads the same."""
 
 import codecs
+import contextlib
+import json
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,6 +17,7 @@ MAX_VALUES = 100_000
 _MAX_DEPTH = 64
 _MAX_CHARACTERS = 3 * 2**20
 """The API server takes no larger request."""
+_STARTS_OF_YAML = ("[", "{", '"', "'")
 _ODD_SPACE = r"[\xa0\u2000-\u200b\u202f\u3000]"
 _RETYPE = "The line has a no-break or invisible space, as text from a web page often has. Type it again"
 _SLIPS = {
@@ -125,7 +128,7 @@ def read_documents(file: Path) -> list[Document]:
 def read_value(text: str, where: str) -> Any:
     """One value, typed as in a file. Only a bracket or a quote starts YAML, so `a: b` and `a #1` stay whole."""
     try:
-        if not text.lstrip().startswith(("[", "{", '"', "'")):
+        if not text.lstrip().startswith(_STARTS_OF_YAML):
             loader: Any = _Loader("")
             tag = loader.resolve(yaml.ScalarNode, text, (True, False))
             is_typed = tag.endswith((":int", ":float", ":bool", ":null"))
@@ -136,6 +139,15 @@ def read_value(text: str, where: str) -> Any:
     except (yaml.YAMLError, ValueError, LookupError, RecursionError) as error:
         problem = getattr(error, "problem", None) or str(error).splitlines()[0]
         raise MisconfigurationException(f"{where}: {problem}. If the value is text, put it in YAML's quotes.") from None
+
+
+def value_text(value: Any) -> str:
+    """One line, from which `read_value` gives the same value."""
+    if isinstance(value, str) and value.isprintable() and not value.lstrip().startswith(_STARTS_OF_YAML):
+        with contextlib.suppress(MisconfigurationException):
+            if read_value(value, "") == value:
+                return value
+    return json.dumps(value, ensure_ascii=False)
 
 
 def _slip_near(lines: list[str], line: int) -> tuple[int, str]:

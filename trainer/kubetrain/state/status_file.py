@@ -1,13 +1,16 @@
 """status.json: a run's status in the shape of a TrainingJob's."""
 
+import contextlib
 import datetime
 import json
 from dataclasses import replace
 
-from kubetrain.api.codec import encode
+from kubetrain.api.codec import decode, encode
 from kubetrain.api.enums import TrainerState
+from kubetrain.api.errors import FieldError
 from kubetrain.api.heartbeat import MAX_RESTARTS_LISTED, Fault, Heartbeat, Ledger
 from kubetrain.api.status import Failure, Phase, Status, conditions_for
+from kubetrain.state.storage import Storage
 
 STATUS_FILE = "status.json"
 
@@ -55,6 +58,18 @@ def _as_failure(fault: Fault) -> Failure:
 
 def utc_now() -> str:
     return datetime.datetime.now(datetime.timezone.utc).strftime("%Y-%m-%dT%H:%M:%SZ")
+
+
+def read_status(storage: Storage) -> Status | None:
+    return parse_status(storage.read_if_there(STATUS_FILE))
+
+
+def parse_status(data: bytes | None) -> Status | None:
+    """None also for a file of that name which the user's own program has written."""
+    with contextlib.suppress(ValueError, RecursionError, FieldError):
+        if isinstance(value := json.loads(data or b""), dict) and value.keys() >= {"state", "phase"}:
+            return decode(Status, value, lenient=True)
+    return None
 
 
 def status_bytes(status: Status) -> bytes:

@@ -34,12 +34,14 @@ def spec_of(
     """The Trainer's arguments as a job's fields, taken before the task can alter them. An instance has no params."""
     given = {name: storable(value) for name, value in params.items()}
     defaults = {name: each for name, each in defaults_of(task).items() if not given.keys() & {name, camel_case(name)}}
-    fields = {key: storable(value) for key, value in encode(settings).items()} | {"strategy": strategy.name}
+    fields: dict[str, Any] = {key: storable(value) for key, value in encode(settings).items()} | {
+        "strategy": strategy.name
+    }
     return {
         "task": _reference_to(task),
         **({"params": defaults | given} if isinstance(task, type) else {}),
         **fields,
-        **{name: fields[name] | {"trigger": storable(trigger)} for name, trigger in triggers.items()},
+        **{name: {**fields[name], "trigger": storable(trigger)} for name, trigger in triggers.items()},
         **{key: list(map(_entry, each)) for key, each in (("extensions", extensions), ("plugins", plugins)) if each},
     }
 

@@ -32,7 +32,7 @@ log = logging.getLogger("kubetrain")
 class _Alone(SingleDeviceStrategy):
     """This process is the whole world, even if it is a rank of another run, which may load a teacher."""
 
-    def configure(self, name: str, world: World, *arguments: Any) -> None:  # type: ignore[override]
+    def configure(self, name: str, world: World, *arguments: Any) -> None:
         super().configure(name, World([_CPU]), *arguments)
 
 
@@ -67,7 +67,9 @@ def load(
                 params=_params_for(kind, record, params or {}),
                 strategy=_Alone(),
                 output=location,  # Only read, for the commits of its pretrained models.
-                **{name: stored.get(camel_case(name)) for name in ("seed", "batch_size", "epochs", "iterations")},
+                seed=stored.get("seed"),
+                epochs=stored.get("epochs"),
+                iterations=stored.get("iterations"),
             )
             with attached(trainer, "fit"):
                 trainer._parts.take_weights(f"{location}/{weights}")

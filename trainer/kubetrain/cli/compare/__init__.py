@@ -1,0 +1,1 @@
+"""`kubetrain compare`: how runs differ in their settings and their results."""

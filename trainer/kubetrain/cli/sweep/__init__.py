@@ -1,0 +1,1 @@
+"""`kubetrain sweep`: many trials of one job, each with settings of its own."""

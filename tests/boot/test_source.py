@@ -1,5 +1,7 @@
 """`source` and `pip`, as a pod's init containers carry them out."""
 
+import gzip
+import hashlib
 import io
 import os
 import subprocess
@@ -10,10 +12,10 @@ import pytest
 import tqdm
 
 from kubetrain.api.errors import MisconfigurationException
-from kubetrain.api.spec.workload import Git
+from kubetrain.api.spec.workload import Git, StoredArchive
 from kubetrain.boot.refusal import Setback, without_credentials
 from kubetrain.boot.requirements import install, secrets_in
-from kubetrain.boot.source import check_out, copy_config_map
+from kubetrain.boot.source import check_out, copy_config_map, fetch_archive
 from tests.support.code_server import PASSWORD, USER, serving_code
 
 
@@ -54,6 +56,37 @@ def test_an_archive_is_unpacked_and_other_keys_are_copied(mounted, work):
     files = {str(path.relative_to(work)): path.read_text() for path in work.rglob("*") if path.is_file()}
     assert files == {"models/net.py": "models/net.py", "run.sh": "run.sh", ".env": "dot"}
     assert (work / "run.sh").stat().st_mode & 0o7777 == 0o755
+
+
+def stored_archive(claim, *members):
+    pack(claim, *members)
+    checksum = hashlib.sha256(gzip.decompress((claim / "kubetrain-source.tar.gz").read_bytes())).hexdigest()
+    return StoredArchive(location=f"pvc://{claim.name}/kubetrain-source.tar.gz", sha256=checksum)
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [lambda data: data[:-9], lambda data: b"", lambda data: data[::-1], lambda data: data + gzip.compress(b"more")],
+    ids=["cut short", "empty", "no gzip", "longer"],
+)
+def test_a_stored_archive_is_unpacked_only_if_it_has_its_checksum(tmp_path, mounted, work, damage):
+    source, file = stored_archive(mounted, ("a.py", {})), mounted / "kubetrain-source.tar.gz"
+    whole = file.read_bytes()
+    file.write_bytes(damage(whole))
+    with pytest.raises(MisconfigurationException, match="does not have the checksum"):
+        fetch_archive(source, work, str(tmp_path))
+    assert not list(work.iterdir())
+    file.write_bytes(whole)
+    fetch_archive(source, work, str(tmp_path))
+    assert [path.name for path in work.iterdir()] == ["a.py"]
+
+
+def test_a_stored_archive_that_is_missing_is_waited_for_and_one_that_leads_outside_is_refused(tmp_path, mounted, work):
+    source = stored_archive(mounted, ("../beside", {}))
+    with pytest.raises(Setback, match="Submit the job again"):
+        fetch_archive(source, work, str(tmp_path / "empty"))
+    with pytest.raises(MisconfigurationException, match="outside the working folder"):
+        fetch_archive(source, work, str(tmp_path))
 
 
 @pytest.mark.parametrize(

@@ -33,7 +33,9 @@ def snippets(page, language):
 
 
 def each_snippet(language):
-    found = {f"{page.name}-{n}": code for page in PAGES for n, code in enumerate(snippets(page, language))}
+    # The client's Python needs a cluster, and tests/cluster/test_client.py runs it.
+    pages = [page for page in PAGES if (page.name, language) != ("client.md", "python")]
+    found = {f"{page.name}-{n}": code for page in pages for n, code in enumerate(snippets(page, language))}
     return pytest.mark.parametrize("code", found.values(), ids=found)
 
 

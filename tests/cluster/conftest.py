@@ -44,6 +44,15 @@ def name() -> str:
     return f"test-{secrets.token_hex(3)}"
 
 
+@pytest.fixture
+def here(tmp_path: Path, name: str) -> Iterator[Path]:
+    """A project's folder. Its jobs are deleted after the test."""
+    (tmp_path / name).mkdir()
+    yield tmp_path / name
+    if jobs := [each for each in kubectl("get", "tj", "-oname").split() if name in each]:
+        kubectl("delete", *jobs, "--wait=false")
+
+
 @contextlib.contextmanager
 def starting_jobs(default_name: str | None = None) -> Iterator[Start]:
     jobs: list[Job] = []

@@ -1,31 +1,19 @@
 """`submit`, `status`, `logs` and `download`, run as a user would."""
 
-import contextlib
 import json
 import os
 import random
 import re
 import signal
-import socket
-import threading
-import urllib.parse
 from pathlib import Path
 
 import pytest
 import yaml
 
-from kubetrain.api.rendezvous import listen
+import kubetrain as kt
 from tests.cluster.kube import WAITS, Job, apply, eventually, get, kubectl, names, needs_own_cluster, shell
+from tests.cluster.link import link_to_the_api_server
 from tests.support.processes import job_file, kubetrain, running
-
-
-@pytest.fixture
-def here(tmp_path, name):
-    """A project's folder. Its jobs are deleted after the test."""
-    (tmp_path / name).mkdir()
-    yield tmp_path / name
-    if jobs := [each for each in kubectl("get", "tj", "-oname").split() if name in each]:
-        kubectl("delete", *jobs, "--wait=false")
 
 
 def succeeds(*arguments, cwd):
@@ -230,52 +218,18 @@ def test_a_user_who_may_only_view_is_told_so_and_nothing_is_left_behind(here, na
     write_job(here, shell("true", suspend=True))
     (here / "code.py").write_text("")
 
+    with pytest.raises(kt.ForbiddenError) as refusal:
+        kt.Client(kubeconfig=tmp_path / "config", context="viewer").submit(here / "job.yaml", ship=False)
+    assert (refusal.value.code, refusal.value.reason) == (403, "Forbidden")
     assert "ask for the role `edit`" in fails("submit", *as_viewer, cwd=here).stderr
     assert set(names(get("configmaps", "-n", namespace)["items"])) <= {"kube-root-ca.crt"}
     succeeds("submit", "-n", namespace, cwd=here)
     assert eventually(lambda: "is suspended" in succeeds("status", *as_viewer, cwd=here).stdout)
 
 
-class Link:
-    """Passes connections on to the API server, and can break them all."""
-
-    def __init__(self, server):
-        self.listener, self.server, self.ends, self.is_down = listen("127.0.0.1"), server, [], False
-        threading.Thread(target=self.accept, daemon=True).start()
-
-    def accept(self):
-        with contextlib.suppress(OSError):
-            while near := self.listener.accept()[0]:
-                if self.is_down:
-                    near.close()
-                    continue
-                far = socket.create_connection(self.server)
-                self.ends += [near, far]
-                for pair in ((near, far), (far, near)):
-                    threading.Thread(target=self.pump, args=pair, daemon=True).start()
-
-    @staticmethod
-    def pump(source, sink):
-        with contextlib.suppress(OSError):
-            while data := source.recv(2**16):
-                sink.sendall(data)
-            sink.shutdown(socket.SHUT_WR)
-
-    def cut(self):
-        self.is_down = True
-        for end in self.ends:
-            with contextlib.suppress(OSError):
-                end.shutdown(socket.SHUT_RDWR)
-
-
 @needs_own_cluster
 def test_following_outlasts_a_broken_connection_and_sees_the_end_of_a_job_deleted_at_once(here, name, tmp_path):
-    config = json.loads(kubectl("config", "view", "--minify", "--flatten", "-ojson"))
-    cluster = config["clusters"][0]["cluster"]
-    server = urllib.parse.urlsplit(cluster["server"])
-    link, job = Link((server.hostname, server.port)), Job(name)
-    cluster |= {"server": f"https://127.0.0.1:{link.listener.getsockname()[1]}", "tls-server-name": server.hostname}
-    (tmp_path / "config").write_text(json.dumps(config))
+    link, job = link_to_the_api_server(tmp_path / "config"), Job(name)
     by_link = ("--kubeconfig", tmp_path / "config")
     write_job(
         here, shell(f"for n in $(seq 9999); do echo line $n; sleep 0.1; done & {WAITS}", ttlSecondsAfterFinished=0)

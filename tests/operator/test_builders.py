@@ -128,6 +128,10 @@ def test_the_charts_pull_secrets_come_with_either_of_the_charts_images():
 GIT = {"git": {"url": "https://example.com/code", "secretName": "token"}}
 
 
+def stored(location):
+    return {"archive": {"location": location, "sha256": "0" * 64}}
+
+
 @pytest.mark.parametrize(
     ("spec", "names"),
     [
@@ -136,11 +140,35 @@ GIT = {"git": {"url": "https://example.com/code", "secretName": "token"}}
         (template(containers=[{"name": "trainer", "image": "mine"}]), ["kubetrain-runtime"]),
         (template(containers=[{"name": "trainer", "command": ["mine"]}]), ["kubetrain-runtime"]),
         ({**TASK, "source": GIT}, ["kubetrain-runtime"]),
+        ({**TASK, "source": stored("pvc://code/a.tar.gz")}, ["kubetrain-runtime"]),
         ({**template(initContainers=[{"name": "own"}]), "pip": ["x"]}, ["kubetrain-runtime", "own", "kubetrain-pip"]),
     ],
 )
 def test_a_pod_has_only_the_init_containers_that_it_needs(spec, names):
     assert [container["name"] for container in pod_for(spec)["spec"].get("initContainers", [])] == names
+
+
+@pytest.mark.parametrize(
+    ("location", "variables", "paths", "has_env_from"),
+    [
+        ("pvc://code/a.tar.gz", {"AWS_PROFILE": None, "PYTHONPATH": None}, {"/kubetrain/claims/code"}, False),
+        ("s3://code/a.tar.gz", {"AWS_PROFILE": "a", "PYTHONPATH": "/opt/kubetrain/python"}, {"/aws"}, True),
+    ],
+)
+def test_the_container_that_fetches_an_archive_gets_credentials_only_for_a_bucket(
+    location, variables, paths, has_env_from
+):
+    fields = {
+        "env": [{"name": "AWS_PROFILE", "value": "a"}, {"name": "PYTHONPATH", "value": "/app"}],
+        "envFrom": [{"secretRef": {"name": "keys"}}],
+        "volumes": [{"name": "aws", "secret": {"secretName": "aws"}}],
+        "volumeMounts": [{"name": "aws", "mountPath": "/aws"}],
+    }
+    (fetching,) = pod_for({**TASK, **fields, "source": stored(location)})["spec"]["initContainers"]
+    given = {each["name"]: each["value"] for each in fetching["env"]}
+    assert {name: given.get(name) for name in variables} == variables
+    assert {each["mountPath"] for each in fetching["volumeMounts"]} & {"/aws", "/kubetrain/claims/code"} == paths
+    assert ("envFrom" in fetching) == has_env_from
 
 
 def test_a_users_own_port_can_be_named_metrics():

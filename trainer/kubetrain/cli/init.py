@@ -40,9 +40,12 @@ class Classifier(kt.Task):
     def val_data(self):
         return spirals(512, seed=1)
 
+    def forward(self, points):  # What `predict` gives.
+        return self.net(points)
+
     def compute_loss(self, batch):  # Also used to evaluate.
         points, labels = batch
-        logits = self.net(points)
+        logits = self(points)
         kt.report(accuracy=(logits.argmax(-1) == labels).float().mean())
         return F.cross_entropy(logits, labels)
 

@@ -20,8 +20,11 @@ def apply_job(connection: Connection, body: Object, old: JobState | None, *, dry
     wanted = with_annotations({_LAST_APPLIED: json.dumps(with_annotations({}), separators=(",", ":"), sort_keys=True)})
     if old is None:
         return JobState.of(connection.create(JOBS, wanted, dry_run=dry_run))
-    patch = three_way_patch(as_map(json.loads(old.annotations.get(_LAST_APPLIED) or "{}")), wanted, old.body)
-    return JobState.of(connection.patch(JOBS, old.name, patch, dry_run=dry_run))
+    return JobState.of(connection.patch(JOBS, old.name, patch_for(old, wanted), dry_run=dry_run))
+
+
+def patch_for(old: JobState, wanted: Object) -> Object:
+    return three_way_patch(as_map(json.loads(old.annotations.get(_LAST_APPLIED) or "{}")), wanted, old.body)
 
 
 def three_way_patch(applied: Object, wanted: Object, current: Object) -> Object:

@@ -109,9 +109,10 @@ class Client:
 def _watch_given(handles: dict[str, Job], timeout: float | None) -> Iterator[Job]:
     if not handles:
         return
-    connection, states = next(iter(handles.values()))._connection, [job._state for job in handles.values()]
-    open_jobs = set(handles)
-    with contextlib.closing(watch_jobs(connection, states, timeout)) as changes:
+    first, open_jobs = next(iter(handles.values())), set(handles)
+    # A watch of one job goes on from the state that it is given. One of several begins with a list.
+    states = [first._recent()] if len(handles) == 1 else [job._state for job in handles.values()]
+    with contextlib.closing(watch_jobs(first._connection, states, timeout)) as changes:
         for state in filter(None, changes):
             yield handles[state.uid]._seen_as(state)
             if state.ended or state.deleted:

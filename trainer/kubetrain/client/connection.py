@@ -133,9 +133,12 @@ class Connection:
         with self._explained("watch", resource):
             return self._transport.open("GET", self._path(resource), whole, silence=seconds + 20)
 
-    def log(self, pod: str, **query: object) -> "Answer":
+    def log(self, pod: str, *, follow: bool, **query: object) -> "Answer":
+        path = f"{self._path(PODS, pod)}/log"
         with self._explained("get", PODS, "log"):
-            return self._transport.open("GET", f"{self._path(PODS, pod)}/log", query, silence=None)
+            if follow:
+                return self._transport.open("GET", path, query | {"follow": "true"}, silence=None)
+            return self._transport.open("GET", path, query)
 
     def execute(self, pod: str, script: str, *arguments: str, given: bytes = b"") -> "Execution":
         """Runs a script of `sh` in the trainer's container. Its standard input has `given`, and is never closed."""

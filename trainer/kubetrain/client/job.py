@@ -8,14 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from kubetrain.api.codec import decode
-from kubetrain.api.location import LOG_FILE, is_in_object_store
+from kubetrain.api.location import is_in_object_store
 from kubetrain.api.spec import Spec
 from kubetrain.api.status import Phase, Status
 from kubetrain.client.connection import Connection, Object
 from kubetrain.client.download import check_paths, download_output, output_of
 from kubetrain.client.errors import JobFailedError
 from kubetrain.client.explain import explain, headline, metrics_text
-from kubetrain.client.history import parse_history
+from kubetrain.client.history import LOG_FILES, log_from, parse_history
 from kubetrain.client.jobs import JobState, delete_job, fetch_again, patch_job, was_deleted
 from kubetrain.client.logs import MergedLog
 from kubetrain.client.output_files import read_files
@@ -96,7 +96,8 @@ class Job:
         output = output_of(state)
         if (state.ended or state.deleted) and not (is_in_object_store(output) or mount_for(output, state)):
             raise lost_output(output)
-        return parse_history(read_files(self._connection, [state], [LOG_FILE])[state.name].get(LOG_FILE, b""))
+        files = read_files(self._connection, [state], LOG_FILES)[state.name]
+        return parse_history(log_from(files.get))
 
     def download(self, to: str | os.PathLike[str] | None = None, *, paths: Sequence[str] = ()) -> Path:
         """Fetches its output, or only these paths in it. Returns the folder, by default runs/NAME-download."""

@@ -49,13 +49,13 @@ class LogSource:
 
     def read(self, connection: Connection, *, follow: bool, tail: int | None = None) -> Iterator[Line]:
         """The lines that have not been read before."""
-        query: dict[str, object] = {"timestamps": "true", "container": self.container, "follow": str(follow).lower()}
+        query: dict[str, object] = {"timestamps": "true", "container": self.container}
         if known := self._latest:
             since = datetime.fromtimestamp(known // 10**9, timezone.utc)
             query["sinceTime"] = f"{since:%Y-%m-%dT%H:%M:%SZ}"
         elif tail is not None:
             query["tailLines"] = tail
-        self._stream = connection.log(self.pod, **query)
+        self._stream = connection.log(self.pod, follow=follow, **query)
         with contextlib.closing(self._stream):
             for line in self._stream.lines():
                 stamp = _STAMP.match(line)

@@ -4,8 +4,9 @@ import contextlib
 import hashlib
 import secrets
 
-from kubetrain.api.errors import FieldError
+from kubetrain.api.errors import FieldError, MisconfigurationException
 from kubetrain.api.location import claim_of
+from kubetrain.api.status import Phase
 from kubetrain.client.archive import MAX_CONFIG_MAP_BYTES, Archive, size_text
 from kubetrain.client.buckets import bucket_of
 from kubetrain.client.connection import JOBS, Connection, Object
@@ -49,7 +50,9 @@ def with_its_profile(connection: Connection, body: Object) -> JobState:
     try:
         with contextlib.closing(watch_job(connection, job, _OPERATOR_SECONDS)) as changes:
             for seen in changes:
-                if "status" in seen.body:
+                if seen.ended:
+                    raise MisconfigurationException(printable(seen.status.message or "the operator refuses this job."))
+                if seen.status.phase is Phase.SUSPENDED:
                     return seen
     finally:
         delete_job(connection, job)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from kubetrain.api.errors import FieldError, MisconfigurationException
 from kubetrain.api.names import JOB_LABEL
 from kubetrain.api.status import Phase
-from kubetrain.client.applying import apply_job
+from kubetrain.client.applying import apply_job, patch_for
 from kubetrain.client.archive import Archive
 from kubetrain.client.connection import CONFIG_MAPS, JOBS, Connection, Object
 from kubetrain.client.errors import ClusterError, ConflictError, InvalidObject
@@ -164,9 +164,7 @@ def _try_out(connection: Connection, file: JobFile, body: Object, kept: JobState
 
 
 def _choices(old: JobState, body: Object) -> str:
-    before, after = {"replicas": 1, **old.body["spec"]}, {"replicas": 1, **body["spec"]}
-    changed = [key for key in before | after if before.get(key) != after.get(key)]
-    what = ", ".join("the code" if key == "source" else key for key in changed)
+    what = ", ".join("the code" if key == "source" else key for key in sorted(patch_for(old, body).get("spec", ())))
     state = "has finished" if old.ended else "is there already"
     resumes = old.spec.is_recovered and old.spec.output
     then = "goes on from its checkpoint; a finished run trains no more unless it was made longer"

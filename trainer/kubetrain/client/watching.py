@@ -17,6 +17,7 @@ from kubetrain.client.jobs import JobState, selector_for, was_deleted
 _PATIENCE_SECONDS = 300  # With an API server that does not answer.
 _TICK_SECONDS = 10
 _RETRY_SECONDS = 2
+_LEAST_SECONDS = 0.5
 _TOO_OLD = 410
 
 Changes = Generator[JobState | None, None, None]
@@ -50,11 +51,12 @@ class _JobWatch:
         # One job is watched from its own version, so its last status is seen even if a TTL of 0 deletes it at once.
         versions = [job.body["metadata"]["resourceVersion"] for job in given or ()]
         self._version: str | None = versions[0] if len(versions) == 1 else None
+        self._has_given_all, self._began_at = self._version is not None, -math.inf
 
     def changes(self, timeout: float | None) -> Changes:
         heard_at, is_away = time.monotonic(), False
         deadline = math.inf if timeout is None else heard_at + timeout
-        yield from self._given or ()
+        yield from (job for job in self._given or () if job.deleted or self._has_given_all)
         while True:
             seconds = max(1, math.ceil(min(_TICK_SECONDS, deadline - time.monotonic())))
             try:
@@ -75,6 +77,9 @@ class _JobWatch:
             yield None
 
     def _events(self, version: str, seconds: int) -> Iterator[JobState]:
+        # A proxy that ends each watch at once must not make this spin.
+        time.sleep(max(0, self._began_at + _LEAST_SECONDS - time.monotonic()))
+        self._began_at = time.monotonic()
         try:
             answer = self._connection.watch(JOBS, seconds, resourceVersion=version, **self._selectors)
             with contextlib.closing(answer):
@@ -102,8 +107,9 @@ class _JobWatch:
             yield self._noted(JobState.of(gone.body, deleted=True))
         for uid, body in now.items():
             before = self._known[uid].body["metadata"]["resourceVersion"] if uid in self._known else None
-            if self._concerns(uid) and body["metadata"]["resourceVersion"] != before:
+            if self._concerns(uid) and not (self._has_given_all and body["metadata"]["resourceVersion"] == before):
                 yield self._noted(JobState.of(body))
+        self._has_given_all = True
 
     def _concerns(self, uid: str) -> bool:
         return self._given is None or uid in self._known

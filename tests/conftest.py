@@ -8,6 +8,9 @@ import pytest
 
 # No test, and no process that one starts, may look for credentials or a bucket anywhere but on this machine.
 os.environ.update(AWS_EC2_METADATA_DISABLED="true", AWS_ENDPOINT_URL="http://127.0.0.1:9")
+# Nor may a tracker send anything, though Transformers and Lightning can use those that are installed.
+os.environ.update(WANDB_MODE="offline", WANDB_BASE_URL="http://127.0.0.1:9", WANDB_ERROR_REPORTING="false")
+os.environ.update(WANDB_X_DISABLE_STATS="true", WANDB_X_DISABLE_META="true", MLFLOW_DISABLE_TELEMETRY="true")
 # The tests' ranks share a few cores, where idle OpenMP threads spin and make a test several times as slow.
 os.environ["OMP_NUM_THREADS"] = "1"
 with contextlib.suppress(AttributeError, OSError):  # Only Linux has it, and a sandbox may refuse.

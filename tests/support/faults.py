@@ -14,7 +14,7 @@ from kubetrain.api.processes import stat_of
 from kubetrain.session.link import AgentLink
 from kubetrain.session.saving import Saver
 from kubetrain.session.snapshots.limits import TimeBudget
-from tests.support.tasks import Noisy
+from tests.support.tasks import Line, Noisy
 
 
 def note(name, *words):
@@ -234,6 +234,13 @@ class StuckSaves(Fragile):
             write(saver, world, staged)
 
         Saver._write = injured_write
+
+
+class Tracked(Line):
+    """It has a secret among its params."""
+
+    def __init__(self, hf_token: str, lr: float = 0.1, evaluates: bool = False):
+        super().__init__(lr=lr, evaluates=evaluates)
 
 
 class Witness(kt.Extension):

@@ -29,9 +29,11 @@ def recording(states):
 
 
 def test_each_built_in_can_be_named_in_a_job(tmp_path):
-    extensions = [{"type": name} for name in BUILT_IN]
+    # The trackers start processes, and are named in a job in their own tests.
+    extensions = [{"type": name} for name in BUILT_IN if name not in ("MLflow", "WandB")]
     assert fit(output=tmp_path, extensions=extensions, **EVALUATED).state == "FINISHED"
-    assert set(BUILT_IN) == {name for name in kt.__all__ if kt.Extension in getattr(getattr(kt, name), "__bases__", ())}
+    bases = {name: getattr(getattr(kt, name), "__mro__", ())[1:] for name in kt.__all__}
+    assert set(BUILT_IN) == {name for name in bases if kt.Extension in bases[name]}
 
 
 @pytest.mark.parametrize("name", ["KeepBest", "Plot", "Profiler", "Snapshot", "TensorBoard"])

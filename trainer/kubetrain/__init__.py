@@ -47,6 +47,8 @@ if TYPE_CHECKING:
     from kubetrain.extensions.routines import Evaluation as Evaluation
     from kubetrain.extensions.routines import Snapshot as Snapshot
     from kubetrain.extensions.tensorboard import TensorBoard as TensorBoard
+    from kubetrain.extensions.trackers import MLflow as MLflow
+    from kubetrain.extensions.trackers import WandB as WandB
     from kubetrain.extensions.weight_average import WeightAverage as WeightAverage
     from kubetrain.plugins.plugin import Plugin as Plugin
     from kubetrain.reporting import report as report

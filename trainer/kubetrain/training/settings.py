@@ -18,8 +18,8 @@ from kubetrain.training.triggers import TriggerLike
 
 BUILT_IN = (
     *("Audit", "EarlyStopping", "Evaluation", "GradientNorm", "Heartbeat", "KeepBest", "LearningRate", "Log", "Memory"),
-    *("ParameterStatistics", "Plot", "Profiler", "ProgressBar", "Prometheus", "Snapshot", "Table", "TensorBoard"),
-    *("Throughput", "WeightAverage"),
+    *("MLflow", "ParameterStatistics", "Plot", "Profiler", "ProgressBar", "Prometheus", "Snapshot", "Table"),
+    *("TensorBoard", "Throughput", "WandB", "WeightAverage"),
 )
 """The names that `spec.extensions` can give as a type."""
 

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 from prometheus_client import CollectorRegistry
@@ -15,10 +15,12 @@ from kubetrain.api.construct import check_arguments
 from kubetrain.api.enums import TrainerState
 from kubetrain.api.errors import FieldError, MisconfigurationException
 from kubetrain.api.link import pulse
+from kubetrain.api.redaction import without_secrets
 from kubetrain.api.spec.pods import PodFields
 from kubetrain.data.seeds import generators_kept, seed_everything
 from kubetrain.plugins.plugin import is_ours
 from kubetrain.reporting import Observation, show_log
+from kubetrain.session.link import AgentLink
 from kubetrain.session.output import Output
 from kubetrain.session.progress import RunProgress
 from kubetrain.session.session import WorkerSession
@@ -51,6 +53,12 @@ from kubetrain.training.triggers import TriggerLike
 from kubetrain.training.weight_files import weights_at_hand
 
 _Method = TypeVar("_Method", bound=Callable[..., Any])
+
+
+class JobIdentity(NamedTuple):
+    name: str
+    namespace: str
+    uid: str
 
 
 def trainer_state(
@@ -247,6 +255,18 @@ class Trainer:
     @property
     def strategy(self) -> Strategy:
         return self._parts.strategy
+
+    @property
+    def spec(self) -> dict[str, Any]:
+        """The arguments as a job's fields, in JSON, and without what looks like a secret."""
+        spec: dict[str, Any] = without_secrets(self._spec)
+        return spec
+
+    @property
+    def job(self) -> JobIdentity | None:
+        """None outside a job. `kubetrain run` makes one, too."""
+        assignment = AgentLink.current.assignment if AgentLink.current else None
+        return JobIdentity(assignment.name, assignment.namespace, assignment.job) if assignment else None
 
     @property
     def progress(self) -> RunProgress:

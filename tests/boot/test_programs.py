@@ -24,7 +24,7 @@ from kubetrain.api.rendezvous import RoundPlan, listen
 from kubetrain.api.spec import Spec
 from kubetrain.api.spec.lifecycle import FailurePolicy
 from tests.support.processes import is_gone, job_file, kubetrain, running, until
-from tests.support.tasks import status_of
+from tests.support.tasks import log_of, status_of
 
 IMPORTS = "import os, pathlib, signal, sys, time, kubetrain\nRANK = int(os.environ.get('RANK', 0))\n"
 
@@ -148,6 +148,29 @@ def test_a_pods_ranks_come_from_the_plan_and_its_fault_names_its_replica(tmp_pat
     assert (fault.rank, fault.replica, fault.message) == (rank, 2, f"rank {rank} exited with code 1: {seen}")
 
 
+def test_the_log_has_each_iteration_once_with_the_values_of_the_attempt_that_stands(tmp_path):
+    code = """
+        attempt = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
+        if attempt and RANK == 0:
+            assert os.listdir("out") == []  # Many scripts refuse an output with files and no checkpoint.
+        for step in range(301 if attempt else 1, 501):
+            kubetrain.report(loss=step + RANK, attempt=attempt, iteration=step, epoch=step // 100)
+            if step % 100 == 0:
+                kubetrain.report(score=float("nan"), text="no number")
+            if (attempt, step, RANK) == (0, 420, 0):
+                os.kill(os.getpid(), signal.SIGKILL)
+    """
+    done = kubetrain("run", script_job(tmp_path, code, devices=2), cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    rows = log_of(tmp_path / "out")
+    assert (seconds := [row.pop("elapsed") for row in rows]) == sorted(seconds)
+    assert rows == [
+        {"iteration": step, "epoch": step // 100, "loss": step, "attempt": step > 300}
+        | ({} if step % 100 else {"score": None})
+        for step in range(1, 501)
+    ]
+
+
 SAVES_SLOWLY = """
     import subprocess
     loader = subprocess.Popen(["sleep", "600"])
@@ -226,6 +249,22 @@ def test_a_command_keeps_its_exit_code_and_any_descendant_can_report(tmp_path):
     last_word = Heartbeat.parse((tmp_path / "last-word").read_bytes())
     assert (last_word.progress.iteration, last_word.progress.iterations, last_word.metrics) == (3, 9, {"loss": "nan"})
     assert last_word.fault.message == "the command exited with code 7: no data"
+
+
+def test_a_command_that_appends_to_a_log_of_its_own_keeps_it(tmp_path, monkeypatch):
+    code = """
+        kubetrain.report(loss=1, iteration=1)
+        while not os.path.exists("out/kubetrain-log.jsonl"):
+            time.sleep(0.01)
+        with open("out/log.jsonl", "a") as file:
+            file.write("mine")
+        kubetrain.report(loss=2, iteration=2)
+    """
+    monkeypatch.setenv("KUBETRAIN_OUTPUT", str(output := tmp_path / "out"))
+    with command_agent(tmp_path, code, '"$0" train.py') as process:
+        assert process.wait() == 0
+    assert (output / "log.jsonl").read_text() == "mine"
+    assert [json.loads(line)["loss"] for line in (output / "kubetrain-log.jsonl").read_text().splitlines()] == [1, 2]
 
 
 def test_a_command_finishes_even_if_another_pod_has_the_agents_port(tmp_path):

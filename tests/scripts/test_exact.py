@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ import torch
 from tests.support.language import save_model
 from tests.support.processes import running
 from tests.support.scripts import STEPS, Driven, diary_of, hold, lay_out, steps_redone, unbroken, weights_in, write_job
+from tests.support.tasks import log_of
 
 pytestmark = pytest.mark.slow
 
@@ -55,3 +57,7 @@ def test_after_kills_at_random_moments_and_a_stop_in_mid_epoch_a_script_ends_bit
     assert (status["progress"]["iteration"], status["progress"]["iterations"]) == (STEPS, STEPS)
     assert float(status["metrics"]["loss"]) > 0
     assert not status.get("warnings")
+    logged = [row["iteration"] for row in log_of(folder / "out") if "loss" in row]
+    every = int(found[1]) if (found := re.search(r"logging_steps=(\d+)", (folder / "train.py").read_text())) else 1
+    assert logged == sorted(set(logged))
+    assert [each for each in logged if each % every == 0] == list(range(every, STEPS + 1, every))

@@ -3,20 +3,72 @@
 import contextlib
 import json
 import logging
+import math
 import os
 import resource
 import socket
 import sys
 import threading
 import time
+from collections import deque
 from collections.abc import Iterator, Mapping, MutableMapping
 from pathlib import Path
 from typing import Any
 
 from kubetrain.api.heartbeat import MAX_METRIC_NAME, MAX_METRICS
-from kubetrain.api.link import REPORTS_VARIABLE
+from kubetrain.api.link import LOG_VARIABLE, REPORTS_VARIABLE
 
 _PAUSE_SECONDS = 0.2
+_COUNTS = ("iteration", "iterations", "epoch")
+
+
+class ReportFile:
+    """Gives the agent every report of a script's rank 0, for the output's log. Each is of the last iteration named."""
+
+    def __init__(self) -> None:
+        self._forget()
+        os.register_at_fork(after_in_child=self._forget)
+
+    def _forget(self) -> None:
+        self._place: dict[str, int] = {"epoch": 0}
+        self._unread: deque[dict[str, Any]] = deque()
+        self._added_at: float | None = None
+        self._lock = threading.RLock()
+
+    def add(self, values: Mapping[str, Any]) -> None:
+        """What is on the host is written at once, so that a kill loses none of it. The rest waits for `flush`."""
+        if LOG_VARIABLE not in os.environ or os.environ.get("RANK", "0") != "0":
+            return
+        for name in {"iteration", "epoch"}.intersection(values):
+            with contextlib.suppress(TypeError):
+                if 0 <= (count := as_number(name, values[name])) < math.inf:
+                    self._place[name] = int(count)
+        now, metrics = time.monotonic(), {name: each for name, each in values.items() if name not in _COUNTS}
+        if metrics and "iteration" in self._place:
+            self._unread.append({**self._place, "seconds": now - (self._added_at or now), "values": metrics})
+            self._added_at = now
+            if len(self._unread) == 1 and all(map(_is_on_host, metrics.values())):
+                self.flush()
+
+    def flush(self) -> None:
+        with self._lock:
+            lines = []
+            while self._unread:
+                report, numbers = self._unread.popleft(), {}
+                for name, value in report["values"].items():
+                    with contextlib.suppress(TypeError):  # Whoever shows it warns of that.
+                        numbers[name] = as_number(name, value)
+                lines.append(json.dumps(report | {"values": numbers}) + "\n")
+            if lines:
+                with contextlib.suppress(KeyError, OSError), Path(os.environ[LOG_VARIABLE]).open("ab") as file:
+                    file.write("".join(lines).encode())
+
+
+def _is_on_host(value: Any) -> bool:
+    return str(getattr(value, "device", "cpu")) == "cpu"
+
+
+report_file = ReportFile()
 
 
 class Outbox:
@@ -38,6 +90,7 @@ class Outbox:
 
     def put(self, values: Mapping[str, Any]) -> None:
         with self._lock:
+            report_file.add(values)
             self._unsent.update(values)
             if time.monotonic() >= self._due:
                 self._send()
@@ -59,6 +112,7 @@ class Outbox:
                 self._timer.cancel()
             unsent, self._unsent, self._timer = self._unsent, {}, None
             self._due = time.monotonic() + _PAUSE_SECONDS
+            report_file.flush()
             numbers = {}
             for name, value in unsent.items():
                 try:

@@ -24,6 +24,7 @@ from kubetrain.agent.pod import allow_open_files, choose_interface, share_cpus
 from kubetrain.agent.programs import Program, Programs, execute
 from kubetrain.agent.record import PodRecord
 from kubetrain.agent.rounds import Decision, RoundAction
+from kubetrain.agent.script_log import ScriptLog
 from kubetrain.agent.scripts import ScriptLauncher
 from kubetrain.agent.server import Server
 from kubetrain.api import assignment as api
@@ -117,9 +118,11 @@ class Agent:
 
     def _run_command(self) -> None:
         group = Programs(leads=self._assignment.replica == 0, has_coordinator=False)
+        log = ScriptLog(Path(self._assignment.scratch))
         try:
+            variables = {} if self._assignment.replica else log.begin()
             try:
-                group.add(program := Program("the command", None), partial(execute, self._command), {})
+                group.add(program := Program("the command", None), partial(execute, self._command), variables)
             except OSError as error:
                 raise FieldError(("command",), f"cannot run {self._command[0]!r}: {error.strerror}.") from None
             while group.is_running:
@@ -131,6 +134,7 @@ class Agent:
                 self._record.follow(group, self._membership.generation, is_broken_off=False)
         finally:
             group.kill()
+            log.close(has_finished=group.has_finished)
         self._has_finished, self._fault = group.has_finished, next(iter(group.faults), None)
         self._exit_code_of_command = as_in_a_shell(program.exit_code or (api.EXIT_FAILED if self._fault else 0))
 
@@ -155,6 +159,8 @@ class Agent:
         finally:
             if member.group:
                 member.group.kill()
+            if isinstance(launcher, ScriptLauncher):
+                launcher.log.close(has_finished=self._has_finished)
         if not (self._has_finished or self._is_orphaned()):
             launcher.save(self._membership)
 

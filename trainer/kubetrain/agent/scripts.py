@@ -22,6 +22,7 @@ from kubetrain.agent.forks import KeepingLauncher
 from kubetrain.agent.group import Round, WorkerGroup
 from kubetrain.agent.links import NCCL_DEFAULTS
 from kubetrain.agent.programs import PROGRAM_DEFAULTS, execute
+from kubetrain.agent.script_log import ScriptLog
 from kubetrain.agent.script_parent import MESSAGE_BYTES
 from kubetrain.agent.script_source import ScriptSource
 from kubetrain.agent.script_workers import ScriptWorkers
@@ -40,7 +41,7 @@ _PLACE = ("RANK", "WORLD_SIZE", "GROUP_RANK")
 class ScriptLauncher(KeepingLauncher):
     def __init__(self, assignment: Assignment, folder: Path) -> None:
         super().__init__(assignment, folder)
-        self._folder, self._parents = folder, dict[int, _WarmParent]()
+        self._folder, self._parents, self.log = folder, dict[int, _WarmParent](), ScriptLog(folder)
         spec, source = assignment.spec, ScriptSource(Path(str(assignment.spec.script)))
         self._is_warm = bool(spec.framework) or source.opens_a_session
         self._hints: list[str] = []
@@ -65,6 +66,7 @@ class ScriptLauncher(KeepingLauncher):
         try:
             for info in round.ranks:
                 variables = _variables(round, info, NCCL_DEFAULTS if self._is_warm else {})
+                variables |= {} if info.rank else self.log.begin()
                 known = {**os.environ, **variables}
                 arguments = [rewrite_word(word, known, known.__getitem__, str) for word in spec.args]
                 if self._is_warm:

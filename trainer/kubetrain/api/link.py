@@ -29,6 +29,8 @@ BREAK_OUT, REGROUP, SAVE_AND_REGROUP = b"", b"R", b"C"
 """All that an agent sends on it. After the last two, the worker leaves at the iteration's end."""
 REPORTS_VARIABLE = "KUBETRAIN_REPORTS"
 """The socket's path. Every process that the program starts inherits it."""
+LOG_VARIABLE = "KUBETRAIN_LOG"
+"""The file to which rank 0 appends its reports, which the agent makes the output's log of."""
 LINK_VARIABLE = "KUBETRAIN_LINK"
 """The file in which a script's rank finds its `LinkOffer`."""
 STACK_SIGNAL = signal.SIGURG

@@ -27,10 +27,9 @@ class ReportCallback(*_bases()):  # type: ignore[misc]
     def on_train_batch_end(self, trainer: Any, module: Any, outputs: Any, *_: Any) -> None:
         loss = outputs.get("loss") if isinstance(outputs, Mapping) else None
         batches = trainer.accumulate_grad_batches
-        if loss is not None:
-            # Lightning has divided it by the number of batches that make up a step.
-            report(loss=loss * batches if batches > 1 else loss)
-        report(trainer.callback_metrics, iteration=trainer.global_step, epoch=trainer.current_epoch)
+        # Lightning has divided it by the number of batches that make up a step.
+        returned = {} if loss is None else {"loss": loss * batches if batches > 1 else loss}
+        report({**returned, **trainer.callback_metrics}, iteration=trainer.global_step, epoch=trainer.current_epoch)
 
     def on_validation_end(self, trainer: Any, module: Any) -> None:
         if not trainer.sanity_checking:

@@ -207,6 +207,7 @@ class Recovery:
         if world.device.type == "cpu":
             stack.enter_context(heap_kept())
         destination.values = self.display
+        stack.callback(self.display.close)
         session.start_clock()
         session.is_whole = False  # Until the first mark there is nothing new.
         pulse.begin(self.iteration + 1, Stage.FIRST_ITERATION)
@@ -257,6 +258,7 @@ class Recovery:
 
     def _advance(self, place: Place, iteration: int, more: dict[str, Callable[[], Any]], index: int | None) -> None:
         session, self._more = self._session, more
+        self.display.log_as(iteration, place.epoch)  # Before the vote, after which a survivor would not do it again.
         if self._is_first:
             self._objects.compare_large_tensors(self._world)
             self._models.check_replicas(self._world)

@@ -5,14 +5,17 @@ import math
 import os
 import signal
 import statistics
+from dataclasses import replace
 
 import pytest
 
 from kubetrain.api.status import Phase, Status
 from kubetrain.cli.main import main
+from kubetrain.cli.sweep.local import LocalRunner, read_trials
 from kubetrain.cli.sweep.space import Range, parse_space
 from kubetrain.cli.sweep.stopping import is_poor
-from kubetrain.cli.sweep.trial import Goal, Trial, TrialNotes
+from kubetrain.cli.sweep.trial import Goal, Trial, TrialNotes, TrialState
+from kubetrain.job_files.job import read_job
 from kubetrain.job_files.yaml_file import read_value, value_text
 from tests.support.processes import is_gone, job_file, kubetrain, running, until
 
@@ -125,6 +128,23 @@ GOOD = [[(0.1, 5.0), (0.5, 2.0), (1.0, 1.0)], [(0.3, 4.0), (0.5, 3.0), (0.6, 1.0
 )
 def test_the_median_rule(curve, others, stops):
     assert is_poor(curve, others) is stops
+
+
+@pytest.mark.slow
+def test_a_local_trial_that_is_stopped_early_stays_so_and_trials_at_once_have_their_own_gpus(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "7,5,3,1")
+    (tmp_path / "wait.py").write_text("import os, time; os.mkdir(os.environ['CUDA_VISIBLE_DEVICES']); time.sleep(600)")
+    job = read_job(job_file(tmp_path, script="wait.py", accelerator="gpu", replicas=2))
+    with LocalRunner.opened("sweep", parallel=2) as runner:
+        changes = runner.changes()
+        for number in range(2):
+            runner.start(trial_with(number, {}, None).notes, job)
+        until(lambda: next(changes) or all((tmp_path / each).exists() for each in "7531"))
+        runner.note(replace(runner.trials[1].notes, stopped_early=True), stops=True)
+        until(lambda: next(changes) or runner.trials[1].state is TrialState.STOPPED)
+    states = [each.state for each in read_trials(tmp_path / "runs/sweep").values()]
+    assert states == [TrialState.ACTIVE, TrialState.STOPPED]
 
 
 @pytest.mark.slow

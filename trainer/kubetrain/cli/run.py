@@ -16,6 +16,7 @@ from kubetrain.api.faults import KILLED_WHILE_STOPPING, in_a_line
 from kubetrain.api.heartbeat import MISCONFIGURED, Heartbeat
 from kubetrain.api.printing import drop_what_cannot_be_printed
 from kubetrain.api.spec.training import SavingFields
+from kubetrain.api.spec.workload import Source
 from kubetrain.cli.replicas import Replicas, Supervision
 from kubetrain.cli.trying import for_a_smoke_test, in_one_process
 from kubetrain.job_files.job import JobFile
@@ -58,7 +59,8 @@ def _say_what_needs_a_cluster(job: JobFile) -> None:
         print(
             "kubetrain: envFrom and valueFrom need a cluster. This shell's variables are used instead.", file=sys.stderr
         )
-    elsewhere = {"image": job.spec.image, "pip": job.spec.pip, "source.git": job.spec.source and job.spec.source.git}
+    spec, source = job.spec, job.spec.source or Source()
+    elsewhere = {"image": spec.image, "pip": spec.pip, "source.git": source.git, "source.archive": source.archive}
     if unused := [name for name, value in elsewhere.items() if value]:
         print(f"kubetrain: {', '.join(unused)}: only for pods. This Python and folder are used.", file=sys.stderr)
 

@@ -1,11 +1,12 @@
 """A run from start to end, as a client of its session: the set-up before the loop, and the results after it."""
 
 import contextlib
-from functools import partial
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 from kubetrain.api.enums import TrainerState
 from kubetrain.api.errors import FieldError
+from kubetrain.api.heartbeat import RESCUE
 from kubetrain.api.link import Stage, pulse
 from kubetrain.api.spec.training import CheckpointPolicy
 from kubetrain.data.seeds import derive, seed_device
@@ -41,7 +42,6 @@ class Fit:
         name = type(trainer.task._as_written).__name__
         self._session = WorkerSession(self, self._world, self._progress, self._stop, name)
         self._identity: dict[str, str] = {}
-        self._record: RunRecord | None = None
         self.frozen = self._parts.frozen
 
     def __call__(self) -> None:
@@ -103,11 +103,17 @@ class Fit:
         settle_micro_batch(parts, self._progress)
         parts.strategy.is_restored &= not self._extensions.may_change_the_model_at_the_start
         session.begin()
-        if session.output and self._world.rank == 0 and not self._progress.finished:
-            self._record = record_for(self._trainer._spec, parts.task._as_written, self._progress.position.iteration)
+        self._first_iteration, resumed = self._progress.position.iteration, self._progress.meter.resumed
+        is_rescued = resumed is not None and resumed.source == RESCUE  # It has its record, and is in a hurry.
+        if session.output and not (is_rescued or self._progress.finished) and self._record:
             with contextlib.suppress(OSError):  # Training does not wait for it. The results do.
                 session.output.confirm()
                 write_record(session.output.storage, self._record)
+
+    @cached_property
+    def _record(self) -> RunRecord | None:
+        task = self._parts.task._as_written
+        return None if self._world.rank else record_for(self._trainer._spec, task, self._first_iteration)
 
     def _train(self) -> None:
         session, progress = self._session, self._progress

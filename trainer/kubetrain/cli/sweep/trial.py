@@ -19,7 +19,7 @@ from kubetrain.job_files.yaml_file import value_text
 @dataclass(frozen=True, kw_only=True)
 class TrialNotes:
     number: int
-    settings: dict[str, Any]
+    settings: dict[str, Any] = field(default_factory=dict)
     definition: str
     """A digest of the job and of the settings that the sweep varies."""
     token: str

@@ -2,7 +2,6 @@
 
 import json
 import random
-import re
 
 import pytest
 import torch
@@ -58,6 +57,6 @@ def test_after_kills_at_random_moments_and_a_stop_in_mid_epoch_a_script_ends_bit
     assert float(status["metrics"]["loss"]) > 0
     assert not status.get("warnings")
     logged = [row["iteration"] for row in log_of(folder / "out") if "loss" in row]
-    every = int(found[1]) if (found := re.search(r"logging_steps=(\d+)", (folder / "train.py").read_text())) else 1
+    every = {"transformers": 4, "sft": 10}.get(name, 1)  # Their `logging_steps`.
     assert logged == sorted(set(logged))
     assert [each for each in logged if each % every == 0] == list(range(every, STEPS + 1, every))

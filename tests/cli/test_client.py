@@ -19,10 +19,10 @@ def kubeconfig(tmp_path, monkeypatch):
     """Writes one whose cluster is a port of this machine on which nothing listens."""
     monkeypatch.delenv("KUBERNETES_SERVICE_HOST", raising=False)
 
-    def write(name, user=None, **context):
+    def write(name, **context):
         config = {
             "clusters": [{"name": name, "cluster": {"server": f"http://127.0.0.1:{closed.getsockname()[1]}"}}],
-            "users": [{"name": name, "user": user or {}}],
+            "users": [{"name": name, "user": {}}],
             "contexts": [{"name": name, "context": {"cluster": name, "user": name, **context}}],
             "current-context": name,
         }
@@ -48,8 +48,9 @@ def test_a_cluster_that_cannot_be_reached_is_named_with_the_cause(kubeconfig, tm
         kt.Client(kubeconfig=kubeconfig("one")).jobs()
     with pytest.raises(kt.UnreachableError, match=r"No such file.*missing"):
         kt.Client(kubeconfig=tmp_path / "missing")
-    with pytest.raises(kt.UnreachableError, match="impersonates"):
-        kt.Client(kubeconfig=kubeconfig("two", {"token": "admin's", "as": "guest"}))
+    (tmp_path / "torn").write_text("users:\n- token: secret: x")
+    with pytest.raises(kt.UnreachableError, match=r"torn:2 is not valid YAML\.$"):
+        kt.Client(kubeconfig=tmp_path / "torn")
 
 
 @pytest.mark.parametrize(

@@ -185,6 +185,16 @@ def test_a_job_with_a_config_map_of_its_own_from_an_earlier_release_counts_as_un
     assert owners_of(own) == {name}
 
 
+def test_a_key_that_kubectl_applied_goes_when_it_leaves_the_file(name):
+    config_map = {"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": name}}
+    apply(config_map | {"data": {"kept": "1", "removed": "1"}})
+    try:
+        Connection(say=print).apply(config_map | {"data": {"kept": "2"}})
+        assert get("configmap", name)["data"] == {"kept": "2"}
+    finally:
+        kubectl("delete", "configmap", name)
+
+
 def large_job(project, then="true", **spec):
     """A job that prints the checksum of a file which no ConfigMap could hold."""
     (project / "data").write_bytes(data := random.randbytes(3 * 2**20))

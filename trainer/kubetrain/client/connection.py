@@ -38,6 +38,7 @@ MERGE_PATCH = "application/merge-patch+json"
 STRATEGIC_PATCH = "application/strategic-merge-patch+json"
 _APPLY_PATCH = "application/apply-patch+yaml"
 _ONLY_METADATA = {"Accept": "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1"}
+_MANAGER, _KUBECTL = "kubetrain", "kubectl-client-side-apply"
 _PAGE = 500
 _WAY_IN = "Choose a namespace of yours with -n, or ask for the role `edit` in this one."
 
@@ -118,8 +119,18 @@ class Connection:
         resource = self._resource_of(body["apiVersion"], body["kind"])
         metadata = {key: value for key, value in body["metadata"].items() if key != "managedFields"}
         if name := metadata.get("name"):
+            self._take_over_from_kubectl(resource, str(name))
             return self.patch(resource, str(name), body | {"metadata": metadata}, _APPLY_PATCH)
         return self.create(resource, body)
+
+    def _take_over_from_kubectl(self, resource: Resource, name: str) -> None:
+        """Otherwise a field that `kubectl apply` has set would stay after it is removed from the file."""
+        metadata = (self.get(resource, name, only_metadata=True) or {}).get("metadata", {})
+        managers = {each["manager"] for each in metadata.get("managedFields", ())}
+        if _KUBECTL in managers and _MANAGER not in managers:
+            ours = {"manager": _MANAGER, "operation": "Apply"}
+            fields = [each | ours if each["manager"] == _KUBECTL else each for each in metadata["managedFields"]]
+            self.patch(resource, name, {"metadata": {"managedFields": fields}}, only_metadata=True)
 
     def delete(self, resource: Resource, name: str, *, uid: str | None = None, dependents_first: bool = False) -> None:
         """If it is there. It does not wait. With `uid`, another object of that name is a ConflictError."""
@@ -192,7 +203,7 @@ class Connection:
             raise error.advised("kubetrain is not installed on this cluster.") if resource == JOBS else error from None
         except ForbiddenError as error:
             # A role and a policy refuse with the same status. Only a question tells them apart.
-            if error.code == 401 or self._is_allowed(verb, resource, subresource):
+            if error.code != 403 or self._is_allowed(verb, resource, subresource):
                 raise
             raise AccessDenied(f"{error}\n{_WAY_IN}", error.code, error.reason, error.causes) from None
 
@@ -216,4 +227,4 @@ def _root(api_version: str) -> str:
 
 
 def _writing(dry_run: bool) -> Object:
-    return {"fieldManager": "kubetrain", "fieldValidation": "Strict", **({"dryRun": "All"} if dry_run else {})}
+    return {"fieldManager": _MANAGER, "fieldValidation": "Strict", **({"dryRun": "All"} if dry_run else {})}

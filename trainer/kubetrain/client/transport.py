@@ -7,36 +7,43 @@ import contextlib
 import io
 import json
 import re
+import threading
 import time
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from http.client import HTTPException
+from typing import Any, TypeVar
 from urllib.parse import urlencode
 
 import urllib3
 import websocket
 from kubernetes.client import ApiException
 from kubernetes.client.rest import RESTClientObject
-from kubernetes.stream import ws_client
 
-from kubetrain.client.errors import ClusterError, UnreachableError, error_from
-from kubetrain.client.kubeconfig import load_configuration
+from kubetrain.client.errors import ClusterError, ForbiddenError, UnreachableError, error_from
+from kubetrain.client.kubeconfig import choose_context, reading_configuration
+from kubetrain.client.login import Credentials, impersonation, log_in
+from kubetrain.client.route import open_socket, rest_client, server_of
 
 _CONNECT_SECONDS = 10
 _ANSWER_SECONDS = 70  # The API server itself gives up after 60.
 _SILENCE_SECONDS = 600  # Of a program in a pod.
 _TRIES_WHEN_THROTTLED = 10
 _CHUNK_BYTES = 2**16
+_EXEC_PROTOCOLS = ["v5.channel.k8s.io", "v4.channel.k8s.io"]
 _STDIN, _STDOUT, _STDERR, _RESULT = b"\0", b"\1", b"\2", b"\3"  # The first byte of each message of an exec.
 _WARNING = re.compile(r'299 \S+ "((?:[^"\\]|\\.)*)"')
+
+_Headers = list[tuple[str, str]]
+_Sent = TypeVar("_Sent")
 
 
 class Transport:
     def __init__(self, kubeconfig: str | None, context: str | None) -> None:
-        self._configuration, self.namespace = load_configuration(kubeconfig, context)
-        self._configuration.keep_alive = True  # Or a log's stream would wait for ever on a connection that is dead.
-        self._configuration.retries = urllib3.Retry(2, redirect=False, respect_retry_after_header=False)
-        with _answered(self._configuration.host):
-            self._rest = RESTClientObject(self._configuration)
+        with reading_configuration():
+            self._cluster, self._user, self.namespace = choose_context(kubeconfig, context)
+            self._headers = [("User-Agent", "kubetrain"), *impersonation(self._user)]
+        self._host, self._lock = server_of(self._cluster), threading.Lock()
+        self._login: tuple[Credentials, RESTClientObject] | None = None
 
     def open(
         self,
@@ -48,42 +55,74 @@ class Transport:
         silence: float | None = _ANSWER_SECONDS,
     ) -> "Answer":
         """`silence` is how long the answer may pause."""
-        host, tries = self._configuration.host, 0
-        while True:
-            sent = {"Content-Type": "application/json", "User-Agent": "kubetrain", **self._login(), **(headers or {})}
-            with _answered(host):
-                url, timeout = f"{host}{path}?{urlencode(query)}", (_CONNECT_SECONDS, silence)
-                response = self._rest.request(method, url, sent, body, _request_timeout=timeout).response
-                if response.status < 300:
-                    return Answer(response, host)
+        url, timeout = f"{self._host}{path}?{urlencode(query)}", (_CONNECT_SECONDS, silence)
+
+        def request(client: RESTClientObject, ours: _Headers) -> Answer:
+            # Python sends a header as Latin-1, and a group's name has to arrive as UTF-8.
+            sent = urllib3.HTTPHeaderDict([(name, value.encode().decode("latin-1")) for name, value in ours])
+            sent.update({"Content-Type": "application/json", **(headers or {})})
+            tries = 0
+            while (
+                response := client.request(method, url, sent, body, _request_timeout=timeout).response
+            ).status >= 300:
                 error = error_from(response.status, response.data)
-            if response.status != 429 or (tries := tries + 1) == _TRIES_WHEN_THROTTLED:
-                raise error
-            wait = response.headers.get("Retry-After", "")
-            time.sleep(min(int(wait), 10) if wait.isdecimal() else 1)
+                if response.status != 429 or (tries := tries + 1) == _TRIES_WHEN_THROTTLED:
+                    raise error
+                wait = response.headers.get("Retry-After", "")
+                time.sleep(min(int(wait), 10) if wait.isdecimal() else 1)
+            return Answer(response, self._host)
+
+        return self._logged_in(request)
 
     def execute(self, path: str, query: Mapping[str, Any], given: bytes) -> "Execution":
-        host = self._configuration.host
-        url = f"{re.sub('^http', 'ws', host)}{path}?{urlencode(query, doseq=True)}"
-        with _answered(host):
+        url = f"{re.sub('^http', 'ws', self._host)}{path}?{urlencode(query, doseq=True)}"
+
+        def upgrade(client: RESTClientObject, ours: _Headers) -> Execution:
+            opened, lines = open_socket(client, _CONNECT_SECONDS), [f"{name}: {value}" for name, value in ours]
+            opened.settimeout(_ANSWER_SECONDS)
             try:
-                socket = ws_client.create_websocket(self._configuration, url, self._login())
+                socket = websocket.create_connection(
+                    url, socket=opened, header=lines, subprotocols=_EXEC_PROTOCOLS, redirect_limit=0
+                )
             except websocket.WebSocketBadStatusException as refusal:
                 raise error_from(refusal.status_code, refusal.resp_body or b"") from None
-        socket.settimeout(_SILENCE_SECONDS)
-        return Execution(socket, host, given)
+            socket.settimeout(_SILENCE_SECONDS)
+            return Execution(socket, self._host, given)
 
-    def _login(self) -> dict[str, str]:
-        """The library renews a token that has expired."""
-        token = self._configuration.get_api_key_with_prefix("BearerToken", alias="authorization")
-        return {"authorization": token} if token else {}
+        return self._logged_in(upgrade)
+
+    def _logged_in(self, send: Callable[[RESTClientObject, _Headers], _Sent]) -> _Sent:
+        """Not all credentials say when they expire, so a refusal renews them too, once."""
+        refused = None
+        while True:
+            credentials, client = self._renewed(refused)
+            login = [("Authorization", credentials.authorization)] if credentials.authorization else []
+            try:
+                with _answered(self._host):
+                    return send(client, [*self._headers, *login])
+            except ForbiddenError as error:
+                if error.code != 401 or refused:
+                    raise
+                refused = credentials
+
+    def _renewed(self, refused: Credentials | None) -> tuple[Credentials, RESTClientObject]:
+        """Under the lock, the threads that read logs run a plugin once between them."""
+        with self._lock, reading_configuration():
+            old = self._login
+            if old and old[0] is not refused and time.time() < old[0].expires_at:
+                return old
+            # As in kubectl, no secret is sent in the clear.
+            new = log_in(self._user, self._cluster) if self._host.startswith("https:") else Credentials()
+            is_same = old and old[0].certificate == new.certificate
+            self._login = new, old[1] if old and is_same else rest_client(self._cluster, new.certificate)
+            return self._login
 
 
 @contextlib.contextmanager
 def _answered(host: str) -> Iterator[None]:
     try:
         yield
-    except (urllib3.exceptions.HTTPError, websocket.WebSocketException, ApiException, OSError) as error:
+    except (urllib3.exceptions.HTTPError, websocket.WebSocketException, ApiException, HTTPException, OSError) as error:
         cause = re.sub(r"^\w+\(host=.*?\): ", "", str(getattr(error, "reason", None) or error))
         raise UnreachableError(f"no answer from the cluster at {host}: {cause}") from None
 

@@ -63,8 +63,9 @@ class _JobWatch:
                 yield from self._events(self._version, seconds) if self._version else self._differences()
                 heard_at, is_away = time.monotonic(), False
             except ClusterError as error:
-                # A server that is starting refuses all until it has read its roles.
-                if isinstance(error, ForbiddenError | NotFoundError) and not is_away:
+                # A server that is starting refuses all until it has read its roles. A refusal with no code is that of
+                # a login plugin, which may only have lost the network.
+                if isinstance(error, ForbiddenError | NotFoundError) and error.code and not is_away:
                     raise
                 if not is_away:
                     self._connection.say("Lost the connection to the cluster. Trying again.")

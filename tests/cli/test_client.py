@@ -87,6 +87,7 @@ def test_an_errors_type_does_not_depend_on_its_words(code, status, kind):
         ({"a": 1}, {"a": 1}, {"a": 2}, {"a": 1}),
         ({"a": {"b": 1, "c": 1}}, {"a": {"b": 1}}, {"a": {"b": 1, "c": 1, "d": 1}}, {"a": {"c": None}}),
         ({"a": None}, {"a": None}, {"a": None}, {}),
+        ({}, {"a": None}, {}, {"a": None}),
         ({"a": 1}, {"a": True}, {"a": 1}, {"a": True}),
         ({}, {"a": [1]}, {"a": [1, 2]}, {"a": [1]}),
     ],

@@ -185,6 +185,15 @@ def test_a_job_with_a_config_map_of_its_own_from_an_earlier_release_counts_as_un
     assert owners_of(own) == {name}
 
 
+def test_a_param_that_is_set_to_null_is_a_change(project, name):
+    write_job(project, {"task": "code:Task", "epochs": 1, "params": {"a": 1}, "suspend": True})
+    client = kt.Client()
+    client.submit(set={"params.b": None})
+    assert client.submit(set={"params.b": None}).spec.params == {"a": 1, "b": None}
+    with pytest.raises(kt.ConflictError, match=r"differs from it in: params\."):
+        client.submit(set={"params.b": None, "params.c": None})
+
+
 def test_a_key_that_kubectl_applied_goes_when_it_leaves_the_file(name):
     config_map = {"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": name}}
     apply(config_map | {"data": {"kept": "1", "removed": "1"}})

@@ -35,6 +35,7 @@ STORAGE_CLASSES = Resource("storage.k8s.io/v1", "storageclasses", is_namespaced=
 _ACCESS_REVIEWS = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
 
 MERGE_PATCH = "application/merge-patch+json"
+JSON_PATCH = "application/json-patch+json"
 STRATEGIC_PATCH = "application/strategic-merge-patch+json"
 _APPLY_PATCH = "application/apply-patch+yaml"
 _ONLY_METADATA = {"Accept": "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1"}
@@ -104,7 +105,7 @@ class Connection:
         self,
         resource: Resource,
         name: str,
-        patch: Object,
+        patch: Object | list[Object],
         kind: str = MERGE_PATCH,
         *,
         dry_run: bool = False,
@@ -183,7 +184,7 @@ class Connection:
         verb: str,
         resource: Resource,
         *name: str,
-        body: Object | None = None,
+        body: Object | list[Object] | None = None,
         query: Object | None = None,
         headers: dict[str, str] | None = None,
     ) -> Object:

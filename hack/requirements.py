@@ -6,7 +6,7 @@ from pathlib import Path
 
 import tomllib
 
-OPERATOR_ONLY = {"aiohttp", "kopf", "kubernetes"}
+OPERATOR_ONLY = {"aiohttp", "kopf", "kubernetes", "pysocks"}
 IN_BOTH = {"prometheus-client", "pyyaml"}
 SPARES = {"cloudpickle", "fsspec", "prometheus-client", "safetensors", "tqdm"}  # Pure Python or abi3.
 

@@ -6,7 +6,6 @@ import socket
 import ssl
 import tempfile
 import warnings
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
@@ -78,8 +77,6 @@ def _proxy(cluster: KubeconfigEntry) -> tuple[str | None, dict[str, str] | None]
         return None, None
     url = urlsplit(_with_scheme(str(named), "http"))
     if url.scheme.startswith("socks5"):
-        if not find_spec("socks"):
-            raise ValueError("a SOCKS proxy needs a package that is not installed: pip install pysocks")
         return url._replace(scheme="socks5h").geturl(), None  # The proxy looks up the server's name.
     login, _, address = url.netloc.rpartition("@")
     return f"{url.scheme}://{address}", urllib3.make_headers(proxy_basic_auth=unquote(login) or None)

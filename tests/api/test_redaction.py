@@ -16,6 +16,10 @@ SECRET = "s3cr3t"
         ["sh", "-c", f"WANDB_API_KEY='a {SECRET}' python train.py --token  {SECRET} --lr 1"],
         [f"--index-url https://me:{SECRET}@example.com/simple"],
         f"https://example.com/data?sv=1&sig={SECRET}&X-Amz-Signature={SECRET}",
+        f"postgres://me:a@{SECRET}@example.com/db",
+        f"postgres://me:a/{SECRET}@example.com/db",
+        {"api_keys": [SECRET], "HFToken": SECRET, "header": f"Authorization: Bearer {SECRET}"},
+        {"password": 123456},
         {"model": f"hf_{SECRET * 6}"},
     ],
 )
@@ -30,6 +34,7 @@ def test_a_secret_is_withheld(value):
         {"max_tokens": "8", "tokenizer": "gpt2", "pad_token": "<pad>", "eosToken": "</s>", "key": "text"},
         {"source": {"git": {"url": "git@example.com:team/code", "secretName": "git"}}},
         {"token": True, "password": None, "secret": ""},
+        ["git+https://example.com:8443/team/code@main", "s3://bucket/a@b", {"class_token": "first", "token": 3}],
         ["--use-token", "--lr", "1e-3", "--name=a b"],
         "task-specific-pretraining-of-a-model x=1",
     ],

@@ -5,6 +5,7 @@ import pytest
 from kubetrain.cli.main import main
 from kubetrain.job_files.job import read_job
 from kubetrain.job_files.overrides import parse_overrides
+from tests.support.processes import job_file
 
 JOB = """\
 apiVersion: kubetrain.dev/v1alpha1
@@ -44,6 +45,12 @@ def test_a_value_has_the_type_that_it_would_have_in_the_file(file, text):
 )
 def test_text_stays_whole(file, text):
     assert job_with(file, f"params.note={text}").spec.params["note"] == text
+
+
+def test_a_word_for_a_program_is_text_with_no_quotes(tmp_path):
+    file = job_file(tmp_path, script="train.py", args=["a", "b", "c"], env=[{"name": "A"}])
+    job = read_job(file, parse_overrides(["args[0]=1.10", "args[1]='no'", "env[0].value=[1"]) | {"args[2]": 0.5})
+    assert (job.spec.args, job.spec.env[0]["value"]) == (["1.10", "no", "0.5"], "[1")
 
 
 def test_paths_reach_new_maps_items_and_metadata_and_leave_an_alias_alone(file):

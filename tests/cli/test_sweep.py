@@ -1,5 +1,6 @@
 """`kubetrain sweep`: what it varies, its choices, and a sweep on this machine."""
 
+import hashlib
 import json
 import math
 import os
@@ -63,6 +64,8 @@ def test_the_best_settings_can_be_given_to_set_as_they_are_printed(value):
         (["--set", "params.lr=1,,2"], "one of the values is empty"),
         (["--set", "params.lr=log:0..1"], "above 0 after log:"),
         (["--set", "params.lr=2..1"], "LOW below HIGH"),
+        (["--set", "params.lr=0...1"], "with two dots"),
+        (["--set", "batchSize=8,16", "--set", "validation.batches=2"], "judged on different samples"),
         (["--set", "output=a,b"], "gives each trial its own"),
         (["--set", "params.lrr=1,2"], 'Did you mean "lr"?'),
         (["--set", "params.lr=1,fast"], "spec.params.lr: expected a number, got 'fast'"),
@@ -145,13 +148,25 @@ def test_a_local_trial_that_is_stopped_early_stays_so_and_trials_at_once_have_th
         until(lambda: next(changes) or runner.trials[1].state is TrialState.STOPPED)
     states = [each.state for each in read_trials(tmp_path / "runs/sweep").values()]
     assert states == [TrialState.ACTIVE, TrialState.STOPPED]
+    (tmp_path / "wait.py").write_text("")
+    assert kubetrain("run", "runs/sweep/1.yaml", cwd=tmp_path).returncode == 0
+    assert read_trials(tmp_path / "runs/sweep")[1].state is TrialState.SUCCEEDED
 
 
 @pytest.mark.slow
 def test_a_local_sweep_is_picked_up_after_a_kill_and_a_wrong_metric_costs_one_trial(tmp_path):
     (tmp_path / "train.py").write_text(SCRIPT)
     job_file(tmp_path, script="train.py", failurePolicy={"maxRestarts": 0})
-    command = ["sweep", "--local", "--set", "args=['1'],['2'],[none],['0']", "--maximize", "--metric"]
+    command = [
+        "sweep",
+        "--local",
+        "--set",
+        "args=['1'],['2'],[none],['0']",
+        "--set",
+        "spares=0",
+        "--maximize",
+        "--metric",
+    ]
 
     def starts():
         return [line.split() for line in (tmp_path / "starts").read_text().splitlines()]
@@ -164,15 +179,18 @@ def test_a_local_sweep_is_picked_up_after_a_kill_and_a_wrong_metric_costs_one_tr
         os.kill(process.pid, signal.SIGKILL)
         until(lambda: is_gone(int(starts()[1][1])))
     (tmp_path / "go").touch()
+    (tmp_path / "train.py").write_text(edited := SCRIPT + "# An edit.")
     done = kubetrain(*command, "score", cwd=tmp_path)
     assert done.returncode == 0, done.stderr
     assert [value for value, _ in starts()] == ["1", "2", "2", "0"]
     [folder] = (tmp_path / "runs").iterdir()
-    assert f"The best trial is {folder.name}-1, with score=2." in done.stdout
+    assert f"The best trial is {folder.name}-1, with the greatest score: 2." in done.stdout
+    assert """Its settings: --set spares=0 --set 'args=["2"]'""" in done.stdout
+    assert "This folder has changed" in done.stderr
     assert "could not convert string to float" in (folder / "2.log").read_text()
     rows = json.loads(kubetrain("compare", folder, "-o", "json", cwd=tmp_path).stdout)
     assert [(row["state"], row["settings"]) for row in rows[1:3]] == [
-        ("Succeeded", {"args": ["2"]}),
+        ("Succeeded", {"args": ["2"], "code.files.train.py": hashlib.sha256(edited.encode()).hexdigest()}),
         ("Failed", {"args": ["none"]}),
     ]
     other = kubetrain("sweep", "--local", "--set", "args=[a],[b]", "--name", folder.name, cwd=tmp_path)

@@ -6,6 +6,7 @@ import subprocess
 import pytest
 
 from tests.support.processes import ENVIRONMENT, KUBETRAIN, job_file, kubetrain
+from tests.support.tasks import status_of
 
 MODULE = """
 import os, pathlib
@@ -84,11 +85,29 @@ def test_a_script_is_debugged_as_one_rank(folder):
     (folder / "code").mkdir()
     (folder / "code/train.py").write_text(SCRIPT)
     (folder / "code/helper.py").touch()
-    job_file(folder, script="code/train.py", args=["$(WORD)"], env=[{"name": "WORD", "value": "a b"}], replicas=3)
+    job_file(
+        folder,
+        script="code/train.py",
+        args=["$(WORD)"],
+        env=[{"name": "WORD", "value": "a b"}],
+        replicas=3,
+        output="out",
+    )
     done = debugged(folder, "p 6 * 7\ncontinue\n")
     assert done.returncode == 0, done.stderr
     assert "42\n" in done.stdout
     assert "as a rank of 1 __main__ ['a b']" in done.stdout
+    assert json.loads((folder / "out/run.json").read_text())["finished"]
+
+
+@pytest.mark.slow
+def test_ctrl_c_at_the_prompt_is_pdbs_and_quitting_is_no_failure(folder):
+    job_file(folder, task="mine:Broken", epochs=1, output="out")
+    done = debugged(folder, "import signal; signal.raise_signal(signal.SIGINT)\nquit\n")
+    assert "KeyboardInterrupt" in done.stdout
+    assert done.stderr.endswith("job was interrupted.\n")
+    assert status_of(folder / "out")["phase"] == "Suspended"
+    assert json.loads((folder / "out/run.json").read_text())["name"] == "job"
 
 
 @pytest.mark.slow

@@ -55,7 +55,7 @@ def test_a_sweep_that_is_killed_midway_is_picked_up_and_outlasts_a_failure(tmp_p
     assert done.returncode == 0, done.stdout + done.stderr
     assert "The trials keep the code that the sweep began with" in done.stderr
     best, settings = done.stdout.splitlines()[-2:]
-    assert best.startswith(f"The best trial is {name}-4, with val_loss=1. Its output is pvc://{name}/run-4-")
+    assert best.startswith(f"The best trial is {name}-4, with the least val_loss: 1. Its output is pvc://{name}/run-4-")
     assert settings == """Its settings: --set 'args[0]="1"'"""
     jobs = trials()
     assert [each["metadata"]["name"] for each in jobs] == [f"{name}-{number}" for number in range(6)]

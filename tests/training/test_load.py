@@ -1,7 +1,9 @@
 """run.json, `kubetrain.load` and `validation.batches`."""
 
+import enum
 import hashlib
 import json
+import math
 import subprocess
 import sys
 from pathlib import Path
@@ -10,7 +12,18 @@ import pytest
 import torch
 
 import kubetrain as kt
-from tests.support.tasks import Line, Noisy, assert_same, files_in, fit, log_of, points, sigterm_at, weights_of
+from tests.support.tasks import (
+    Line,
+    Noisy,
+    assert_same,
+    files_in,
+    fit,
+    log_of,
+    points,
+    sigterm_at,
+    weights_of,
+    with_methods,
+)
 
 MODULE = """
 from tests.support.tasks import Line
@@ -119,16 +132,56 @@ def test_what_the_record_cannot_know_is_asked_for(tmp_path):
     assert kt.load(tmp_path, task=Line, params={"lr": 0.2}).lr == 0.2
 
 
+class Act(enum.Enum):
+    RELU, TANH = "relu", "tanh"
+
+
+class Idle(kt.Plugin):
+    def connect(self, model, optimizers, schedulers):
+        return None
+
+
 class Typed(Line):
-    def __init__(self, dtype=torch.float32, weights=None):
+    def __init__(self, untyped=(1,), act: Act = Act.RELU, shape: tuple[int, ...] = (), clip: float = 1.0):
         super().__init__()
+        self.given = untyped, act, shape, clip
 
 
-@pytest.mark.parametrize("params", [{"dtype": torch.float64}, {"weights": {0: 1.0}}])
-def test_a_param_that_json_would_change_does_not_fall_back_to_its_default(tmp_path, params):
-    fit(Typed, params=params, output=tmp_path)
-    with pytest.raises(kt.MisconfigurationException, match=f"params.{next(iter(params))}: this was not stored"):
+@pytest.mark.parametrize("value", [torch.float64, {0: 1.0}, Act.TANH, (2, 3), Path("a"), ["data"] * 100_000])
+def test_a_param_that_json_would_change_is_asked_for(tmp_path, value):
+    fit(Typed, params={"untyped": value}, output=tmp_path)
+    assert (tmp_path / "run.json").stat().st_size < 50_000
+    with pytest.raises(kt.MisconfigurationException, match=r"params\.untyped: this was not stored"):
         kt.load(tmp_path, task=Typed)
+
+
+def test_an_annotation_brings_such_a_param_back_and_plugins_are_named(tmp_path, caplog):
+    fit(Typed, params={"act": Act.TANH, "shape": (2, 3), "clip": math.inf}, output=tmp_path, plugins=[Idle()])
+    assert kt.load(tmp_path, task=Typed).given == ((1,), Act.TANH, (2, 3), math.inf)
+    assert "what they do to the model is not done here: tests.training.test_load:Idle" in caplog.text
+
+
+@pytest.mark.parametrize(("location", "advice"), [("pvc://none/run", "Download"), (__file__, "not a file in it")])
+def test_what_is_no_folder_is_named(location, advice):
+    with pytest.raises(kt.MisconfigurationException, match=advice):
+        kt.load(location)
+
+
+def test_a_working_folder_that_is_gone_does_not_stop_a_run(tmp_path, monkeypatch):
+    (gone := tmp_path / "gone").mkdir()
+    monkeypatch.chdir(gone)
+    gone.rmdir()
+    fit(output=tmp_path)
+    assert record_of(tmp_path)["finished"]
+
+
+def test_predicting_beside_an_output_that_was_not_read_is_warned_of(tmp_path, caplog):
+    task = with_methods(forward=lambda self, inputs: self.net(inputs))
+    fit(task, output=tmp_path).predict(points(2))
+    fit(task, output=tmp_path).predict(points(2))
+    assert "first weights" not in caplog.text
+    kt.Trainer(task, output=tmp_path).predict(points(2))
+    assert "first weights" in caplog.text
 
 
 def test_a_file_of_that_name_which_is_the_users_stays(tmp_path):

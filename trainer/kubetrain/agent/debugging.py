@@ -4,22 +4,25 @@ import bdb
 import importlib
 import pdb
 import runpy
+import signal
 import sys
 import traceback
 from pathlib import Path
 
-from kubetrain.api.assignment import read_assignment
+from kubetrain.api.assignment import Assignment, read_assignment
 from kubetrain.api.enums import TrainerState
 from kubetrain.api.errors import MisconfigurationException
 from kubetrain.api.faults import fault_from
 from kubetrain.api.heartbeat import Heartbeat
-from kubetrain.api.spec import Spec
+from kubetrain.state.run_file import record_program
 
 
 def main(folder: Path) -> None:
     assignment = read_assignment(folder)
+    # With Python's own handler, a run would take Ctrl-C at pdb's prompt for a wish to save and stop.
+    signal.signal(signal.SIGINT, lambda *arguments: signal.default_int_handler(*arguments))
     try:
-        beat = Heartbeat(state=_run(assignment.spec))
+        beat = Heartbeat(state=_run(assignment))
     except (bdb.BdbQuit, KeyboardInterrupt):
         beat = Heartbeat(state=TrainerState.INTERRUPTED)
     except Exception as error:
@@ -31,16 +34,22 @@ def main(folder: Path) -> None:
     Path(assignment.last_word).write_bytes(beat.to_bytes())
 
 
-def _run(spec: Spec) -> TrainerState:
-    if not spec.script:
+def _run(assignment: Assignment) -> TrainerState:
+    if not (spec := assignment.spec).script:
         from kubetrain.agent.worker import load_task, trainer_for  # A script may not want torch imported before it.
 
+        Assignment.current = assignment
         (trainer := trainer_for(load_task(spec), spec)).fit()
         return trainer.state
     sys.argv, sys.path[0] = [spec.script, *spec.args], str(Path(spec.script).resolve().parent)
     if spec.framework:
         importlib.import_module("kubetrain.scripts.frameworks").recover_in(spec.framework.lower())
-    runpy.run_path(spec.script, run_name="__main__")
+    try:
+        runpy.run_path(spec.script, run_name="__main__")
+    except SystemExit as end:
+        if end.code:
+            raise
+    record_program(assignment)
     return TrainerState.FINISHED
 
 

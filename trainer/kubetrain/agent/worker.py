@@ -14,6 +14,7 @@ from typing import Any
 
 from kubetrain.agent.group import COPIES_FOLDER, RESCUE_FOLDER, Round
 from kubetrain.agent.links import holder_in, terms_of
+from kubetrain.api.assignment import Assignment
 from kubetrain.api.construct import load
 from kubetrain.api.enums import TrainerState
 from kubetrain.api.errors import MisconfigurationException
@@ -58,7 +59,8 @@ def main(
     Storage.copies_folder = round.folder / COPIES_FOLDER
     World.timeout = COLLECTIVE_TIMEOUT
     os.environ.update(info.variables())
-    link = AgentLink.current = AgentLink(pipe=pipe, assignment=round.assignment, **terms_of(round, info, slots))
+    Assignment.current = round.assignment
+    link = AgentLink.current = AgentLink(pipe=pipe, **terms_of(round, info, slots))
     try:
         link.send_heartbeat(Heartbeat(state=_train(round.assignment.spec, info, store)))
     except BaseException as error:

@@ -9,6 +9,7 @@ import re
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
+from typing import ClassVar
 
 from kubetrain.api.codec import decode
 from kubetrain.api.fields import default_of
@@ -43,6 +44,9 @@ EXIT_INTERRUPTED = 143
 @dataclass(frozen=True, kw_only=True)
 class Assignment:
     """Fixed for the life of a pod."""
+
+    current: ClassVar["Assignment | None"] = None
+    """Set in the worker of a task."""
 
     job: str  # The UID: agents refuse those of any other job.
     name: str

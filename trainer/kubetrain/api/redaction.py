@@ -10,13 +10,15 @@ from typing import Any
 WITHHELD = "(withheld)"
 
 _SECRET_NAME = re.compile(
-    r"(^|_)(token|secret|password|passwd|passphrase|credentials?|authorization|(api|access|private|secret|wandb)_?key)$"
+    r"(^|_)((hf|auth|access)?token|secret|password|passwd|passphrase|credentials?|authorization"
+    r"|(api|access|account|private|secret|openai|wandb)_?keys?)$"
 )
-_OF_A_TOKENIZER = re.compile(
-    r"(^|_)(pad|[be]os|eo[dt]|unk|sep|cls|mask|start|end|stop|special|image|audio|video)_token$"
+_OF_A_MODEL = re.compile(
+    r"(^|_)(pad|[be]os|eo[dt]|unk|sep|cls|class|label|pool|mask|start|end|stop|special|image|audio|video)_token$"
 )
 _SECRET_TEXT = re.compile(
-    r"(?<=://)[^/\s@]+(?=@)"  # A URL's user and password.
+    r"(?<=://)([^/\s@:]*:(?![0-9]+/)\S{1,256}|[^/\s@]{1,256})(?=@)"  # A URL's user and password.
+    r"|(?<=Bearer )[\w.~+/=-]+"
     r"|\b(hf_[A-Za-z0-9]{30,}|gh[pousr]_\w{30,}|github_pat_\w+|glpat-[\w-]{20,}|sk-[\w-]{20,}|A[KS]IA[A-Z0-9]{16})"
 )
 _ASSIGNMENT = re.compile(r"(?<![\w-])([\w-]{1,64}=|--[\w-]{1,64} +(?![-\s]))")
@@ -32,6 +34,8 @@ def without_secrets(value: Any, name: str = "") -> Any:
         # Among a program's arguments, a value's name is the option before it.
         before = [each if isinstance(each, str) and each.startswith("--") else name for each in [name, *value]]
         return [without_secrets(item, key) for key, item in zip(before, value, strict=False)]
+    if type(value) is int and re.search("passw", name, re.IGNORECASE) and _is_secret(name):
+        return WITHHELD
     if not isinstance(value, str) or not value:
         return value
     if _is_secret(name) and not value.startswith("--"):
@@ -52,7 +56,7 @@ def _without_assigned(text: str) -> str:
 
 
 def _is_secret(name: str) -> bool:
-    return bool(_SECRET_NAME.search(_words(name))) and not _OF_A_TOKENIZER.search(_words(name))
+    return bool(_SECRET_NAME.search(_words(name))) and not _OF_A_MODEL.search(_words(name))
 
 
 def _words(name: str) -> str:

@@ -68,7 +68,8 @@ class Replicas:
         if spec.script:
             with listen(_HOST) as free:
                 variables |= RankInfo(0, 1, 0, 1, _HOST, free.getsockname()[1]).variables()
-            variables["TORCHELASTIC_USE_AGENT_STORE"] = "False"
+            # By the run's id, Lightning knows to refuse more devices than one, and not to wait for their ranks.
+            variables |= {"TORCHELASTIC_USE_AGENT_STORE": "False", "TORCHELASTIC_RUN_ID": self._uid}
             arguments = [_expanded(word, self._environment | variables) for word in spec.args]
             self._job = replace(self._job, spec=replace(spec, args=arguments))
         words = [sys.executable, "-m", "kubetrain.agent.debugging", str(self._assign(0, None))]

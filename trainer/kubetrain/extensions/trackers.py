@@ -15,6 +15,7 @@ import threading
 import time
 import uuid
 import zlib
+from bdb import BdbQuit
 from collections.abc import Iterator, Mapping
 from types import TracebackType
 from typing import Any, ClassVar
@@ -80,7 +81,7 @@ class _Tracker(Extension):
             self._sender.add(trainer.iteration, dict(trainer.observation))
 
     def on_error(self, trainer: Trainer, exc: BaseException, tb: TracebackType | None) -> None:
-        self._has_failed = not isinstance(exc, KeyboardInterrupt)
+        self._has_failed = not isinstance(exc, KeyboardInterrupt | BdbQuit)
 
     def finalize(self, trainer: Trainer) -> None:
         if (sender := self._sender) is None:

@@ -27,7 +27,20 @@ def split_assignments(assignments: Iterable[str]) -> dict[str, str]:
 
 
 def parse_overrides(assignments: Iterable[str]) -> dict[str, Any]:
-    return {path: read_value(text, f"--set {path}") for path, text in split_assignments(assignments).items()}
+    return {path: value_for(path, text) for path, text in split_assignments(assignments).items()}
+
+
+def value_for(path: str, text: str) -> Any:
+    """A word for a program stays as it was typed, so 1.10 needs no quotes."""
+    is_plain_word = _is_a_word(field_path(path)) and not text.startswith(("'", '"'))
+    return text if is_plain_word else read_value(text, f"--set {path}")
+
+
+def _is_a_word(path: FieldPath) -> bool:
+    match path:
+        case ("spec", "args" | "command", int()) | ("spec", "env", int(), "value"):
+            return True
+    return False
 
 
 def field_path(path: str) -> FieldPath:
@@ -44,6 +57,8 @@ def field_path(path: str) -> FieldPath:
 def with_overrides(document: Document, overrides: Mapping[str, Any]) -> Document:
     for text, value in overrides.items():
         path = field_path(text)
+        is_a_number_as_a_word = _is_a_word(path) and isinstance(value, int | float) and not isinstance(value, bool)
+        value = str(value) if is_a_number_as_a_word else value
         document = replace(document, overridden={**document.overridden, path: text})
         try:
             document = replace(document, value=_with_value(document.value, path, encode(value), ()))

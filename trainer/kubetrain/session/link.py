@@ -28,7 +28,6 @@ from typing import ClassVar
 
 import torch
 
-from kubetrain.api.assignment import Assignment
 from kubetrain.api.enums import TrainerState
 from kubetrain.api.faults import fault_from, message_of
 from kubetrain.api.heartbeat import GPU_OUT_OF_MEMORY, PEER_LOST, WORKER_ERROR, Fault, Heartbeat, Ledger
@@ -91,8 +90,6 @@ class AgentLink:
     """In a flexible job."""
     full_size: int | None = None
     """In an elastic job: its ranks when it has all its pods."""
-    assignment: Assignment | None = None
-    """In the worker of a task."""
 
     def __post_init__(self) -> None:
         self.is_broken_off = False

@@ -1,6 +1,7 @@
 """What a session says of itself: heartbeats for the job's status and for status.json, and samples for Prometheus."""
 
 import logging
+from bdb import BdbQuit
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -72,7 +73,8 @@ class Publisher(logging.Filter):
     def last_word(self, output: Output | None, error: BaseException | None) -> None:
         """A run that was refused before its first status leaves the output's as it was."""
         if self._has_published:
-            fault = fault_from(error, self._world.rank) if error and not isinstance(error, KeyboardInterrupt) else None
+            is_wanted = isinstance(error, KeyboardInterrupt | BdbQuit)
+            fault = fault_from(error, self._world.rank) if error and not is_wanted else None
             has_finished = self._progress.finished and not error
             self.status(output, TrainerState.FINISHED if has_finished else TrainerState.INTERRUPTED, fault)
 

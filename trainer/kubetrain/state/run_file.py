@@ -51,6 +51,8 @@ class RunRecord:
     since: int = 0
     """The iteration from which they have trained."""
     spec: dict[str, Any]
+    inexact_params: list[str] = field(default_factory=list)
+    """Those that the task would not get back as they were, from their form in `spec`."""
     code: Code = field(default_factory=Code)
     versions: dict[str, str] = field(default_factory=dict)
     earlier: list[dict[str, Any]] = field(default_factory=list)
@@ -81,12 +83,20 @@ def record_of(spec: Mapping[str, Any], files: Iterable[Path], job: Assignment | 
 
 def digests_of(files: Iterable[Path]) -> dict[str, str]:
     """By their names within the working folder. A file outside it goes by its last name."""
-    digests, here = {}, Path.cwd()
-    for file in files:
-        name = file.relative_to(here).as_posix() if file.is_relative_to(here) else file.name
-        with contextlib.suppress(OSError):
-            digests[name] = hashlib.sha256(file.read_bytes()).hexdigest()
+    digests = {}
+    with contextlib.suppress(FileNotFoundError):  # The working folder may have been deleted.
+        here = Path.cwd()
+        for file in files:
+            name = file.relative_to(here).as_posix() if file.is_relative_to(here) else file.name
+            with contextlib.suppress(OSError):
+                digests[name] = hashlib.sha256(file.read_bytes()).hexdigest()
     return dict(sorted(digests.items()))
+
+
+def changed_files(record: RunRecord, files: Iterable[Path]) -> list[str]:
+    """Those of them that the run has had, and that are others now."""
+    now = digests_of(files)
+    return [name for name, digest in record.code.files.items() if now.get(name, digest) != digest]
 
 
 def parse_record(data: bytes | None) -> RunRecord | None:

@@ -112,8 +112,12 @@ class Fit:
 
     @cached_property
     def _record(self) -> RunRecord | None:
-        task = self._parts.task._as_written
-        return None if self._world.rank else record_for(self._trainer._spec, task, self._first_iteration)
+        trainer, task = self._trainer, self._parts.task._as_written
+        return (
+            None
+            if self._world.rank
+            else record_for(trainer._spec, trainer._inexact_params, task, self._first_iteration)
+        )
 
     def _train(self) -> None:
         session, progress = self._session, self._progress

@@ -3,22 +3,28 @@
 import contextlib
 import inspect
 import json
+import math
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from enum import Enum
 from pathlib import Path
 from typing import Any
 
+from kubetrain.api.assignment import Assignment
 from kubetrain.api.codec import encode
+from kubetrain.api.construct import check_arguments
+from kubetrain.api.errors import FieldError
 from kubetrain.api.fields import camel_case
 from kubetrain.api.redaction import WITHHELD, without_secrets
 from kubetrain.api.spec.training import ExtensionEntry
-from kubetrain.session.link import AgentLink
 from kubetrain.state.run_file import RunRecord, record_of
 from kubetrain.strategies.strategy import Strategy
 from kubetrain.training.settings import Settings
 
+_MOST_BYTES = 128 * 1024
+"""A whole spec has no more on a cluster."""
 _OUR_FOLDER = Path(__file__).parents[1]
 
 
@@ -34,13 +40,12 @@ def spec_of(
     """The Trainer's arguments as a job's fields, taken before the task can alter them. An instance has no params."""
     given = {name: storable(value) for name, value in params.items()}
     defaults = {name: each for name, each in defaults_of(task).items() if not given.keys() & {name, camel_case(name)}}
-    fields: dict[str, Any] = {key: storable(value) for key, value in encode(settings).items()} | {
-        "strategy": strategy.name
-    }
+    fields: dict[str, Any] = {key: storable(value) for key, value in encode(settings).items()}
     return {
         "task": _reference_to(task),
         **({"params": defaults | given} if isinstance(task, type) else {}),
         **fields,
+        "strategy": strategy.name,
         **{name: {**fields[name], "trigger": storable(trigger)} for name, trigger in triggers.items()},
         **{key: list(map(_entry, each)) for key, each in (("extensions", extensions), ("plugins", plugins)) if each},
     }
@@ -48,32 +53,56 @@ def spec_of(
 
 def defaults_of(kind: Any) -> dict[str, Any]:
     """Those that can be stored. They are, since a later version of the code may have others."""
-    parameters = inspect.signature(kind.__init__).parameters if isinstance(kind, type) else {}  # type: ignore[misc]
-    defaults = {name: storable(each.default) for name, each in parameters.items() if each.default is not each.empty}
+    defaults = {name: storable(value) for name, value in _defaults(kind).items()}
     return {name: value for name, value in defaults.items() if without_secrets(value, name) == value != WITHHELD}
 
 
+def inexact_params(task: Any, params: Mapping[str, Any]) -> list[str]:
+    """Those that their JSON would not give back, such as an enum or a tuple for which no annotation asks."""
+
+    def comes_back(name: str, value: Any) -> bool:
+        if (stored := storable(value)) == WITHHELD or repr(stored) == repr(value):
+            return True
+        with contextlib.suppress(FieldError):
+            before, after = (check_arguments(task, {**params, name: each}, ()) for each in (value, stored))
+            return all(repr(before[key]) == repr(after[key]) for key in before if camel_case(key) == camel_case(name))
+        return False
+
+    given = set(map(camel_case, params))
+    defaults = {name: value for name, value in _defaults(task).items() if camel_case(name) not in given}
+    return [
+        name for name, value in {**defaults, **params}.items() if isinstance(task, type) and not comes_back(name, value)
+    ]
+
+
 def storable(value: Any) -> Any:
-    """A copy in JSON, unless that would not give the value back."""
+    """A copy in JSON, unless it has no such form, or is so large that it must be data."""
     with contextlib.suppress(TypeError, ValueError, RecursionError):
-        return json.loads(json.dumps(_as_json(value), allow_nan=False))
+        if len(text := json.dumps(_as_json(value))) <= _MOST_BYTES:
+            return json.loads(text)
     return WITHHELD
 
 
-def record_for(spec: Mapping[str, Any], task: object, since: int) -> RunRecord:
-    job = AgentLink.current.assignment if AgentLink.current else None
+def record_for(spec: Mapping[str, Any], inexact: list[str], task: object, since: int) -> RunRecord:
+    job = Assignment.current
     # A job may name a class by a module that only imports it, and knows its plugins' options.
     written = {key: each for key, each in encode(job.spec).items() if key in ("task", "plugins")} if job else {}
-    return record_of({**spec, **written}, files_of(type(task)), job, since)
+    return replace(record_of({**spec, **written}, files_of(type(task)), job, since), inexact_params=inexact)
 
 
-def files_of(kind: type) -> list[Path]:
+def files_of(kind: type) -> Iterator[Path]:
     """The task's own file, and those of the modules that have been imported from the working folder."""
     here = f"{Path.cwd()}{os.sep}"
     names = {getattr(each, "__dict__", {}).get("__file__") for each in list(sys.modules.values())}
     near = [Path(name) for name in names if isinstance(name, str) and name.startswith(here) and "-packages" not in name]
-    own = getattr(sys.modules.get(kind.__module__), "__file__", None)
-    return [*(each for each in near if not each.is_relative_to(_OUR_FOLDER)), *([Path(own)] if own else [])]
+    yield from (each for each in near if not each.is_relative_to(_OUR_FOLDER))
+    if own := getattr(sys.modules.get(kind.__module__), "__file__", None):
+        yield Path(own)
+
+
+def _defaults(kind: Any) -> dict[str, Any]:
+    parameters = inspect.signature(kind.__init__).parameters if isinstance(kind, type) else {}  # type: ignore[misc]
+    return {name: each.default for name, each in parameters.items() if each.default is not each.empty}
 
 
 def _as_json(value: Any) -> Any:
@@ -81,11 +110,13 @@ def _as_json(value: Any) -> Any:
         return _as_json(value.value)
     if isinstance(value, os.PathLike):
         return os.fspath(value)
-    if type(value) in (list, tuple):
+    if isinstance(value, float) and not math.isfinite(value):
+        return str(value)
+    if isinstance(value, list | tuple | Mapping) and len(value) > _MOST_BYTES // 3:
+        raise ValueError("too large to be worth a look")
+    if isinstance(value, list | tuple):
         return list(map(_as_json, value))
     if isinstance(value, Mapping):
-        if not all(isinstance(key, str) for key in value):
-            raise TypeError("JSON would turn these keys into text")
         return {key: _as_json(item) for key, item in value.items()}
     return value
 

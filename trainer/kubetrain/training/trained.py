@@ -13,11 +13,12 @@ import torch
 from kubetrain.api import construct
 from kubetrain.api.errors import FieldError, MisconfigurationException
 from kubetrain.api.fields import camel_case
+from kubetrain.api.location import claim_of, is_in_object_store, resolve
 from kubetrain.api.redaction import WITHHELD
 from kubetrain.data.seeds import generators_kept
 from kubetrain.distributed.world import World
 from kubetrain.state.model_file import MODEL_FILE
-from kubetrain.state.run_file import RUN_FILE, RunRecord, digests_of, parse_record
+from kubetrain.state.run_file import RUN_FILE, RunRecord, changed_files, parse_record
 from kubetrain.state.storage import open_storage
 from kubetrain.strategies.single_device import SingleDeviceStrategy
 from kubetrain.training.adapter import attached
@@ -25,6 +26,7 @@ from kubetrain.training.recording import defaults_of, files_of
 from kubetrain.training.trainer import Trainer
 
 _CPU = torch.device("cpu")
+_DATA_MODULE = "datamodule"
 
 log = logging.getLogger("kubetrain")
 
@@ -47,8 +49,11 @@ def load(
 
     `weights` names another file of the output, such as `best.safetensors`. `task` and `params` go over those stored.
     """
-    storage = open_storage(os.fspath(output))
-    location, record = storage.location, parse_record(storage.read_if_there(RUN_FILE))
+    location = os.fspath(output).rstrip("/") or "/"
+    if not (is_in_object_store(location) or Path(resolve(location)).expanduser().is_dir()):
+        advice = "Download the job's output first." if claim_of(location) else "Pass an output, not a file in it."
+        raise MisconfigurationException(f"There is no folder {location}. {advice}")
+    record = parse_record(open_storage(location).read_if_there(RUN_FILE))
     if record is None and task is None:
         raise MisconfigurationException(
             f"{location} has no {RUN_FILE} that names its task. If it is an output, pass its task= and params=."
@@ -77,8 +82,10 @@ def load(
         is_ours = error.path[:1] == ("initFrom",)
         raise MisconfigurationException(f"{location}: {error.problem if is_ours else error}") from error.__cause__
     built = trainer.task._as_written
-    if record and (changed := _changed_files(record, type(built))):
+    if record and (changed := changed_files(record, files_of(type(built)))):
         log.warning(f"{', '.join(changed)}: not as it was when {location} was trained.")
+    if plugins := [str(each.get("type")) for each in stored.get("plugins", ())]:
+        log.warning(f"The run had plugins, and what they do to the model is not done here: {', '.join(plugins)}.")
     return built.eval()
 
 
@@ -106,16 +113,14 @@ def _params_for(kind: Any, record: RunRecord | None, given: Mapping[str, Any]) -
         for name, value in record.spec.get("params", {}).items()
         if camel_case(name) not in replaced and not (name in defaults and _is_same(defaults[name], value))
     }
-    for name in (name for name, value in stored.items() if WITHHELD in json.dumps(value)):
-        problem = f"this was not stored, as it looked like a secret or was no JSON. Pass params={{{name!r}: ...}}."
-        raise FieldError(("params", name), problem)
+    if WITHHELD in json.dumps(stored.get(_DATA_MODULE)):  # Lightning's weights seldom depend on it.
+        del stored[_DATA_MODULE]
+    for name, value in stored.items():
+        if WITHHELD in json.dumps(value) or name in record.inexact_params:
+            why = "was not stored as it was, since it looked like a secret or JSON has no form for it"
+            raise FieldError(("params", name), f"this {why}. Pass params={{{name!r}: ...}}.")
     return stored | dict(given)
 
 
 def _is_same(one: Any, other: Any) -> bool:
     return json.dumps(one) == json.dumps(other)
-
-
-def _changed_files(record: RunRecord, kind: type) -> list[str]:
-    now = digests_of(files_of(kind))
-    return [name for name, digest in record.code.files.items() if now.get(name, digest) != digest]

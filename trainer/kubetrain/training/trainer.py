@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import logging
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar, cast
@@ -10,6 +11,7 @@ import torch
 from prometheus_client import CollectorRegistry
 from torch.optim import Optimizer
 
+from kubetrain.api.assignment import Assignment
 from kubetrain.api.codec import decode
 from kubetrain.api.construct import check_arguments
 from kubetrain.api.enums import TrainerState
@@ -20,7 +22,6 @@ from kubetrain.api.spec.pods import PodFields
 from kubetrain.data.seeds import generators_kept, seed_everything
 from kubetrain.plugins.plugin import is_ours
 from kubetrain.reporting import Observation, show_log
-from kubetrain.session.link import AgentLink
 from kubetrain.session.output import Output
 from kubetrain.session.progress import RunProgress
 from kubetrain.session.session import WorkerSession
@@ -39,7 +40,7 @@ from kubetrain.training.identity import params_with_defaults
 from kubetrain.training.modes import evaluating
 from kubetrain.training.predict import location_of, predict, source_to_predict
 from kubetrain.training.pretrained import pinned_by, pretrained_in
-from kubetrain.training.recording import spec_of
+from kubetrain.training.recording import inexact_params, spec_of
 from kubetrain.training.settings import (
     Settings,
     default_extensions,
@@ -53,6 +54,8 @@ from kubetrain.training.triggers import TriggerLike
 from kubetrain.training.weight_files import weights_at_hand
 
 _Method = TypeVar("_Method", bound=Callable[..., Any])
+
+log = logging.getLogger("kubetrain")
 
 
 class JobIdentity(NamedTuple):
@@ -136,6 +139,7 @@ class Trainer:
         chosen = select(settings, pod.device_type, pod.devices, strategy if isinstance(strategy, Strategy) else None)
         own_plugins = [plugin_from(each, ("plugins", index)) for index, each in enumerate(plugins)]
         self._params: dict[str, str] = {}
+        self._inexact_params = inexact_params(task, params or {})
         extensions = list(extensions)
         self._spec = spec_of(task, params or {}, settings, triggers, chosen, extensions, own_plugins)
         self._parts = Assembly(self._build(task, params, settings, chosen), settings, chosen, own_plugins)
@@ -180,6 +184,15 @@ class Trainer:
         With `to`, a folder or a bucket, the ranks write the results there as they go, and None is returned.
         """
         source, to = source_to_predict(self._parts, dataset), location_of(to)
+        parts = self._parts
+        if (
+            self._params
+            and parts.settings.output
+            and not (parts.has_weights or parts.settings.init_from or self.iteration)
+        ):
+            log.warning(
+                "predict() uses the task's first weights, not its output's. Call fit() first, or set init_from."
+            )
         if spawn.is_needed(self):
             return spawn.call(self, "predict", dataset=dataset, to=to)
         with self._connected("predict"):
@@ -256,16 +269,17 @@ class Trainer:
     def strategy(self) -> Strategy:
         return self._parts.strategy
 
-    @property
+    # Not plain properties, since a program may have set attributes of these two names.
+    @functools.cached_property
     def spec(self) -> dict[str, Any]:
         """The arguments as a job's fields, in JSON, and without what looks like a secret."""
         spec: dict[str, Any] = without_secrets(self._spec)
         return spec
 
-    @property
+    @functools.cached_property
     def job(self) -> JobIdentity | None:
         """None outside a job. `kubetrain run` makes one, too."""
-        assignment = AgentLink.current.assignment if AgentLink.current else None
+        assignment = Assignment.current
         return JobIdentity(assignment.name, assignment.namespace, assignment.job) if assignment else None
 
     @property

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from kubetrain.api.codec import decode, encode
 from kubetrain.api.errors import FieldError
 from kubetrain.api.names import SETTINGS_ANNOTATION, SWEEP_LABEL, TRIAL_ANNOTATION
+from kubetrain.api.spec.workload import Source
 from kubetrain.cli.sweep.trial import Trial, TrialNotes, TrialRunner, settings_text
 from kubetrain.client.connection import Connection
 from kubetrain.client.errors import NotFoundError
@@ -31,11 +32,16 @@ class ClusterRunner(TrialRunner):
     def __init__(self, connection: Connection, sweep: str, job: JobFile, *, ships: bool) -> None:
         self._connection, self._sweep = connection, sweep
         self._code = pack_code(job) if ships else None
-        self._remarks, self._has_started_one = shipping_notes(self._code) if ships else [], False
+        self._remarks = shipping_notes(self._code) if ships else []
         self._jobs: dict[int, JobState] = {}
         self.trials = {}
         for each in find_jobs(connection, {SWEEP_LABEL: sweep}):
             self._take(each)
+
+    def has_other_code(self) -> bool:
+        if not (code := self._code) or not (source := self._first_source()):
+            return False
+        return source.config_map != code.config_map_name and (source.archive and source.archive.sha256) != code.digest
 
     def start(self, notes: TrialNotes, job: JobFile) -> None:
         # A deleted trial is made again, and in a search with other settings, which need another output.
@@ -54,9 +60,8 @@ class ClusterRunner(TrialRunner):
             },
         )
         plan = plan_submit(self._connection, submission, replace=False)
-        for line in () if self._has_started_one else [*self._remarks, *plan.notes]:
+        for line in () if self.trials else [*self._remarks, *plan.notes]:
             self._connection.say(line)
-        self._has_started_one = True
         self._take(carry_out(self._connection, plan))
 
     def note(self, notes: TrialNotes, *, stops: bool = False) -> None:
@@ -84,21 +89,13 @@ class ClusterRunner(TrialRunner):
 
     def _with_the_first_code(self, job: JobFile) -> JobFile:
         """Trials can be compared only if the folder or the branch has not moved between them."""
-        first = next((each for _, each in sorted(self._jobs.items()) if not each.deleted), None)
-        if first is None or (source := first.spec.source) is None:
-            return job
-        if job.spec.source:
-            commits = [each.status.commit for _, each in sorted(self._jobs.items()) if each.status.commit]
-            return overridden(job, {"source.git.ref": commits[0]}) if commits and job.spec.source.git else job
-        code = self._code
-        if code and (
-            source.config_map == code.config_map_name or (source.archive and source.archive.sha256 == code.digest)
-        ):
-            return job
-        self._remarks = [
-            "This folder has changed. The trials keep the code that the sweep began with; --name starts another."
-        ]
-        return overridden(job, {"source": encode(source)})
+        commits = [each.status.commit for _, each in sorted(self._jobs.items()) if each.status.commit]
+        if job.spec.source and job.spec.source.git and commits:
+            return overridden(job, {"source.git.ref": commits[0]})
+        return overridden(job, {"source": encode(self._first_source())}) if self.has_other_code() else job
+
+    def _first_source(self) -> Source | None:
+        return next((each.spec.source for _, each in sorted(self._jobs.items()) if not each.deleted), None)
 
 
 def _version_of(job: JobState) -> int:

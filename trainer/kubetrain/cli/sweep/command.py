@@ -17,6 +17,9 @@ from kubetrain.api.codec import encode
 from kubetrain.api.errors import FieldError, MisconfigurationException
 from kubetrain.api.names import SWEEP_LABEL
 from kubetrain.api.redaction import without_secrets
+from kubetrain.api.spec import Spec
+from kubetrain.api.spec.training import Validation
+from kubetrain.api.status import Phase
 from kubetrain.cli.cluster.commands import connect
 from kubetrain.cli.sweep.cluster import ClusterRunner
 from kubetrain.cli.sweep.local import SWEEPS_FOLDER, LocalRunner
@@ -54,9 +57,17 @@ def sweep(arguments: argparse.Namespace) -> int:
             )
         made = f", of which {len(runner.trials)} are there already" * bool(runner.trials)
         _say(f"Sweep {name}: {count} trials{made}, {parallel} at once. If this command ends, the same one goes on.")
+        _say(f"It looks for {goal.in_words}." + " If more is better, add --maximize." * (not goal.maximizes))
+        if runner.has_other_code():
+            then = (
+                "The trials that have run had the earlier code"
+                if arguments.local
+                else "The trials keep the code that the sweep began with"
+            )
+            _say(f"This folder has changed. {then}. To start another sweep, give a --name.")
         for trial in plan.run():
             _say(_news_of(trial, goal, is_local=arguments.local))
-    return _conclude([trial for _, trial in sorted(runner.trials.items())], goal, advice)
+    return _conclude([trial for _, trial in sorted(runner.trials.items())], goal, space, advice)
 
 
 def _check_trials(jobs: Sequence[JobFile], *, is_local: bool) -> None:
@@ -64,10 +75,18 @@ def _check_trials(jobs: Sequence[JobFile], *, is_local: bool) -> None:
         raise jobs[0].located(
             FieldError(("spec", "command"), "on this machine, a command's reports go nowhere. Write script.")
         )
+    if len({_validated_samples(job.spec) for job in jobs}) > 1:
+        problem = "the trials would be judged on different samples. Set validation.batchSize, and vary neither."
+        raise jobs[0].located(FieldError(("spec", "validation", "batches"), problem))
     for job in () if is_local else jobs:
         check_for_a_cluster(job)
     if obstacle := next(filter(None, map(check_task, jobs)), None):
         _say(f"params were not checked: {obstacle}")
+
+
+def _validated_samples(spec: Spec) -> int | None:
+    validation = spec.validation or Validation()
+    return validation.batches and validation.batches * (validation.batch_size or spec.batch_size)
 
 
 def _count_of(space: Space, given: int | None) -> int:
@@ -122,12 +141,14 @@ def _news_of(trial: Trial, goal: Goal, *, is_local: bool) -> str:
     cause = (status.message or "").partition("\n")[0]
     if trial.state is TrialState.FAILED:
         return news + f": {cause}" * bool(cause) + f" (see {trial.output}.log)" * is_local
+    if trial.state is TrialState.ACTIVE and status.phase is Phase.SUSPENDED:
+        return f"{news}. The sweep waits for it: resume it, or delete it."
     if trial.state is TrialState.ACTIVE:
         return news + f" ({status.reason}): {cause}" * bool(status.reason and not is_local)
     return news + f", {goal.metric}={value}" * (value is not None)
 
 
-def _conclude(trials: Sequence[Trial], goal: Goal, advice: str) -> int:
+def _conclude(trials: Sequence[Trial], goal: Goal, space: Space, advice: str) -> int:
     _say(advice)
     rows = [
         [
@@ -144,11 +165,13 @@ def _conclude(trials: Sequence[Trial], goal: Goal, advice: str) -> int:
         return EXIT_FAILED
     options = [
         word
-        for path, value in without_secrets(best.notes.settings).items()
+        for path, value in without_secrets(space.fixed | best.notes.settings).items()
         for word in ("--set", f"{path}={value_text(value)}")
     ]
     where = f" Its output is {best.output}." * bool(best.output)
-    print(printable(f"\nThe best trial is {best.name}, with {goal.metric}={best.status.metrics[goal.metric]}.{where}"))
+    print(
+        printable(f"\nThe best trial is {best.name}, with {goal.in_words}: {best.status.metrics[goal.metric]}.{where}")
+    )
     print(printable(f"Its settings: {shlex.join(options)}"))
     return EXIT_FINISHED
 

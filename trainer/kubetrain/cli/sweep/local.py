@@ -20,6 +20,7 @@ from kubetrain.api.status import Phase, Status
 from kubetrain.cli.sweep.trial import Trial, TrialNotes, TrialRunner
 from kubetrain.job_files.job import JobFile, read_job
 from kubetrain.job_files.yaml_file import write_documents
+from kubetrain.state.run_file import RUN_FILE, changed_files, parse_record
 from kubetrain.state.status_file import read_status
 from kubetrain.state.storage import open_storage
 
@@ -53,6 +54,8 @@ def _trial_of(folder: Path, entry: _Entry) -> Trial:
     status = read_status(open_storage(output)) or Status()
     # Until its process has ended, it may be restarting or exporting, and still holds its devices.
     phase = entry.end or (Phase.RUNNING if status.progress else Phase.PENDING)
+    if phase is Phase.SUSPENDED and status.phase is Phase.SUCCEEDED:  # Someone has run it to its end.
+        phase = Phase.SUCCEEDED
     return Trial(f"{folder.name}-{entry.notes.number}", entry.notes, replace(status, phase=phase), output)
 
 
@@ -83,6 +86,11 @@ class LocalRunner(TrialRunner):
                     process.stop()
                 for process in runner._processes.values():
                     process.join()
+
+    def has_other_code(self) -> bool:
+        stored = (open_storage(str(each.output)).read_if_there(RUN_FILE) for _, each in sorted(self.trials.items()))
+        first = next(filter(None, map(parse_record, stored)), None)
+        return bool(first and changed_files(first, [Path(name).absolute() for name in first.code.files]))
 
     def start(self, notes: TrialNotes, job: JobFile) -> None:
         output = self._folder / str(notes.number)

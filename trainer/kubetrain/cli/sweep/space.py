@@ -10,7 +10,7 @@ from typing import Any
 
 from kubetrain.api.errors import MisconfigurationException
 from kubetrain.cli.sweep.trial import Goal, Trial, TrialState
-from kubetrain.job_files.overrides import field_path, split_assignments
+from kubetrain.job_files.overrides import field_path, split_assignments, value_for
 from kubetrain.job_files.yaml_file import read_value
 
 MAX_TRIALS = 1000
@@ -76,7 +76,7 @@ class Space:
 
 
 def parse_space(assignments: Iterable[str]) -> Space:
-    parsed = {path: _parse_values(text, f"--set {path}") for path, text in split_assignments(assignments).items()}
+    parsed = {path: _parse_values(path, text) for path, text in split_assignments(assignments).items()}
     fixed = {path: each[0] for path, each in parsed.items() if isinstance(each, list) and len(each) == 1}
     space = Space(fixed, {path: each for path, each in parsed.items() if path not in fixed})
     if not space.varied:
@@ -93,16 +93,19 @@ def parse_space(assignments: Iterable[str]) -> Space:
     return space
 
 
-def _parse_values(text: str, where: str) -> list[Any] | Range:
+def _parse_values(path: str, text: str) -> list[Any] | Range:
+    where = f"--set {path}"
     if match := _RANGE.fullmatch(text.strip()):
         low, high = (int(each) if each.lstrip("+-").isdecimal() else float(each) for each in match.groups()[1:])
-        if not -math.inf < low < high < math.inf or (match[1] and low <= 0):
-            raise MisconfigurationException(f"{where}: write LOW..HIGH with LOW below HIGH, and above 0 after log:.")
+        if not -math.inf < low < high < math.inf or (match[1] and low <= 0) or "..." in text:
+            raise MisconfigurationException(
+                f"{where}: write LOW..HIGH with two dots, LOW below HIGH, and above 0 after log:."
+            )
         return Range(low, high, bool(match[1]))
     if re.search(r"(^|,)\s*[\[{\"']", text):
         values: list[Any] = read_value(f"[{text}]", where)
     elif all(parts := [each.strip() for each in text.split(",")]) or not text:
-        values = [read_value(each, where) for each in parts]
+        values = [value_for(path, each) for each in parts]
     else:
         raise MisconfigurationException(f"{where}: one of the values is empty. Remove a comma, or write null.")
     return list({json.dumps(each, default=repr): each for each in values}.values())

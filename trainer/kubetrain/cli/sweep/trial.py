@@ -66,6 +66,10 @@ class Goal:
     def __str__(self) -> str:
         return f"{'max' if self.maximizes else 'min'} {self.metric}"
 
+    @property
+    def in_words(self) -> str:
+        return f"the {'greatest' if self.maximizes else 'least'} {self.metric}"
+
     def score_of(self, trial: Trial) -> float | None:
         """Of its latest value. Less is better, and what is not finite is the worst."""
         if (text := trial.status.metrics.get(self.metric)) is None:
@@ -87,6 +91,10 @@ class TrialRunner(ABC):
 
     trials: dict[int, Trial]
     """By number, with each change that this process has made or heard of."""
+
+    @abstractmethod
+    def has_other_code(self) -> bool:
+        """Whether the folder has changed since the first trial."""
 
     @abstractmethod
     def start(self, notes: TrialNotes, job: JobFile) -> None: ...

@@ -183,7 +183,8 @@ def weights(job):
 
 def assert_tidy(output, iterations):
     """Nothing is left of a failed write, and the log has one line for each iteration."""
-    stay = {"checkpoints", "log.jsonl", "model.safetensors", "status.json", ".fence.json", ".claim.json", ".sides"}
+    stay = {"checkpoints", "log.jsonl", "model.safetensors", "run.json", "status.json"}
+    stay |= {".fence.json", ".claim.json", ".sides"}
     left = {path.name for path in output.iterdir()} - stay
     left |= {path.name for path in (output / "checkpoints").iterdir() if not (path / "manifest.json").exists()}
     assert not left, f"{output} still has {left}"

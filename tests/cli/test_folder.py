@@ -140,6 +140,7 @@ def test_a_secret_is_found_in_any_of_its_forms(here, name, text, is_shipped):
         (["net.py", "checkpoints/__init__.py"], []),
         (["status.json", "plot.png"], ["models/resnet"]),
         (["net.py", "status.json"], ["models/resnet/status.json"]),
+        (["net.py", "run.json"], ["models/resnet/run.json"]),
     ],
 )
 def test_of_the_folder_that_the_output_names_only_a_runs_files_stay_here(here, files, left_out):

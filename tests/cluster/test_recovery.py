@@ -43,7 +43,7 @@ def endless(tasks, name, **policy):
     }
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="class")
 def job(tasks):
     name = f"{tasks['configMap']}-endless"
     with starting_jobs(name) as start:
@@ -66,67 +66,68 @@ def recovered(job, before):
     return status, failure
 
 
-@pytest.mark.parametrize("replica", [1, 0])
-def test_a_deleted_pod_is_replaced_alone(job, replica):
-    before, pods = steady(job)
-    job.kubectl("delete", "pod", names(pods)[replica], "--wait=false")
-    status, failure = recovered(job, before)
-    assert (failure["reason"], failure["pod"]) == ("PodDeleted", names(pods)[replica])
-    assert status.get("countedRestarts") == before.get("countedRestarts")
-    now = job.live_pods()
-    assert [old == new for old, new in zip(uids(pods), uids(now), strict=True)] == [replica != 0, replica != 1]
-    assert now[replica]["spec"]["hostname"] == pods[replica]["spec"]["hostname"]
-    assert status["goodput"]["recoveringSeconds"] > before["goodput"]["recoveringSeconds"]
+class TestOneJob:
+    """These share a job, which would take its share of the cores from the later tests if it lived on."""
 
+    @pytest.mark.parametrize("replica", [1, 0])
+    def test_a_deleted_pod_is_replaced_alone(self, job, replica):
+        before, pods = steady(job)
+        job.kubectl("delete", "pod", names(pods)[replica], "--wait=false")
+        status, failure = recovered(job, before)
+        assert (failure["reason"], failure["pod"]) == ("PodDeleted", names(pods)[replica])
+        assert status.get("countedRestarts") == before.get("countedRestarts")
+        now = job.live_pods()
+        assert [old == new for old, new in zip(uids(pods), uids(now), strict=True)] == [replica != 0, replica != 1]
+        assert now[replica]["spec"]["hostname"] == pods[replica]["spec"]["hostname"]
+        assert status["goodput"]["recoveringSeconds"] > before["goodput"]["recoveringSeconds"]
 
-def test_a_worker_is_restarted_with_no_operator_and_status_catches_up(job):
-    before, pods = steady(job)
-    with no_operator():
-        # Only a worker that trains takes the second file away.
-        wait = "while [ -e /tmp/{0} ]; do sleep 0.1; done".format
-        job.exec(pods[1], f"touch /tmp/die; {wait('die')}; touch /tmp/ping; {wait('ping')}")
-        assert job.status["restarts"] == before["restarts"]
-    status, failure = recovered(job, before)
-    assert (failure["reason"], failure["rank"], failure["exitCode"]) == ("WorkerKilled", 1, 137)
-    assert (failure["pod"], failure["resumed"]["source"]) == (names(pods)[1], "Rescue")
-    assert uids(job.live_pods()) == uids(pods)
-    assert status["goodput"]["recoveringSeconds"] > before["goodput"]["recoveringSeconds"]
-    eventually(job.event_reasons, lambda reasons: "WorkerKilled" in reasons)
+    def test_a_worker_is_restarted_with_no_operator_and_status_catches_up(self, job):
+        before, pods = steady(job)
+        with no_operator():
+            # Only a worker that trains takes the second file away.
+            wait = "while [ -e /tmp/{0} ]; do sleep 0.1; done".format
+            job.exec(pods[1], f"touch /tmp/die; {wait('die')}; touch /tmp/ping; {wait('ping')}")
+            assert job.status["restarts"] == before["restarts"]
+        status, failure = recovered(job, before)
+        assert (failure["reason"], failure["rank"], failure["exitCode"]) == ("WorkerKilled", 1, 137)
+        assert (failure["pod"], failure["resumed"]["source"]) == (names(pods)[1], "Rescue")
+        assert uids(job.live_pods()) == uids(pods)
+        assert status["goodput"]["recoveringSeconds"] > before["goodput"]["recoveringSeconds"]
+        eventually(job.event_reasons, lambda reasons: "WorkerKilled" in reasons)
 
+    def test_a_hang_is_named_with_its_rank_and_stack(self, job):
+        before, pods = steady(job)
+        job.exec(pods[1], "touch /tmp/hang")
+        _, failure = recovered(job, before)
+        assert (failure["reason"], failure["rank"], failure["pod"]) == ("Stalled", 1, names(pods)[1])
+        assert "wait_for_ever" in failure["message"]
+        assert uids(job.live_pods()) == uids(pods)
 
-def test_a_hang_is_named_with_its_rank_and_stack(job):
-    before, pods = steady(job)
-    job.exec(pods[1], "touch /tmp/hang")
-    _, failure = recovered(job, before)
-    assert (failure["reason"], failure["rank"], failure["pod"]) == ("Stalled", 1, names(pods)[1])
-    assert "wait_for_ever" in failure["message"]
-    assert uids(job.live_pods()) == uids(pods)
+    @needs_own_cluster
+    def test_prometheus_keeps_a_pods_series_through_a_restart_in_place(self, job):
+        _, pods = steady(job)
+        series = f'kubetrain_iterations_total{{pod="{names(pods)[0]}"}}'
+        eventually(lambda: prometheus(series))
+        before = job.status
+        job.exec(pods[0], "touch /tmp/die")
+        status, failure = recovered(job, before)
+        eventually(lambda: prometheus(series), lambda values: values and values[0] > failure["resumed"]["iteration"])
+        assert prometheus(f"resets({series}[10m])") == [0]
+        counted = f'max(kubetrain_job_restarts_total{{trainingjob="{job.name}", reason="WorkerKilled"}})'
+        eventually(lambda: prometheus(counted), lambda values: values == [status["restartsByReason"]["WorkerKilled"]])
 
-
-@needs_own_cluster
-def test_prometheus_keeps_a_pods_series_through_a_restart_in_place(job):
-    _, pods = steady(job)
-    series = f'kubetrain_iterations_total{{pod="{names(pods)[0]}"}}'
-    eventually(lambda: prometheus(series))
-    before = job.status
-    job.exec(pods[0], "touch /tmp/die")
-    status, failure = recovered(job, before)
-    eventually(lambda: prometheus(series), lambda values: values and values[0] > failure["resumed"]["iteration"])
-    assert prometheus(f"resets({series}[10m])") == [0]
-    counted = f'max(kubetrain_job_restarts_total{{trainingjob="{job.name}", reason="WorkerKilled"}})'
-    eventually(lambda: prometheus(counted), lambda values: values == [status["restartsByReason"]["WorkerKilled"]])
-
-
-@needs_own_cluster
-def test_the_kubelet_ends_a_frozen_agent_and_only_its_pod_is_replaced(job):
-    _, pods = steady(job)
-    eventually(job.live_pods, lambda pods: pods[1]["status"]["containerStatuses"][0]["started"])
-    first_process(pods[1]).send(signal.SIGSTOP)
-    status = job.until(
-        lambda status: any(f.get("pod") == names(pods)[1] and "inPlace" not in f for f in status.get("failures", []))
-    )
-    assert (status["failures"][-1]["reason"], status["failures"][-1]["exitCode"]) == ("Stalled", 137)
-    assert uids(steady(job)[1])[0] == uids(pods)[0]
+    @needs_own_cluster
+    def test_the_kubelet_ends_a_frozen_agent_and_only_its_pod_is_replaced(self, job):
+        _, pods = steady(job)
+        eventually(job.live_pods, lambda pods: pods[1]["status"]["containerStatuses"][0]["started"])
+        first_process(pods[1]).send(signal.SIGSTOP)
+        status = job.until(
+            lambda status: any(
+                f.get("pod") == names(pods)[1] and "inPlace" not in f for f in status.get("failures", [])
+            )
+        )
+        assert (status["failures"][-1]["reason"], status["failures"][-1]["exitCode"]) == ("Stalled", 137)
+        assert uids(steady(job)[1])[0] == uids(pods)[0]
 
 
 @needs_own_cluster

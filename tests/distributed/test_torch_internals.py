@@ -16,6 +16,7 @@ from tests.support.tasks import Noisy, assert_same, fit, sigterm_at, weights_of
 
 OF_OTHER_LIBRARIES = {
     "Python": "_asdict _replace _fields _exit _current_frames _run_exitfuncs _registry _forkserver _forkserver_pid",
+    "urllib3": "_new_conn _prepare_proxy",
     "torchmetrics": "_to_sync _defaults _forward_cache",
     "Lightning": "_start_method _combined_loader _select_data_fetcher _batches_that_stepped",
     "Transformers": "_attn_implementation",

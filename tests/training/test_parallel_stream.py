@@ -181,7 +181,8 @@ def bytes_read():
 
 
 @pytest.mark.slow
-def test_four_ranks_each_read_a_quarter_and_three_go_on_with_the_same_batches(tmp_path):
+def test_four_ranks_each_read_a_quarter_and_three_go_on_with_the_same_batches(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # In a checkout, rank 0 would read that too, for run.json.
     write_files(tmp_path, 16, 1000)
     size = sum(each.stat().st_size for each in tmp_path.glob("*.jsonl"))
     settings = {"batch_size": 1000, "micro_batch_size": 250, "output": tmp_path / "run"}
@@ -189,7 +190,8 @@ def test_four_ranks_each_read_a_quarter_and_three_go_on_with_the_same_batches(tm
     def train(**more):
         whole = of_files(tmp_path)
         task = streaming(lambda index, count: whole.shard(count, index))
-        fit(task, **settings | {"output": None, "iterations": 1})  # All that is to be imported is read here.
+        warm_up = {"output": tmp_path / f"warm-up-{'-'.join(more)}", "iterations": 1}
+        fit(task, **settings | warm_up)  # All that is to be imported is read here.
         before, trainer = bytes_read(), fit(task, **settings | more)
         return bytes_read() - before, weights_of(trainer)
 

@@ -5,6 +5,7 @@ import re
 import signal
 import sys
 import tempfile
+import time
 from dataclasses import replace
 from pathlib import Path
 
@@ -26,6 +27,7 @@ from kubetrain.state.status_file import STATUS_FILE, status_after, status_bytes
 from kubetrain.state.storage import open_storage
 
 _POLL_SECONDS = 0.1
+_SECONDS_TO_DIE = 10.0
 
 
 def run(job: JobFile, output: str | None, *, new: bool = False, smoke: bool = False, debug: bool = False) -> int:
@@ -110,6 +112,12 @@ def _record(output: str, beat: Heartbeat, *, is_command: bool) -> None:
         storage = open_storage(output)
         holds_a_run = storage.names_in("checkpoints") or storage.exists("model.safetensors")
         has_news = beat.fault or beat.warnings or (beat.ledger and beat.ledger.restarts)
+        # A worker that was killed with its agent may take a moment to go.
+        deadline = time.monotonic() + _SECONDS_TO_DIE
+        while (
+            has_news and beat.progress and not is_command and has_live_holder(storage) and time.monotonic() < deadline
+        ):
+            time.sleep(_POLL_SECONDS)
         if is_command or (has_news and (beat.progress or not holds_a_run) and not has_live_holder(storage)):
             storage.write(STATUS_FILE, [status_bytes(status_after(beat))])
 

@@ -18,7 +18,10 @@ from kubetrain.job_files.job import MAX_NAME, JobFile
 from kubetrain.job_files.suffixes import suffixed_name, suffixed_output
 
 _KEPT_METADATA = ("labels", "annotations", "ownerReferences", "finalizers")
-_OF_A_RUN = ("status.json", "log.jsonl", "model.safetensors", ".claim.json", "checkpoints/iteration-*")
+_OF_A_RUN = (
+    *("status.json", "log.jsonl", "model.safetensors", ".claim.json", "checkpoints/iteration-*"),
+    *("run.json", "kubetrain-log.jsonl", "tracked-run.json"),
+)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """run.json: which job, which code and which versions have made an output."""
 
 import contextlib
+import functools
 import hashlib
 import importlib.metadata
 import json
@@ -77,7 +78,7 @@ def record_of(spec: Mapping[str, Any], files: Iterable[Path], job: Assignment | 
         since=since,
         spec=(recorded_spec(job.spec) if job else {}) | without_secrets(spec),
         code=Code(commit=(job and job.commit) or _commit_here(), files=digests_of(files)),
-        versions=_versions(),
+        versions=dict(_versions()),
     )
 
 
@@ -139,7 +140,9 @@ def _commit_here() -> str | None:
     return None
 
 
+@functools.cache
 def _versions() -> dict[str, str]:
+    """Looked up once, as a process keeps the libraries that it has loaded."""
     versions = {"python": platform.python_version()}
     for name in _PACKAGES:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):

@@ -13,7 +13,7 @@ from jupyter_client.manager import start_new_kernel
 import kubetrain as kt
 from kubetrain.cli.main import main
 from kubetrain.client.connection import Connection
-from kubetrain.client.jobs import JobState, annotate, find_jobs
+from kubetrain.client.jobs import JobState, find_jobs, patch_job
 from kubetrain.client.output_files import read_files
 from kubetrain.client.shared_code import settle_config_map
 from kubetrain.client.submission import pack_code, prepare
@@ -220,7 +220,8 @@ def test_a_large_folder_is_packed_once_and_reaches_several_jobs_through_their_cl
     connection, code = Connection(say=notes.append), pack_code(file)
     for suffix in "ab":
         job = submit(connection, prepare(file, code, suffix=suffix, labels={"group": name}, annotations={"a": "1"}))
-    assert annotate(connection, job, {"b": "2"}).annotations.items() >= {"a": "1", "b": "2"}.items()
+    patched = patch_job(connection, job, {"metadata": {"annotations": {"b": "2"}}})
+    assert patched.annotations.items() >= {"a": "1", "b": "2"}.items()
     for handle in kt.Client().jobs({"group": name}):
         handle.wait(PATIENCE)
         assert f"[0] {checksum}  data" in handle.logs()

@@ -46,8 +46,13 @@ class FieldError(MisconfigurationException):
         self.path, self.problem = path, problem
 
     def __str__(self) -> str:
-        where = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in self.path).removeprefix(".")
+        where = path_text(self.path)
         return f"{where}: {self.problem}" if where else self.problem
+
+
+def path_text(path: FieldPath) -> str:
+    """Such as `extensions[0].trigger`."""
+    return "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in path).removeprefix(".")
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:

@@ -216,6 +216,11 @@ def threads_for(workers: int) -> str:
     return str(max(usable_cpus() // workers, 1))
 
 
+def stopping_signals() -> list[signal.Signals]:
+    """SIGTERM, and that of a closed terminal unless it is ignored, as under nohup."""
+    return [signal.SIGTERM, *([] if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN else [signal.SIGHUP])]
+
+
 def as_in_a_shell(exit_code: int) -> int:
     """128 + N for signal N, where Python has -N."""
     return 128 - exit_code if exit_code < 0 else exit_code

@@ -10,8 +10,6 @@ from kubetrain.api.assignment import EXIT_FAILED, EXIT_MISCONFIGURED
 from kubetrain.api.errors import MisconfigurationException
 from kubetrain.cli.arguments import build_parser
 from kubetrain.client.errors import ClusterError
-from kubetrain.job_files.job import read_job
-from kubetrain.job_files.overrides import parse_overrides
 
 
 def _dispatch(arguments: argparse.Namespace) -> int:
@@ -32,15 +30,19 @@ def _dispatch(arguments: argparse.Namespace) -> int:
         from kubetrain.cli.init import init
 
         return init(arguments.folder, arguments.template)
+    if arguments.command in ("run", "validate"):
+        from kubetrain.job_files.job import read_job
+        from kubetrain.job_files.overrides import parse_overrides
+
+        job = read_job(arguments.job, parse_overrides(arguments.set))
     if arguments.command == "run":
         from kubetrain.cli.run import run
 
-        job = read_job(arguments.job, parse_overrides(arguments.set))
         return run(job, arguments.output, new=arguments.new, smoke=arguments.smoke, debug=arguments.debug)
     if arguments.command == "validate":
         from kubetrain.cli.validate import validate
 
-        return validate(read_job(arguments.job, parse_overrides(arguments.set)), imports=not arguments.no_import)
+        return validate(job, imports=not arguments.no_import)
     if arguments.command == "convert":
         from kubetrain.cli.convert import convert
 

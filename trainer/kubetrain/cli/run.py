@@ -16,6 +16,7 @@ from kubetrain.api.errors import FieldError, MisconfigurationException
 from kubetrain.api.faults import KILLED_WHILE_STOPPING, in_a_line
 from kubetrain.api.heartbeat import MISCONFIGURED, Heartbeat
 from kubetrain.api.printing import drop_what_cannot_be_printed
+from kubetrain.api.processes import stopping_signals
 from kubetrain.api.spec.training import SavingFields
 from kubetrain.api.spec.workload import Source
 from kubetrain.cli.replicas import Replicas, Supervision
@@ -41,8 +42,7 @@ def run(job: JobFile, output: str | None, *, new: bool = False, smoke: bool = Fa
     _say_what_needs_a_cluster(job)
     signals: list[int] = []
     drop_what_cannot_be_printed()
-    hangups = [] if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN else [signal.SIGHUP]  # As under nohup.
-    for number in (signal.SIGTERM, signal.SIGINT, *hangups):
+    for number in (signal.SIGINT, *stopping_signals()):
         signal.signal(number, lambda received, _: signals.append(received))
     try:
         job = replace(job, spec=in_one_process(job.spec)) if debug else job

@@ -108,11 +108,6 @@ def patch_job(connection: Connection, job: JobState, patch: Object) -> JobState:
         raise
 
 
-def annotate(connection: Connection, job: JobState, annotations: Mapping[str, str | None]) -> JobState:
-    """None removes one. The others stay."""
-    return patch_job(connection, job, {"metadata": {"annotations": dict(annotations)}})
-
-
 def delete_job(connection: Connection, job: JobState, *, pods_first: bool = False) -> None:
     """It does not wait. A job that has gone already is no error."""
     try:

@@ -61,11 +61,8 @@ def utc_now() -> str:
 
 
 def read_status(storage: Storage) -> Status | None:
-    return parse_status(storage.read_if_there(STATUS_FILE))
-
-
-def parse_status(data: bytes | None) -> Status | None:
     """None also for a file of that name which the user's own program has written."""
+    data = storage.read_if_there(STATUS_FILE)
     with contextlib.suppress(ValueError, RecursionError, FieldError):
         if isinstance(value := json.loads(data or b""), dict) and value.keys() >= {"state", "phase"}:
             return decode(Status, value, lenient=True)

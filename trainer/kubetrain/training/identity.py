@@ -23,11 +23,16 @@ _MOST_LEVELS = 6
 _MOST_CHARACTERS = 200
 
 
+def default_params(kind: Any) -> dict[str, Any]:
+    """Empty for an instance."""
+    parameters = inspect.signature(kind.__init__).parameters if isinstance(kind, type) else {}  # type: ignore[misc]
+    return {name: each.default for name, each in parameters.items() if each.default is not each.empty}
+
+
 def params_with_defaults(kind: type, arguments: Mapping[str, Any]) -> dict[str, str]:
     """Writing out a default, or leaving it out, changes nothing. Taken before the task can alter them."""
     parameters = inspect.signature(kind.__init__).parameters  # type: ignore[misc]
-    params = {name: each.default for name, each in parameters.items() if each.default is not each.empty}
-    params |= {name: value for name, value in arguments.items() if name in parameters}
+    params = default_params(kind) | {name: value for name, value in arguments.items() if name in parameters}
     others = {name: value for name, value in arguments.items() if name not in parameters}
     return {f"params.{name}": _as_text(value) for name, value in params.items()} | {"params": _as_text(others)}
 

@@ -21,6 +21,7 @@ from kubetrain.api.redaction import WITHHELD, without_secrets
 from kubetrain.api.spec.training import ExtensionEntry
 from kubetrain.state.run_file import RunRecord, record_of
 from kubetrain.strategies.strategy import Strategy
+from kubetrain.training.identity import default_params
 from kubetrain.training.settings import Settings
 
 _MOST_BYTES = 128 * 1024
@@ -53,7 +54,7 @@ def spec_of(
 
 def defaults_of(kind: Any) -> dict[str, Any]:
     """Those that can be stored. They are, since a later version of the code may have others."""
-    defaults = {name: storable(value) for name, value in _defaults(kind).items()}
+    defaults = {name: storable(value) for name, value in default_params(kind).items()}
     return {name: value for name, value in defaults.items() if without_secrets(value, name) == value != WITHHELD}
 
 
@@ -69,7 +70,7 @@ def inexact_params(task: Any, params: Mapping[str, Any]) -> list[str]:
         return False
 
     given = set(map(camel_case, params))
-    defaults = {name: value for name, value in _defaults(task).items() if camel_case(name) not in given}
+    defaults = {name: value for name, value in default_params(task).items() if camel_case(name) not in given}
     return [
         name for name, value in {**defaults, **params}.items() if isinstance(task, type) and not comes_back(name, value)
     ]
@@ -98,11 +99,6 @@ def files_of(kind: type) -> Iterator[Path]:
     yield from (each for each in near if not each.is_relative_to(_OUR_FOLDER))
     if own := getattr(sys.modules.get(kind.__module__), "__file__", None):
         yield Path(own)
-
-
-def _defaults(kind: Any) -> dict[str, Any]:
-    parameters = inspect.signature(kind.__init__).parameters if isinstance(kind, type) else {}  # type: ignore[misc]
-    return {name: each.default for name, each in parameters.items() if each.default is not each.empty}
 
 
 def _as_json(value: Any) -> Any:

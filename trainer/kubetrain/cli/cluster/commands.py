@@ -7,7 +7,7 @@ import signal
 import sys
 from pathlib import Path
 
-from kubetrain.api.assignment import EXIT_FAILED, EXIT_INTERRUPTED
+from kubetrain.api.assignment import EXIT_INTERRUPTED
 from kubetrain.api.errors import MisconfigurationException
 from kubetrain.cli.arguments import DEFAULT_FILE
 from kubetrain.cli.cluster.download import download
@@ -17,7 +17,6 @@ from kubetrain.cli.cluster.status import status
 from kubetrain.cli.cluster.submit import submit
 from kubetrain.cli.doctor import doctor
 from kubetrain.client.connection import Connection
-from kubetrain.client.errors import ClusterError
 from kubetrain.job_files.job import NAME, JobFile, read_job
 
 
@@ -28,9 +27,6 @@ def run_on_cluster(arguments: argparse.Namespace) -> int:
         if arguments.command == "doctor":
             return doctor(connect(arguments, None), arguments.profile, arguments.gpus, runs=arguments.run)
         return submit(arguments) if arguments.command == "submit" else _inspect(arguments)
-    except ClusterError as error:
-        print(f"kubetrain: {error}", file=sys.stderr)
-        return EXIT_FAILED
     finally:
         signal.signal(signal.SIGTERM, before)
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from kubetrain.api.codec import encode
-from kubetrain.api.errors import MisconfigurationException
+from kubetrain.api.errors import MisconfigurationException, path_text
 from kubetrain.api.location import PLACE_KEYS, claim_of, is_in_object_store, resolve
 from kubetrain.api.names import SWEEP_LABEL
 from kubetrain.api.redaction import without_secrets
@@ -97,7 +97,7 @@ def _of_job(job: JobState, files: Mapping[str, bytes]) -> Run:
 def _as_trial(run: Run, trial: Trial) -> Run:
     """What a sweep varies may be no part of an output's record, and a trial that fails early leaves none."""
     varied = without_secrets(trial.notes.settings)
-    paths = {_path_text(field_path(path)[1:]): value for path, value in varied.items()}
+    paths = {path_text(field_path(path)[1:]): value for path, value in varied.items()}
     inside = tuple(f"{path}{joint}" for path in paths for joint in ".[")
     others = {path: value for path, value in run.settings.items() if not path.startswith(inside)}
     return replace(run, name=trial.name, state=trial.state_in_a_word, settings=others | paths)
@@ -115,8 +115,4 @@ def _flattened(value: Any, path: tuple[str, ...]) -> Iterator[tuple[str, Any]]:
         for key, item in value.items():
             yield from _flattened(item, (*path, str(key)))
     else:
-        yield _path_text(path), value
-
-
-def _path_text(path: Sequence[str | int]) -> str:
-    return "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in path).removeprefix(".")
+        yield path_text(path), value

@@ -16,6 +16,7 @@ from kubetrain.api.assignment import EXIT_FAILED, EXIT_FINISHED
 from kubetrain.api.codec import encode
 from kubetrain.api.errors import FieldError, MisconfigurationException
 from kubetrain.api.names import SWEEP_LABEL
+from kubetrain.api.processes import stopping_signals
 from kubetrain.api.redaction import without_secrets
 from kubetrain.api.spec import Spec
 from kubetrain.api.spec.training import Validation
@@ -120,9 +121,8 @@ def _runner_for(
 ) -> Iterator[tuple[TrialRunner, str]]:
     """With advice on what to do with the trials afterwards."""
     if arguments.local:
-        hangups = [] if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN else [signal.SIGHUP]  # As under nohup.
         with contextlib.ExitStack() as stack:
-            for number in (signal.SIGTERM, *hangups):
+            for number in stopping_signals():
                 stack.callback(signal.signal, number, signal.signal(number, lambda each, _: sys.exit(128 + each)))
             runner = stack.enter_context(LocalRunner.opened(name, parallel))
             yield runner, f"`kubetrain compare {SWEEPS_FOLDER / name} --plot curves.png` shows more."

@@ -63,7 +63,7 @@ class LocalRunner(TrialRunner):
     def __init__(self, folder: Path, parallel: int) -> None:
         self._folder, self._parallel = folder, parallel
         self._entries = _read_entries(folder)
-        self.trials = read_trials(folder)
+        self.trials = {number: _trial_of(folder, entry) for number, entry in self._entries.items()}
         self._processes: dict[int, Executed] = {}
         self._gpus: dict[int, list[int]] = {}
         self._starts = Counter[int]()

@@ -45,13 +45,19 @@ def backward(loss: Tensor) -> None:
         loss.backward()
 
 
-def is_only_torch(optimizer: Optimizer) -> bool:
-    """Whether a step is known to run nothing but torch's own arithmetic."""
+def is_only_torch(optimizer: Optimizer, *, under_a_scheduler: bool = False) -> bool:
+    """Whether a step is known to run nothing but torch's own arithmetic.
+
+    `under_a_scheduler` overlooks the wrapper by which a scheduler of torch's notes that the step has been called.
+    """
     if not (is_tested and type(optimizer) in _TORCHS_OPTIMIZERS):
         return False
     module = Optimizer.step.__globals__
+    step: Any = optimizer.step
+    if under_a_scheduler and getattr(step, "__globals__", None) is vars(torch.optim.lr_scheduler):
+        step = step.__wrapped__
     return (
-        getattr(optimizer.step, "__code__", None) is _STEP_WRAPPER
+        getattr(step, "__code__", None) is _STEP_WRAPPER
         and not (optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
         and not (module["_global_optimizer_pre_hooks"] or module["_global_optimizer_post_hooks"])
     )

@@ -22,6 +22,7 @@ from kubetrain.strategies.half_gather import halved_layers, kept_in_fp32, wideni
 from kubetrain.strategies.in_order import ShardedSum
 from kubetrain.strategies.meta_init import materialize
 from kubetrain.strategies.registry import Registry
+from kubetrain.strategies.shard_step import step_on_shards
 from kubetrain.strategies.strategy import Forward, Gradients, Root, Strategy
 from kubetrain.strategies.transformers_models import transformers_models, without_key_caches
 from kubetrain.strategies.whole_weights import whole_weights, whole_weights_on_first
@@ -153,6 +154,9 @@ class FullyShardedStrategy(Strategy):
             each.is_last = last
         with forwards_replaced(self._training_forwards), without_key_caches(self._recomputed_models):
             self._forward(forward).backward()
+
+    def step(self, optimizer: Optimizer) -> None:
+        step_on_shards(optimizer)
 
     def evaluation_pass(self, forward: Forward) -> None:
         with forwards_replaced(self._forwards):

@@ -1,6 +1,7 @@
 """`python -m kubetrain_operator`: wait for the lease, work until any part stops, then exit."""
 
 import asyncio
+import gc
 import json
 import logging
 import os
@@ -88,6 +89,7 @@ def main() -> None:
         check_profiles(settings.profiles)
     except FieldError as error:
         sys.exit(f"cannot use the chart's values: {error}")
+    gc.freeze()  # Each full collection would spend a tenth of a second on what the imports have made.
     try:
         asyncio.run(run(settings))
     except LeaseLost as error:

@@ -53,8 +53,8 @@ def encode(value: object) -> Any:
     """The JSON form: camelCase keys, without the fields that are None or an empty list or map."""
     if value is None or type(value) in (int, float, str, bool):
         return value
-    if dataclasses.is_dataclass(value):
-        pairs = ((camel_case(field.name), encode(getattr(value, field.name))) for field in dataclasses.fields(value))
+    if dataclasses.is_dataclass(kind := type(value)):
+        pairs = ((key, encode(getattr(value, field.name))) for key, field in _fields_of(kind).items())
         return {key: item for key, item in pairs if item is not None and item != [] and item != {}}
     if isinstance(value, Enum):
         return value.value

@@ -150,10 +150,10 @@ class RunProgress:
         pace = (now.elapsed - first.elapsed) / (now.iteration - first.iteration)
         return round(max(self.total - now.iteration, 0) * pace)
 
-    def advance(self, position: Position, samples: int, weight: float, elapsed: float) -> None:
+    def advance(self, position: Position, samples: int, weight: float, elapsed: float, paused: float) -> None:
         before, meter = self.counts, self.meter
         counts = Counts(position.iteration, position.epoch, before.samples + samples, before.weight + weight, elapsed)
-        self.position, self.before, self.counts = position, before, counts
+        self.position, self.before, self.counts, self.paused = position, before, counts, paused
         meter.first_counts = meter.first_counts or counts
         meter.iterations += 1
         meter.samples += samples

@@ -203,7 +203,6 @@ class Saver:
 
     def _count_pause(self, seconds: float) -> None:
         meter = self._progress.meter
-        self._progress.paused += seconds
         meter.pause_seconds += seconds
         meter.last_pause_seconds = (meter.last_pause_seconds or 0.0) + seconds
 

@@ -79,7 +79,8 @@ class WorkerSession:
         """That of the last whole iteration, while another is under way."""
         self._as_saved: tuple[int, bool] | None = None
         """The iteration of the checkpoint that was restored, and whether the run had been stopped there."""
-        self._clock_start = self._elapsed = 0.0
+        self._clock_start = self._paused_earlier = self._elapsed = self._paused = 0.0
+        """The last two are as of the latest vote, so that no pause is taken from a time that does not hold it yet."""
         self._stack = contextlib.ExitStack()
 
     def __enter__(self) -> "WorkerSession":
@@ -188,8 +189,9 @@ class WorkerSession:
 
     def start_clock(self) -> None:
         """From here on the state is worth handing on."""
-        self.is_whole, self._elapsed = True, self.progress.counts.elapsed
+        self.is_whole, self._elapsed, self._paused = True, self.progress.counts.elapsed, self.progress.paused
         self._clock_start = time.monotonic() - self._elapsed
+        self._paused_earlier = self._paused - self.progress.meter.pause_seconds
         pulse.begin(self.progress.position.iteration, Stage.FIRST_ITERATION)
 
     def batches(self, data: Batches, is_end: Callable[[Position], bool]) -> Iterator[Batch]:
@@ -247,9 +249,9 @@ class WorkerSession:
         verdict = self.vote(means, clock=time.monotonic() - self._clock_start, tally=tally, **fields)
         if self.snapshots:
             self.snapshots.hear(verdict.tally)
+        self._elapsed, self._paused = verdict.clock, self._paused_earlier + self.progress.meter.pause_seconds
         if self._saver and self._saver.pending:
             self._saver.wait_for_copy()
-        self._elapsed = verdict.clock
         self.progress.observation.unread.update(verdict.means)
         return verdict
 
@@ -259,7 +261,7 @@ class WorkerSession:
             self.snapshots.wait_for_copy()
         if self._saver and self._saver.pending:
             self._saver.wait_for_copy()
-        self.progress.advance(position, samples, weight, self._elapsed)
+        self.progress.advance(position, samples, weight, self._elapsed, self._paused)
         self.is_whole, self._last_observation = True, None
 
     def wait_for_save(self) -> None:

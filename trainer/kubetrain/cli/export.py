@@ -100,7 +100,7 @@ def export(
             folder, as_adapter = layouts.folder_in_export(path, models), layout.adapter is not None and not merge
             _write_huggingface(weights, layout, target, folder, dtype or None, as_adapter=as_adapter)
             layouts.copy_files(source, path, layout, target, folder, dtype or None, as_adapter=as_adapter)
-        print(f"Wrote {weights.what} to {to}.")
+        print(f"Wrote {weights.what} to {to}{', with the adapter merged into the model' if merge else ''}.")
 
     if best and not has_model(source, BEST_FILE):
         raise MisconfigurationException(f"{output} has no {BEST_FILE}. The extension KeepBest writes it.")

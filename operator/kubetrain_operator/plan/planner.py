@@ -20,7 +20,7 @@ from kubetrain_operator.plan.observe import note_heartbeat, note_pods
 from kubetrain_operator.plan.scene import Scene
 from kubetrain_operator.plan.summary import summarise
 
-MAX_ACTIONS = 128  # A large job then takes turns with the others. Each action brings on the next pass.
+MAX_ACTIONS = 256  # A large job then takes turns with the others. Each action brings on the next pass.
 
 # In order of precedence. The first that has something to say decides.
 _POLICIES = (

@@ -1,5 +1,6 @@
 """When a job runs, restarts and is removed. These fields can change at any time."""
 
+import functools
 import re
 from dataclasses import dataclass
 
@@ -8,6 +9,7 @@ from kubetrain.api.fields import MAX_INT32, Pattern, described
 DURATION = Pattern(r"([1-9][0-9]{0,5}[hms]){1,3}", 'write whole numbers with units, such as "90s", "15m" or "1h30m"')
 
 
+@functools.lru_cache(maxsize=16)  # An agent asks in each of its turns.
 def seconds_in(duration: str) -> int:
     units = {"h": 3600, "m": 60, "s": 1}
     return sum(int(count) * units[unit] for count, unit in re.findall(r"([0-9]+)([hms])", duration))

@@ -111,27 +111,28 @@ class Log(Extension):
             publish_at_the_end(self._output, LOG_FILE, has_finished=trainer.progress.finished)
 
     def state_dict(self) -> dict[str, Any]:
+        """A checkpoint waits for the file, so it needs no lines."""
         if (trainer := self._trainer) is None:
             return self._loaded
         self.flush()
-        # A checkpoint waits for the file, so only a state that may be handed on needs the lines.
-        is_interrupted = trainer.state == TrainerState.INTERRUPTED
-        recent = self._recent if is_interrupted else list(islice(reversed(self._recent), 2))[::-1]
-        rows = {place["iteration"]: (place, observation) for place, observation in recent}
-        held_back, _ = rows.pop(trainer.iteration, (None, None))
-        lines = [[each, _line(*rows[each])] for each in rows if is_interrupted]
-        forgotten = self._forgotten if is_interrupted else max(rows, default=self._forgotten)
-        return {"held_back": held_back, "lines": lines, "forgotten": forgotten}
+        places = {place["iteration"]: place for place, _ in list(islice(reversed(self._recent), 2))[::-1]}
+        held_back = places.pop(trainer.iteration, None)
+        return {"held_back": held_back, "lines": [], "forgotten": max(places, default=self._forgotten)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._loaded = state
 
-    def _state_for_snapshot(self) -> dict[str, Any]:
-        """With the lines in one text, which is quick to store however many they are."""
+    def _state_for_memory(self) -> dict[str, Any]:
+        """With the lines that the file may lack."""
         state = self.state_dict()
-        if self._trainer is None or self._trainer.state == TrainerState.INTERRUPTED:
+        if (trainer := self._trainer) is None:
             return state
-        return state | {"text": "".join([line for _, line in self._written]), "forgotten": self._forgotten}
+        state = state | {"forgotten": self._forgotten}
+        if trainer.state != TrainerState.INTERRUPTED:  # In one text, which is quick to store however many they are.
+            return state | {"text": "".join([line for _, line in self._written])}
+        # Any rank may be the survivor, and only rank 0 has the text.
+        rows = {place["iteration"]: (place, observation) for place, observation in self._recent}
+        return state | {"lines": [[each, _line(*rows[each])] for each in rows if each != trainer.iteration]}
 
     def _write(self, before: float) -> None:
         lines = [(each, _line(*self._unwritten.pop(each))) for each in list(self._unwritten) if each < before]

@@ -158,7 +158,7 @@ class Recovery:
         self._attachment.note_finished()
         self.display.show(at_once=True)
 
-    def capture(self, *, for_snapshot: bool = False) -> dict[str, Any]:
+    def capture(self, *, for_memory: bool = False) -> dict[str, Any]:
         """Without a shadow it is only ever asked for at a mark, and on all ranks."""
         if self._shadow:
             return self._shadow.state | {"script": self._shadow.state["script"] | self._mark}

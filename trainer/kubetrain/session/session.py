@@ -45,10 +45,11 @@ class SessionClient(Protocol):
 
     frozen: FrozenWeights
 
-    def capture(self, *, for_snapshot: bool = False) -> dict[str, Any]:
+    def capture(self, *, for_memory: bool = False) -> dict[str, Any]:
         """Its state, with the keys of docs/reference/checkpoint-format.md. A survivor must give it with no collective.
 
-        A snapshot does not wait for the output's files, as a checkpoint does, and so must hold what they may lack.
+        A state `for_memory` is a snapshot or is handed on. It does not wait for the output's files, as a checkpoint
+        does, and so must hold what they may lack.
         """
 
     def rewind(self) -> tuple[int, dict[str, Any]]:
@@ -391,7 +392,7 @@ class WorkerSession:
             self._settle_position()
         begun_at = self._saver.begun_at if self._saver else 0
         about = {"is_ending": False, "saved_at": self.progress.saved_at, "save_wanted_at": begun_at}
-        return self._capture(for_snapshot=True) | {"rescue": about}
+        return self._capture(for_memory=True) | {"rescue": about}
 
     def _settle_position(self) -> None:
         if self._data:
@@ -417,6 +418,7 @@ class WorkerSession:
                 if self._link:
                     self._link.is_broken_off = True  # First, so that no snapshot takes the stale bytes for whole.
                 abort_device_collectives()  # The copy to the host would queue behind one that can never end.
-            self.rescue.hand_on(iteration, *self._client.rewind(), lambda: self._capture() | {"rescue": about})
+            capture = partial(self._capture, for_memory=True)
+            self.rescue.hand_on(iteration, *self._client.rewind(), lambda: capture() | {"rescue": about})
         except Exception as error:
             log.warning(f"Rank {self._world.rank} could not hand on its state: {type(error).__name__}: {error}")

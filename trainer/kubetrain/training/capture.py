@@ -9,7 +9,7 @@ from kubetrain.training.extension_list import ExtensionList
 from kubetrain.training.optimizer_state import state_by_name
 
 
-def state_of(parts: Assembly, extensions: ExtensionList, *, for_snapshot: bool = False) -> dict[str, Any]:
+def state_of(parts: Assembly, extensions: ExtensionList, *, for_memory: bool = False) -> dict[str, Any]:
     # First, because after an error this also puts back the shards of a block that was gathered.
     weights = parts.strategy.weights(parts.task)
     loss_scale, flags = parts.strategy.precision.loss_scale, parts.trainable_flags()
@@ -23,7 +23,7 @@ def state_of(parts: Assembly, extensions: ExtensionList, *, for_snapshot: bool =
         "schedulers": [scheduler.state_dict() for scheduler in parts.schedules.schedulers],
         "loss_scale": loss_scale and vars(loss_scale),
         "plugins": {name: plugin.state_dict() for name, plugin in stateful_plugins(parts).items()},
-        "extensions": extensions.state_dict(for_snapshot=for_snapshot),
+        "extensions": extensions.state_dict(for_memory=for_memory),
         "cut_short": extensions.cut_short,
         "can_start_empty": parts.can_start_empty,
     }

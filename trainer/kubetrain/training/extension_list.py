@@ -179,10 +179,10 @@ class ExtensionList:
             trainer.state, trainer.progress.finished = TrainerState.INTERRUPTED, False
         return error
 
-    def state_dict(self, *, for_snapshot: bool = False) -> dict[str, Any]:
+    def state_dict(self, *, for_memory: bool = False) -> dict[str, Any]:
         states: dict[str, Any] = {}
         for name, part, holder in self._stateful():
-            give = getattr(holder, "_state_for_snapshot", None) if for_snapshot else None
+            give = getattr(holder, "_state_for_memory", None) if for_memory else None
             states.setdefault(name, {})[part] = (give or holder.state_dict)()
         return states
 

@@ -67,8 +67,8 @@ class Fit:
         if self._stop.by_keyboard:
             raise KeyboardInterrupt
 
-    def capture(self, *, for_snapshot: bool = False) -> dict[str, Any]:
-        return state_of(self._parts, self._extensions, for_snapshot=for_snapshot) | {"identity": self._identity}
+    def capture(self, *, for_memory: bool = False) -> dict[str, Any]:
+        return state_of(self._parts, self._extensions, for_memory=for_memory) | {"identity": self._identity}
 
     def rewind(self) -> tuple[int, dict[str, Any]]:
         self._loop.undo()

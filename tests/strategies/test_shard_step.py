@@ -11,7 +11,7 @@ from kubetrain.conformance.ranks import on_ranks
 from kubetrain.distributed import torch_internals
 from kubetrain.strategies.shard_step import step_on_shards
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.versions]
 
 RANKS, STEPS = 3, 6
 SHAPES = [(7, 5), (2, 40), (1,), (9,)]  # The shards are uneven, and some are empty.

@@ -27,13 +27,13 @@ class Job(NamedTuple):
 JOBS = [Job(8, 16, 16384, 20), Job(70, 512, 8192, 40), Job(405, 16384, 1024, 120)]
 INPUTS = {
     # Measured: docs/reference/figures.md, under Snapshots.
-    "restart": (0.96, "seconds in which kubetrain restarts its workers"),
-    "rival_restart": (4.34, "seconds in which torchrun does"),
-    "snapshot_cost": (0.004, "share of the time that snapshots take, if each fits in an iteration"),
+    "restart": (1.09, "seconds in which kubetrain restarts its workers"),
+    "rival_restart": (5.36, "seconds in which torchrun does"),
     # Published: the Llama 3 report's 419 interruptions in 54 days, on 2,048 nodes.
     "failures": (3.8, "faults in 1,000 days of one node"),
     "hardware": (0.78, "share of the faults that need another node"),
     # Assumed.
+    "snapshot_cost": (0.004, "share of the time that snapshots take, if each fits in an iteration"),
     "hangs": (0.2, "share of the faults that are hangs"),
     "stall_timeout": (600, "seconds to notice a hang"),
     "notice": (15, "seconds to notice any other fault"),

@@ -60,6 +60,8 @@ def test_there_is_no_snippet_in_a_language_that_is_not_checked():
 
 @each_snippet("python")
 def test_a_python_snippet_runs(code, tmp_path, monkeypatch, registry):
+    for library in re.findall(r"^(?:import|from) (datasets|lightning|peft)\b", code, re.MULTILINE):
+        pytest.importorskip(library)  # `make test-versions` installs none of them.
     monkeypatch.chdir(tmp_path)
     (tmp_path / "snippet.py").write_text(code)
     names = runpy.run_path("snippet.py")

@@ -1,7 +1,10 @@
 """A LightningModule predicts as under Lightning's own Trainer."""
 
-import lightning
 import pytest
+
+pytest.importorskip("lightning")
+
+import lightning
 import torch
 from torch.utils.data import DataLoader
 

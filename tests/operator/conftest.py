@@ -5,7 +5,8 @@ import pytest
 
 from hack.generate import find_tool
 
-collect_ignore = ["test_any_order.py"] if sys.version_info < (3, 11) else []  # It imports kopf, which needs 3.11.
+# They import kopf, which needs 3.11.
+collect_ignore = ["test_any_order.py", "test_scheduling.py"] if sys.version_info < (3, 11) else []
 
 
 def _tool(name):

@@ -12,6 +12,8 @@ from torch import Tensor
 from torch.optim import Adam, AdamW, Optimizer
 
 from kubetrain.distributed import torch_internals
+from kubetrain.state.shards import is_distributed
+from kubetrain.strategies.gradients import local_part
 from kubetrain.strategies.strategy import parameters_of
 
 
@@ -25,9 +27,9 @@ def step_on_shards(optimizer: Optimizer) -> None:
         shards = []
         for parameter in group["params"]:
             if parameter.grad is not None:
-                shard = _shard(parameter)
-                shard.grad = _shard(parameter.grad)
-                on_shards.state[shard] = {name: _shard(value) for name, value in optimizer.state[parameter].items()}
+                shard = local_part(parameter)
+                shard.grad = local_part(parameter.grad)
+                on_shards.state[shard] = {name: local_part(each) for name, each in optimizer.state[parameter].items()}
                 shards.append(shard)
                 stepped.append(parameter)
         on_shards.param_groups.append(group | {"params": shards})
@@ -45,19 +47,14 @@ def _may_step_on_shards(optimizer: Optimizer) -> bool:
 
 def _are_cut_alike(parameter: Any, state: dict[str, Any] | None) -> bool:
     """If not, DTensor has more to do than to unwrap them, such as to sum a gradient over the ranks."""
-    if not (state and type(state.get("step")) is Tensor and hasattr(parameter, "device_mesh")):
+    if not (state and type(state.get("step")) is Tensor):
         return False
     tensors = (parameter, parameter.grad, *(value for name, value in state.items() if name != "step"))
     return all(
-        hasattr(each, "device_mesh")
+        is_distributed(each)
         and each.device_mesh == parameter.device_mesh
         and each.placements == parameter.placements
         and each.dtype is parameter.dtype
         and type(torch_internals.local_shard(each)) is Tensor
         for each in tensors
     )
-
-
-def _shard(tensor: Tensor) -> Tensor:
-    """The count of steps is a plain tensor already."""
-    return torch_internals.local_shard(tensor) if hasattr(tensor, "device_mesh") else tensor
